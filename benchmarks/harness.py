@@ -1,0 +1,32 @@
+"""What every benchmark shares."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    what: str
+    ours: str
+    peer: str = ""
+    ratio: float | None = None
+    """How many times faster we are than the peer."""
+    target: str = ""
+
+
+def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
+    """The shortest wall time of a few runs."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def show(rows: Iterable[Row]) -> None:
+    """Prints a Markdown table."""
+    print("| What | npusim | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    for row in rows:
+        ratio = "" if row.ratio is None else f"{row.ratio:,.1f}×"
+        print(f"| {row.what} | {row.ours} | {row.peer} | {ratio} | {row.target} |", flush=True)

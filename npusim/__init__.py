@@ -1,0 +1,35 @@
+"""A discrete-event NPU simulator that joins scheduling, faults and real accuracy."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Loaded on first use, so that `npusim --help` imports nothing heavy.
+_HOMES = {
+    "InputError": "errors",
+    "register": "registry",
+    "Npu": "hardware.npu",
+    "Protection": "compiler.protection",
+    "Scheduler": "schedulers.base",
+    "Study": "study.schema",
+    "Result": "study.result",
+    "run": "study.api",
+    "layers": "study.api",
+    "load": "study.api",
+    "sweep": "explore.sweep",
+    "search": "explore.search",
+    "plan": "explore.planner",
+    "calibrate": "explore.calibration",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'npusim' has no attribute {name!r}")
+    return getattr(import_module(f"npusim.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Real inference with corrupted bits."""

@@ -1,0 +1,139 @@
+"""Which PE computes what: the one placement that time and values both read."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from math import ceil
+from typing import NamedTuple
+
+from npusim.hardware.formats import FormatName, Formats
+from npusim.hardware.npu import Array
+from npusim.networks.layer import Layer
+
+
+def ceil_div(amount: int, size: int) -> int:
+    return -(-amount // size)
+
+
+class Accesses(NamedTuple):
+    """Elements that move between the buffers and the array."""
+
+    input_reads: int
+    weight_reads: int
+    output_writes: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """`groups` GEMMs of M × K by K × N, cut into folds of one array's size.
+
+    | dataflow | down the rows    | across the columns | streamed |
+    |----------|------------------|--------------------|----------|
+    | ws       | K, `depth` a PE  | N                  | M        |
+    | is       | K, `depth` a PE  | M                  | N        |
+    | os       | M                | N                  | K        |
+
+    M is cut into `m_ways` equal runs, each with a team of units. A team deals its folds to its
+    units in turn, numbered down the rows first.
+    """
+
+    array: Array
+    m: int
+    n: int
+    k: int
+    groups: int = 1
+    depth: int = 1
+    macs_per_cycle: float = 1
+    m_ways: int = 1
+
+    @property
+    def team_units(self) -> int:
+        return self.array.units // self.m_ways
+
+    @cached_property
+    def extents(self) -> tuple[int, int, int]:
+        """One group's share for one team: PE rows, PE columns and MACs streamed by each PE."""
+        m, pad = ceil_div(self.m, self.m_ways), self.array.pad_to
+        if self.array.dataflow == "os":
+            return m, self.n, ceil_div(self.k, pad) * pad
+        across, streamed = (self.n, m) if self.array.dataflow == "ws" else (m, self.n)
+        padded = ceil_div(streamed, pad) * pad
+        return ceil_div(self.k, self.depth), across, padded * min(self.depth, self.k)
+
+    @property
+    def groups_per_fold(self) -> int:
+        down, across, _ = self.extents
+        fitting = min(self.array.rows // down, self.array.cols // across, self.groups)
+        return max(1, fitting) if self.array.pack_groups else 1
+
+    @property
+    def row_folds(self) -> int:
+        return ceil_div(self.extents[0], self.array.rows)
+
+    @property
+    def col_folds(self) -> int:
+        return ceil_div(self.extents[1], self.array.cols)
+
+    @cached_property
+    def folds(self) -> int:
+        """Of one team."""
+        return ceil_div(self.groups, self.groups_per_fold) * self.row_folds * self.col_folds
+
+    @cached_property
+    def cycles(self) -> int:
+        """Of the busiest unit."""
+        array, folds = self.array, ceil_div(self.folds, self.team_units)
+        stream = ceil(self.extents[2] / self.macs_per_cycle)
+        fill_and_drain = array.rows * (1 if array.dataflow == "os" else 2) + array.cols - 2
+        if not array.overlap:
+            return folds * (stream + fill_and_drain)
+        load = array.rows / array.load_rate if array.load_rate else 0
+        return ceil(folds * max(stream, load)) + fill_and_drain
+
+    @property
+    def mapping_efficiency(self) -> float:
+        """The share of PEs that hold work, averaged over the folds."""
+        down, across, _ = self.extents
+        return self.groups * down * across / (self.folds * self.array.rows * self.array.cols)
+
+    @cached_property
+    def accesses(self) -> Accesses:
+        inputs, weights, outputs = self.m * self.k, self.k * self.n, self.m * self.n
+        match self.array.dataflow:
+            case "ws":  # teams share one read of the weights
+                counts = inputs * self.col_folds, weights, outputs * self.row_folds
+            case "is":
+                counts = inputs, weights * self.col_folds, outputs * self.row_folds
+            case "os":
+                counts = inputs * self.col_folds, weights * self.row_folds, outputs
+        return Accesses(*(self.groups * count for count in counts))
+
+
+def operand_formats(layer: Layer, formats: Formats) -> tuple[FormatName, FormatName]:
+    """The formats of the M × K and the K × N operand."""
+    if layer.kind != "attention":
+        return formats.activations, formats.weights
+    return (
+        formats.activations,
+        formats.kv_or_default if layer.kv_read_elements else formats.activations,
+    )
+
+
+def place(layer: Layer, array: Array, formats: Formats) -> Placement:
+    """How a layer that is `on_array` runs on this array."""
+    depth = (layer.kind == "conv" and array.depth.conv) or array.depth.default
+    speed = array.macs_per_cycle(*operand_formats(layer, formats))
+    return _fastest(array, layer.m, layer.n, layer.k, layer.groups, depth, speed)
+
+
+@lru_cache(maxsize=4096)
+def _fastest(
+    array: Array, m: int, n: int, k: int, groups: int, depth: int, speed: float
+) -> Placement:
+    options = {"m": [array.units], "tiles": [1]}.get(array.split) or _divisors(array.units)
+    placements = (Placement(array, m, n, k, groups, depth, speed, ways) for ways in options)
+    return min(placements, key=lambda placement: placement.cycles)
+
+
+@lru_cache(maxsize=64)
+def _divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]

@@ -1,0 +1,110 @@
+"""One layer's work before it is tiled into tasks: what protections rewrite."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+from npusim.compiler.placement import Placement, operand_formats, place
+from npusim.hardware.formats import FORMATS, Formats, size_bytes
+from npusim.hardware.npu import Npu
+from npusim.networks.layer import Layer
+from npusim.units import to_ps
+
+
+class Engine(IntEnum):
+    MATRIX = 0
+    VECTOR = 1
+
+
+class Purpose(IntEnum):
+    LAYER = 0
+    SPILL = 1
+    REPLICA = 2
+    VOTE = 3
+    CHECK = 4
+    RETRY = 5
+    REORDER = 6
+
+
+class Step(NamedTuple):
+    """A stretch of work on one engine."""
+
+    engine: Engine
+    purpose: Purpose
+    duration_ps: int
+    macs: int = 0
+    arithmetic_j: float = 0.0
+    sram_bytes: int = 0
+
+
+class Guard(NamedTuple):
+    """What faults make of a layer, as odds for one run of it. The last step raises the alarm."""
+
+    unsettled: tuple[float, ...] = ()
+    """Entry i: that the first run and i retries all end in an alarm. The last fails a request."""
+    retry: tuple[Step, ...] = ()
+    """The work of one retry, which ends in the same check."""
+    corrected: float = 0.0
+    """That an error was put right, given that there was no alarm."""
+    undetected: float = 0.0
+    """That a wrong value goes on, given that the request doesn't fail here."""
+
+
+class LayerPlan(NamedTuple):
+    """Each tile of the layer runs a share of every step, in order, on one fetch of its weights."""
+
+    layer: Layer
+    placement: Placement | None
+    """None for a layer that isn't `on_array`."""
+    steps: tuple[Step, ...]
+    guard: Guard | None = None
+    """None where no fault can reach the layer."""
+    scratch_bytes: int = 0
+    """Activation space needed beyond the layer's tensors, such as replicas' outputs."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """The chip that a stream is compiled for, and the cost of work on it."""
+
+    npu: Npu
+    """With the stream's own formats."""
+    chip: int = 0
+    """Which die, of those that `seed` draws from the NPU's fault profiles."""
+    seed: int = 0
+
+    @property
+    def formats(self) -> Formats:
+        return self.npu.formats
+
+    def matrix_step(self, layer: Layer, placement: Placement, purpose: Purpose) -> Step:
+        streamed, held = operand_formats(layer, self.formats)
+        wider = streamed if FORMATS[streamed] >= FORMATS[held] else held
+        macs = placement.groups * placement.m * placement.n * placement.k
+        inputs, weights, outputs = placement.accesses
+        sram_bytes = (
+            size_bytes(inputs, streamed)
+            + size_bytes(weights, held)
+            + size_bytes(outputs, self.formats.accumulator)
+        )
+        duration_ps = self.npu.cycles_to_ps(placement.cycles)
+        energy_j = macs * self.npu.energy.mac.of(wider)
+        return Step(Engine.MATRIX, purpose, duration_ps, macs, energy_j, sram_bytes)
+
+    def vector_step(self, operations: int, sram_bytes: int, purpose: Purpose) -> Step:
+        duration_ps = self.npu.cycles_to_ps(-(-operations // self.npu.vector.lanes))
+        energy_j = operations * self.npu.energy.vector_op
+        return Step(Engine.VECTOR, purpose, duration_ps, 0, energy_j, sram_bytes)
+
+    def plan(self, layer: Layer) -> LayerPlan:
+        """The layer as it runs unprotected."""
+        if layer.kind == "profiled":
+            return LayerPlan(layer, None, (Step(Engine.MATRIX, Purpose.LAYER, layer.given_ps),))
+        placement = place(layer, self.npu.array, self.formats) if layer.on_array else None
+        if placement:
+            step = self.matrix_step(layer, placement, Purpose.LAYER)
+        else:
+            read_and_written = size_bytes(2 * layer.output_elements, self.formats.activations)
+            step = self.vector_step(layer.vector_ops, read_and_written, Purpose.LAYER)
+        duration_ps = layer.given_ps or step.duration_ps + to_ps(self.npu.launch)
+        return LayerPlan(layer, placement, (step._replace(duration_ps=duration_ps),))

@@ -1,0 +1,76 @@
+"""The interface of a protection."""
+
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import BeforeValidator
+
+from npusim.compiler.plan import LayerPlan, Target
+from npusim.errors import InputError, unknown_name
+from npusim.networks.layer import Layer
+from npusim.networks.model import Model
+from npusim.registry import Plugin
+from npusim.spec import as_list
+
+if TYPE_CHECKING:
+    from npusim.accuracy.hooks import Evaluator, Numerics
+
+
+class Protection(Plugin):
+    """Scheduled work that guards layers against faults.
+
+    A subclass overrides `rewrite` to say what it costs, and `numerics` to say what it does to
+    values. Instances are frozen: `prepare` returns a new one that holds what it found.
+    """
+
+    family: ClassVar[str] = "protections"
+    stage: ClassVar[int] = 1
+    """Protections apply by stage: 0 moves work between PEs, 1 repeats it, 2 checks outputs."""
+
+    layers: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
+    """Names or patterns such as `layer4.*`; by default, every layer that it suits."""
+    phase: Literal["all", "prompt", "decode"] = "all"
+    """For a language model, the passes to guard."""
+
+    def suits(self, layer: Layer) -> bool:
+        """Whether it guards this layer when `layers` names none."""
+        return layer.on_array
+
+    def covers(self, layer: Layer, decoding: bool = False) -> bool:
+        if self.phase == ("prompt" if decoding else "decode"):
+            return False
+        if self.layers is None:
+            return self.suits(layer)
+        return layer.on_array and is_chosen(layer, self.layers)
+
+    def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> "Protection":
+        """Find a mapping or bounds for this chip. A model with only shapes has no evaluator."""
+        return self
+
+    def rewrite(self, plan: LayerPlan, target: Target, decoding: bool) -> LayerPlan:
+        """Change the work of a layer that it covers, and the odds in its guard."""
+        return plan
+
+    def numerics(self) -> "Numerics | None":
+        """Its hook on real values, if it has one. Only this may import torch."""
+        return None
+
+
+def is_chosen(layer: Layer, patterns: Iterable[str]) -> bool:
+    return any(
+        pattern in (layer.name, layer.role) or fnmatchcase(layer.name, pattern)
+        for pattern in patterns
+    )
+
+
+def check_chosen(patterns: Iterable[str], layers: Iterable[Layer]) -> None:
+    """Refuse a name or pattern that picks no layer on the array."""
+    layers = list(layers)
+    for pattern in patterns:
+        picked = [layer for layer in layers if is_chosen(layer, [pattern])]
+        if not picked:
+            names = (layer.name for layer in layers if layer.on_array)
+            raise InputError(unknown_name("layer", pattern, names), key=("layers",))
+        if not any(layer.on_array for layer in picked):
+            raise InputError(f"layer {pattern!r} has no shapes to place on PEs", key=("layers",))

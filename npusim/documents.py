@@ -1,0 +1,119 @@
+"""YAML files, read as plain data that remembers its lines."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from io import StringIO
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError, events
+
+from npusim.errors import InputError, Key
+from npusim.spec import paths_relative_to
+from npusim.storage import read_text
+
+MAX_BYTES = 256_000
+MAX_NESTING = 32
+MAX_VALUES = 200_000
+
+
+@dataclass
+class Document:
+    """Settings, with the file and lines that they came from, if any."""
+
+    data: Any
+    path: Path | None = None
+    lines: dict[Key, int] = field(default_factory=dict)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Inside, paths start from this file's folder, and errors get its name and line."""
+        try:
+            with paths_relative_to(self.path.parent if self.path else Path()):
+                yield
+        except InputError as error:
+            if error.file is None and self.path is not None:
+                error.file, error.line = self.path, self._line_of(error.key)
+            raise
+
+    def _line_of(self, key: Key) -> int | None:
+        prefixes = (key[:length] for length in range(len(key), 0, -1))
+        return next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
+
+
+def read_document(path: Path) -> Document:
+    return parse_document(read_text(path, MAX_BYTES), path)
+
+
+def parse_document(text: str, path: Path | None = None) -> Document:
+    try:
+        lines = _survey(text, path)
+        return Document(YAML(typ="safe", pure=True).load(text), path, lines)
+    except InputError:
+        raise
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = str(getattr(error, "problem", None) or error).split(" with value")[0]
+        raise InputError(f"bad YAML: {cause}", path, mark.line + 1 if mark else None) from None
+
+
+@dataclass
+class _Collection:
+    key: Key
+    is_mapping: bool
+    anchor: str | None
+    values_before: int
+    children: int = 0
+    last_name: str = ""
+
+
+def _survey(text: str, path: Path | None) -> dict[Key, int]:
+    """Each key's line. Refuses deep nesting and exploding aliases before anything is built."""
+    lines: dict[Key, int] = {}
+    stack: list[_Collection] = []
+    anchor_sizes: dict[str | None, int] = {}
+    values = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        line = event.start_mark.line + 1
+        if isinstance(event, events.CollectionEndEvent):
+            closed = stack.pop()
+            anchor_sizes[closed.anchor] = values - closed.values_before + 1
+        elif isinstance(event, events.NodeEvent):
+            key = _key_of(event, stack[-1]) if stack else ()
+            lines.setdefault(key, line)
+            is_alias = isinstance(event, events.AliasEvent)
+            values += anchor_sizes.get(event.anchor, 1) if is_alias else 1
+            if isinstance(event, events.CollectionStartEvent):
+                is_mapping = isinstance(event, events.MappingStartEvent)
+                stack.append(_Collection(key, is_mapping, event.anchor, values))
+                anchor_sizes[event.anchor] = MAX_VALUES  # while open, an alias to it is endless
+        if len(stack) > MAX_NESTING:
+            raise InputError(f"nesting is past the limit of {MAX_NESTING} levels", path, line)
+        if values > MAX_VALUES:
+            raise InputError(f"aliases expand past the limit of {MAX_VALUES:,} values", path, line)
+    return lines
+
+
+def _key_of(event: events.NodeEvent, parent: _Collection) -> Key:
+    position, parent.children = parent.children, parent.children + 1
+    if not parent.is_mapping:
+        return (*parent.key, position)
+    if position % 2 == 0:
+        parent.last_name = getattr(event, "value", "")
+    return (*parent.key, parent.last_name)
+
+
+def to_yaml(data: Any) -> str:
+    writer, text = YAML(typ="safe", pure=True), StringIO()
+    writer.default_flow_style = False
+    writer.representer.sort_base_mapping_type_on_output = False
+    writer.dump(data, text)
+    return text.getvalue()
+
+
+def merged(base: Any, changes: Any) -> Any:
+    """`changes` laid over `base`, key by key at every depth."""
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: merged(base.get(key), value) for key, value in changes.items()}}

@@ -1,0 +1,1 @@
+"""The SimPy machine and its request sources."""

@@ -1,0 +1,1 @@
+"""Many studies: sweeps, search, planning and calibration."""

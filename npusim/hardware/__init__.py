@@ -1,0 +1,1 @@
+"""What an NPU is made of."""

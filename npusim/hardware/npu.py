@@ -1,0 +1,175 @@
+"""The description of an NPU."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from npusim.errors import check_limit
+from npusim.hardware.energy import Energy
+from npusim.hardware.faults import FaultProfile
+from npusim.hardware.formats import FORMATS, FormatName, Formats
+from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list
+from npusim.units import PS_PER_S, Bytes, BytesPerSecond, Hertz, Seconds
+
+MAX_PES = 2**24
+Dataflow = Literal["ws", "is", "os"]
+
+
+def _none_if_unlimited(value: Any) -> Any:
+    return None if value == "unlimited" else value
+
+
+Size = Annotated[Bytes, Field(gt=0, le=10**15)]
+SizeOrUnlimited = Annotated[Size | None, BeforeValidator(_none_if_unlimited)]
+
+
+class Depth(Spec):
+    """MACs between two writes of a partial sum. One number sets both."""
+
+    default: Count = 1
+    conv: Count | None = None
+    """For convolutions, if they differ."""
+
+
+class Array(Spec):
+    """The matrix engine: `units` systolic arrays of `rows` × `cols` PEs."""
+
+    units: Count = 1
+    """Arrays, which split each layer between them."""
+    rows: Count
+    """PEs down each array."""
+    cols: Count
+    """PEs across each array."""
+    dataflow: Dataflow = "ws"
+    """What stays in the PEs: weights, inputs or outputs."""
+    split: Literal["auto", "m", "tiles"] = "auto"
+    """Units share the weights and split M, take folds in turn, or do the fastest mix of both."""
+    overlap: bool = True
+    """The next fold loads behind the current one, so fill and drain are paid once a layer."""
+    load_rate: Annotated[Positive | None, BeforeValidator(_none_if_unlimited)] = 1
+    """Rows loaded in a cycle when folds overlap, or `unlimited`."""
+    pack_groups: bool = True
+    """Small groups of a grouped layer share a fold, along the diagonal."""
+    pad_to: Count = 1
+    """The streamed dimension is padded to a multiple of this."""
+    depth: Depth = Field({})
+    """MACs between two writes of a partial sum."""
+    pe_bits: Literal[4, 8, 16, 32] = 16
+    """The multiplier's width. Narrower operands share it, and wider ones take several passes."""
+    packs_narrow: bool = True
+    """Whether operands narrower than `pe_bits` run faster."""
+    spare_rows: Whole = 0
+    """Rows that stand in for retired ones."""
+    spare_cols: Whole = 0
+    """Columns that stand in for retired ones."""
+
+    @field_validator("depth", mode="before")
+    @classmethod
+    def _one_depth(cls, depth: Any) -> Any:
+        return {"default": depth} if isinstance(depth, int) else depth
+
+    @model_validator(mode="after")
+    def _within_limit(self) -> Self:
+        built = self.units * (self.rows + self.spare_rows) * (self.cols + self.spare_cols)
+        check_limit("PEs", built, MAX_PES)
+        return self
+
+    @property
+    def pes(self) -> int:
+        return self.units * self.rows * self.cols
+
+    def macs_per_cycle(self, first: FormatName, second: FormatName) -> float:
+        """What one PE does in a cycle with operands of these formats."""
+        widths = FORMATS[first].bits, FORMATS[second].bits
+        if max(widths) <= self.pe_bits:
+            return self.pe_bits / max(widths) if self.packs_narrow else 1
+        return 1 / (max(1, widths[0] / self.pe_bits) * max(1, widths[1] / self.pe_bits))
+
+
+class Vector(Spec):
+    """The vector engine: softmax, norms, pooling, range checks and votes."""
+
+    lanes: Annotated[Count, Field(le=MAX_PES)] = 1024
+    """Operations in a cycle."""
+
+
+class Buffer(Spec):
+    """On-chip memory: `weights` and `activations`, or one `shared` that the compiler divides."""
+
+    weights: Size | None = None
+    """Room for weights."""
+    activations: SizeOrUnlimited = None
+    """Room for activations; `unlimited` if not given."""
+    shared: Size | None = None
+    """Room for both."""
+    tile: SizeOrUnlimited = Field("4 MB")
+    """The most that one task fetches. Half of the weight buffer caps it."""
+    keep_weights: bool = True
+    """Weights that fit stay on chip between requests."""
+
+    @model_validator(mode="after")
+    def _one_layout(self) -> Self:
+        if self.shared and (self.weights or self.activations):
+            raise ValueError("give `shared`, or `weights` and `activations`, but not both")
+        if not self.shared and not self.weights:
+            raise ValueError("give the size of `weights`, or of one `shared` buffer")
+        return self
+
+    @property
+    def total_bytes(self) -> int:
+        """Unlimited activation space counts as none."""
+        return self.shared or (self.weights or 0) + (self.activations or 0)
+
+
+class Dram(Spec):
+    """Off-chip memory."""
+
+    bandwidth: Annotated[BytesPerSecond, Field(ge=1e3, le=1e16)]
+    """Peak bandwidth."""
+    efficiency: Annotated[Fraction, Field(gt=0)] = 1
+    """The share of the peak that transfers achieve."""
+    latency: Seconds = Field("0 s")
+    """From the end of a fetch until its bytes can be used. Other fetches go on meanwhile."""
+    capacity: SizeOrUnlimited = None
+    """Room for all streams' weights and KV caches; `unlimited` if not given."""
+    holds_io: bool = True
+    """A request's input is read from DRAM, and its output written there."""
+
+    @property
+    def ps_per_byte(self) -> float:
+        return PS_PER_S / (self.bandwidth * self.efficiency)
+
+
+class Npu(Spec):
+    """One chip."""
+
+    name: str = "custom"
+    """A label for reports."""
+    sources: str = ""
+    """Where the figures come from."""
+    clock: Annotated[Hertz, Field(ge=1e3, le=1e12)]
+    """Of the matrix and vector engines."""
+    array: Array
+    vector: Vector = Field({})
+    buffer: Buffer
+    dram: Dram
+    formats: Formats = Field({})
+    launch: Seconds = Field("0 s")
+    """The fixed cost of starting a layer."""
+    energy: Energy = Field({})
+    """The energy table, or the name of a YAML file that holds one."""
+    faults: Annotated[tuple[FaultProfile, ...], BeforeValidator(lambda v: as_list(v) or ())] = ()
+    """A fault profile, or a list of them."""
+    fit: Positive | None = None
+    """Soft errors that strike the array in 10⁹ hours."""
+
+    def cycles_to_ps(self, cycles: float) -> int:
+        """Whole durations are rounded, never the clock period."""
+        return round(cycles * PS_PER_S / self.clock)
+
+    @property
+    def leakage_w(self) -> float:
+        return (
+            self.energy.leakage_pe * (self.array.pes + self.vector.lanes)
+            + self.energy.leakage_megabyte * self.buffer.total_bytes / 1e6
+        )

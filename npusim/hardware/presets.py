@@ -1,0 +1,94 @@
+"""Turns what a study says under `npu` into an `Npu`."""
+
+from collections.abc import Mapping
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from npusim.documents import merged, read_document
+from npusim.errors import InputError, under_key, unknown_name
+from npusim.hardware.energy import Energy
+from npusim.hardware.npu import Npu
+from npusim.spec import resolve_path, validate
+from npusim.storage import bundled
+
+_MAX_BASES = 16
+
+
+@cache
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in bundled("npus").glob("*.yaml"))
+
+
+def resolve_npu(given: Any, depth: int = 0) -> Npu:
+    """From a preset's name, a file, `{base: ..., ...overrides}` or a whole description."""
+    if isinstance(given, Npu):
+        return given
+    if depth > _MAX_BASES:
+        raise InputError(f"files are based on each other past the limit of {_MAX_BASES} deep")
+    if isinstance(given, str) and given in preset_names():
+        return _preset(given)
+    if isinstance(given, str | PathLike):
+        return _from_file(given, depth)
+    if not isinstance(given, Mapping):
+        raise InputError(f"expected a preset, a file or keys and values, not {given!r:.60}")
+    changes = dict(given)
+    if isinstance(changes.get("energy"), str | PathLike):
+        changes["energy"] = _energy_file(changes["energy"])
+    if "base" not in changes:
+        return validate(Npu, changes)
+    with under_key("base"):
+        base = resolve_npu(changes.pop("base"), depth + 1)
+    return with_changes(base, changes)
+
+
+def with_changes(base: Npu, changes: Mapping[str, Any]) -> Npu:
+    """`base` with `changes` merged in, key by key at every depth."""
+    settings = base.model_dump()
+    if isinstance(changes.get("buffer"), Mapping):
+        settings["buffer"] |= _other_layout(settings["buffer"], changes["buffer"])
+    if len(base.faults) == 1:
+        settings["faults"] = settings["faults"][0]
+    return validate(Npu, merged(settings, changes))
+
+
+def _other_layout(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, None]:
+    """Naming one layout of the buffers drops the base's other one."""
+    if changes.get("shared"):
+        return {"weights": None, "activations": None}
+    if base["shared"] and {"weights", "activations"} & changes.keys():
+        if not {"weights", "activations"} <= changes.keys():
+            raise InputError(
+                "this NPU has one `shared` buffer: set that, or both `weights` and `activations`",
+                key=("buffer",),
+            )
+        return {"shared": None}
+    return {}
+
+
+@cache
+def _preset(name: str) -> Npu:
+    return _from_file(bundled("npus") / f"{name}.yaml", 0)
+
+
+def _from_file(given: str | PathLike[str], depth: int) -> Npu:
+    path = resolve_path(Path(given))
+    if not path.is_file():
+        missing = f"no such file: {given}"
+        raise InputError(missing if path.suffix else unknown_name("NPU", given, preset_names()))
+    if path.suffix.lower() == ".cfg":
+        from npusim.hardware.scalesim import read_config
+
+        return read_config(path)
+    document = read_document(path)
+    with document.blamed():
+        if not isinstance(document.data, Mapping):
+            raise InputError("expected the keys and values of an NPU")
+        return resolve_npu({"name": path.stem, **document.data}, depth + 1)
+
+
+def _energy_file(given: str | PathLike[str]) -> dict[str, Any]:
+    document = read_document(resolve_path(Path(given)))
+    with document.blamed():
+        return validate(Energy, document.data).model_dump(exclude_unset=True)

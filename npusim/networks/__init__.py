@@ -1,0 +1,1 @@
+"""Networks as layers, and the readers that make them."""

@@ -1,0 +1,116 @@
+"""A network as the simulator sees it: layers with shapes, and the tensors between them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from npusim.errors import InputError, check_limit
+
+MAX_LAYERS = 1_000_000
+MAX_MACS = 10**19
+
+LayerKind = Literal["conv", "gemm", "attention", "embedding", "vector", "profiled"]
+
+
+class Window(NamedTuple):
+    """How a convolution or a pooling slides down its input, for running it in stripes."""
+
+    input_rows: int
+    output_rows: int
+    kernel_rows: int
+    """With any dilation."""
+    stride: int
+
+
+class Layer(NamedTuple):
+    """One operator, with whatever is fused into it. Sizes cover the whole batch.
+
+    Matrix work is `groups` independent GEMMs, each of `m` rows against `k` × `n` weights.
+    `attention` is any product of two activations. `embedding` and `vector` layers run on the
+    vector engine, and a `profiled` layer takes its time and bytes as given.
+    """
+
+    name: str
+    kind: LayerKind
+    m: int = 0
+    n: int = 0
+    k: int = 0
+    groups: int = 1
+    vector_ops: int = 0
+    """Lane operations of a layer on the vector engine."""
+    parameters: int = 0
+    """As the model's own framework counts them; shared weights count once."""
+    weight_elements: int = 0
+    """Fetched for every request unless kept on chip: the kernel and one folded bias."""
+    gathered_elements: int = 0
+    """Weights that differ between requests, and so are never kept: rows looked up, experts."""
+    kv_read_elements: int = 0
+    kv_write_elements: int = 0
+    inputs: tuple[int, ...] = ()
+    """The earlier layers whose outputs this one reads, fused residuals included."""
+    external_elements: int = 0
+    """Input that comes from outside the network."""
+    output_elements: int = 0
+    on_chip: bool = False
+    """The output is consumed as it is made and never reaches DRAM, like attention's scores."""
+    window: Window | None = None
+    given_ps: int = 0
+    """A time measured elsewhere, which replaces the computed one."""
+    given_bytes: int = 0
+    role: str = ""
+    """What the layer does in a transformer block, such as `v` or `down`."""
+
+    @property
+    def macs(self) -> int:
+        return self.groups * self.m * self.n * self.k
+
+    @property
+    def on_array(self) -> bool:
+        """Whether the layer has shapes to place on PEs."""
+        return self.kind in ("conv", "gemm", "attention")
+
+
+class Repeat(NamedTuple):
+    """`layers[start:stop]` run `count` times over, each time with weights of their own."""
+
+    start: int
+    stop: int
+    count: int  # type: ignore[assignment]
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Layers in the order that they run. An output that no layer reads is the network's."""
+
+    layers: tuple[Layer, ...]
+    repeats: tuple[Repeat, ...] = ()
+    """In order, and never nested."""
+    unused_parameters: int = 0
+    """Those that inference skips, such as an auxiliary head's."""
+
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise InputError("the network has no layers")
+        check_limit("layers", len(self.layers), MAX_LAYERS)
+        check_limit("MACs", self.macs, MAX_MACS)
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """How many times each layer runs."""
+        counts = [1] * len(self.layers)
+        for start, stop, count in self.repeats:
+            counts[start:stop] = [count] * (stop - start)
+        return counts
+
+    def total(self, field: str) -> int:
+        """The sum of a layer field over every run of every layer."""
+        runs = zip(self.layers, self.counts, strict=True)
+        return sum(getattr(layer, field) * count for layer, count in runs)
+
+    @cached_property
+    def macs(self) -> int:
+        return self.total("macs")
+
+    @property
+    def parameters(self) -> int:
+        return self.total("parameters") + self.unused_parameters

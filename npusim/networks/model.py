@@ -1,0 +1,99 @@
+"""What a stream's `model` becomes, and the readers that make one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+from npusim import registry
+from npusim.errors import InputError, unknown_name
+from npusim.networks.layer import Network
+
+
+class Group(NamedTuple):
+    """Like sequences in one pass. Only a language model has tokens and a context."""
+
+    batch: int
+    new_tokens: int = 0
+    """Tokens of each sequence that this pass reads: the prompt, or one."""
+    context: int = 0
+    """Tokens of each sequence that are already in the KV cache."""
+
+
+class Lengths(NamedTuple):
+    """A stream's `seq` and `new_tokens`. None leaves each to the model."""
+
+    seq: int | None = None
+    new_tokens: int | None = None
+
+
+class Model(ABC):
+    """Gives the layers of a pass at any batch."""
+
+    name: str
+    generates: bool = False
+    """A request is a prompt pass and then a pass for each further token."""
+    kv_elements_per_token: int = 0
+
+    @abstractmethod
+    def network(self, *groups: Group) -> Network:
+        """One pass. Only continuous batching puts several groups into one."""
+
+    def passes(self, batch: int, lengths: Lengths | None = None) -> Sequence[Group]:
+        """One request's passes, in order. `lengths` are those of a replayed request."""
+        return [Group(batch)]
+
+
+class OnePassModel(Model):
+    """A model whose request is a single pass, built once for each batch size."""
+
+    def __init__(self, name: str, build: Callable[[int], Network]) -> None:
+        self.name, self._build = name, lru_cache(maxsize=256)(build)
+
+    def network(self, *groups: Group) -> Network:
+        return self._build(sum(group.batch for group in groups))
+
+
+class Reader(registry.Plugin, ABC):
+    """Reads one format. Its fields are the options that a stream's `reader` may set.
+
+    A source is a `Path` that exists, a name, or an object given through the Python API.
+    """
+
+    family: ClassVar[str] = "readers"
+
+    @classmethod
+    @abstractmethod
+    def claims(cls, source: Any) -> bool:
+        """Whether the source is of this format. Must not import an extra."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        """The built-in models that this reader knows."""
+        return []
+
+    @abstractmethod
+    def read(self, source: Any, lengths: Lengths) -> Model:
+        """Raises `InputError` for a bad source, or for lengths that mean nothing to it."""
+
+
+def built_in_names() -> list[str]:
+    readers = (registry.find("readers", kind) for kind in registry.kinds("readers"))
+    return [name for reader in readers for name in reader.names()]
+
+
+def reader_for(source: Any) -> Reader:
+    for kind in registry.kinds("readers"):
+        reader = registry.find("readers", kind)
+        if reader.claims(source):
+            return reader()
+    if isinstance(source, str):
+        is_file_name = source.lower().endswith((".csv", ".onnx", ".json")) or "/" in source
+        missing = f"no such file or folder: {source}"
+        raise InputError(
+            missing if is_file_name else unknown_name("model", source, built_in_names())
+        )
+    raise InputError(
+        f"can't read a model from {source!s:.200}; give a CSV trace, an ONNX file, "
+        "a folder with a config.json, a hub name or a torch.nn.Module"
+    )

@@ -1,0 +1,1 @@
+"""Protections: each one's work in time, and its effect on values."""

@@ -1,0 +1,1 @@
+"""Tables, the summary and the results folder."""

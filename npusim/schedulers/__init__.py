@@ -1,0 +1,1 @@
+"""The timeline predictor and the policies that plan with it."""

@@ -1,0 +1,1 @@
+"""Describing, loading and running one study."""

@@ -1,0 +1,114 @@
+"""Quantities with units, as field types. Inside the simulator, time is integer picoseconds."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Annotated, Any
+
+from pydantic import Field, GetCoreSchemaHandler
+from pydantic_core import core_schema
+from quantiphy import QuantiPhyError, Quantity
+
+PS_PER_S = 10**12
+PS_PER_US = 10**6
+# Sums of a few such times must still fit in 64 bits.
+MAX_TIME_S = 10**6
+
+# Each base unit's example, and its other spellings with their worth.
+_UNITS: dict[str, tuple[str, dict[str, float]]] = {
+    "B": ("48 MB", {"bytes": 1}),
+    "B/s": ("225 GB/s", {"Bps": 1}),
+    "s": ("10 ms", {"sec": 1, "min": 60, "h": 3600}),
+    "Hz": ("700 MHz", {}),
+    "/s": ("300/s", {"Hz": 1, "/min": 1 / 60, "/h": 1 / 3600}),
+    "J": ("0.2 pJ", {}),
+    "W": ("5 W", {}),
+}
+
+
+def to_ps(seconds: float) -> int:
+    return round(seconds * PS_PER_S)
+
+
+@lru_cache(maxsize=4096)
+def _parse_text(text: str, unit: str) -> float:
+    example, spellings = _UNITS[unit]
+    if "," in text:
+        raise ValueError(f"the comma in {text!r} is ambiguous; write it like {example!r}")
+    worth = {**spellings, unit: 1, "": 0}
+    spelling = next(each for each in worth if text.endswith(each))
+    try:
+        amount = Quantity(text.removesuffix(spelling), binary=True)
+    except QuantiPhyError:
+        amount = None
+    if amount is None or amount.units or amount.name:
+        raise ValueError(f"{text!r} has the wrong unit or no number; write it like {example!r}")
+    if not math.isfinite(amount):
+        raise ValueError(f"{text!r} is not finite")
+    if amount < 0:
+        raise ValueError(f"{text!r} is negative")
+    if amount and not spelling:
+        raise ValueError(f"{text!r} needs a unit; write it like {example!r}")
+    return float(amount) * worth[spelling]
+
+
+def parse(value: object, unit: str) -> float:
+    """The amount of `unit` in text such as '48 MB'. Only zero may go without a unit."""
+    return _parse_text(str(value).strip()[:100], unit)
+
+
+def split(value: object) -> tuple[float, str]:
+    """The amount and base unit of a quantity whose unit isn't known beforehand."""
+    for unit in _UNITS:
+        try:
+            return parse(value, unit), unit
+        except ValueError:
+            continue
+    raise ValueError(f"{value!r} is not a quantity with a known unit")
+
+
+@lru_cache(maxsize=4096)
+def exact(amount: float, unit: str) -> str:
+    """Text that `parse` reads back as exactly this amount."""
+    short = Quantity(amount, unit).render(prec=12)
+    return short if parse(short, unit) == amount else f"{amount!r} {unit}"
+
+
+def pretty(amount: float, unit: str) -> str:
+    """Three significant digits with a prefix, for people."""
+    return str(Quantity(amount, unit).render(prec=2, map_sf={"u": "µ"}))
+
+
+def _whole_bytes(value: object) -> int:
+    amount = parse(value, "B")
+    if 0 < amount < 1:
+        raise ValueError(f"{value!r} is less than a byte; mega is a capital M")
+    return round(amount)
+
+
+@dataclass(frozen=True)
+class _Unit:
+    """Marks a field as a quantity: text with this unit going in, and again coming out."""
+
+    symbol: str
+
+    def __get_pydantic_core_schema__(self, source: type, handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_before_validator_function(
+            _whole_bytes if self.symbol == "B" else partial(parse, unit=self.symbol),
+            handler(source),
+            serialization=core_schema.plain_serializer_function_ser_schema(
+                partial(exact, unit=self.symbol)
+            ),
+        )
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        return {"type": "string", "format": self.symbol, "examples": [_UNITS[self.symbol][0]]}
+
+
+Bytes = Annotated[int, _Unit("B")]
+Seconds = Annotated[float, Field(le=MAX_TIME_S), _Unit("s")]
+BytesPerSecond = Annotated[float, _Unit("B/s")]
+Hertz = Annotated[float, _Unit("Hz")]
+PerSecond = Annotated[float, _Unit("/s")]
+Joules = Annotated[float, _Unit("J")]
+Watts = Annotated[float, _Unit("W")]

@@ -1,0 +1,1 @@
+"""Data only: NPU presets, network definitions and example studies."""
