@@ -1,0 +1,92 @@
+"""Finds a Hugging Face `config.json` by hub name, folder or file. Imports no torch."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from npusim.errors import InputError
+from npusim.storage import read_text
+
+MAX_CONFIG_BYTES = 10_000_000
+_HUB_TIMEOUT_S = 5
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_FILE_SUFFIXES = (".csv", ".onnx", ".json", ".yaml", ".txt", ".pt", ".pth", ".safetensors")
+
+
+class HubConfig(NamedTuple):
+    name: str
+    """A short label for the model."""
+    source: str
+    """What `from_pretrained` takes: the hub name or the folder."""
+    file: Path
+    values: dict[str, Any]
+
+
+def is_hub_name(source: Any) -> bool:
+    """Whether it reads as `owner/model`, and not as a path to something that is missing."""
+    match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if match is None or source.lower().endswith(_FILE_SUFFIXES):
+        return False
+    return not Path(match[1]).is_dir()
+
+
+def find_config(source: Any) -> HubConfig | None:
+    """None unless the source is a hub name, a JSON file, or a folder with a `config.json`."""
+    if is_hub_name(source):
+        file = _fetch_config(source)
+        return HubConfig(source.split("/")[1], source, file, read_config(file))
+    if not isinstance(source, Path):
+        return None
+    file = source / "config.json" if source.is_dir() else source
+    if file.suffix.lower() != ".json" or not file.is_file():
+        return None
+    name = file.absolute().parent.name if file.name == "config.json" else file.stem
+    return HubConfig(name, str(file.parent), file, read_config(file))
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(file, MAX_CONFIG_BYTES))
+    except json.JSONDecodeError as error:
+        raise InputError(f"bad JSON: {error.msg}", file, error.lineno) from None
+    except RecursionError:
+        raise InputError("bad JSON: nesting is past the limit", file) from None
+    if not isinstance(values, dict):
+        raise InputError("expected a model's configuration, as keys and values", file)
+    return values
+
+
+@cache
+def _fetch_config(name: str) -> Path:
+    import huggingface_hub as hub
+
+    cached = hub.try_to_load_from_cache(name, "config.json") if _is_valid(name) else None
+    if isinstance(cached, str):
+        return Path(cached)
+    try:
+        # A download retries for minutes, so ask once, briefly, whether it can succeed.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT_S)
+        return Path(hub.hf_hub_download(name, "config.json"))
+    except Exception as error:  # the transport's errors differ between the client's versions
+        raise InputError(f"no such file or folder: {name}; {_hub_trouble(error)}") from None
+
+
+def _is_valid(name: str) -> bool:
+    return "--" not in name and ".." not in name
+
+
+def _hub_trouble(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, ValueError):
+        return "nor is it a valid hub name"
+    if status in (401, 403, 404):
+        return (
+            f"nor does the Hugging Face hub give a model of that name (HTTP {status}): "
+            "check the spelling or, for a gated model, log in"
+        )
+    return (
+        f"and the Hugging Face hub can't be reached to look for it ({status or error}): "
+        "name a folder that holds the model's config.json instead"
+    )
