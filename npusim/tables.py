@@ -1,0 +1,322 @@
+"""Users' CSV files, as people type them and spreadsheets save them.
+
+`read_table` finds columns by name, `read_grid` reads bare numbers, and `Sheet` gives the rows as
+they are. Every error names the file and the line.
+"""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from npusim.errors import InputError, unknown_name
+from npusim.storage import read_text
+
+MAX_BYTES = 100_000_000
+MAX_ROWS = 2_000_000
+MAX_CELLS = 20_000_000
+MAX_WHOLE = 10**15  # exact as a float
+
+_HEAD_ROWS = 200
+_HEAD_CHARACTERS = 100_000
+_NOT_IN_NAMES = re.compile(r"[\W_]+")
+# The spelling of a number, for each decimal mark. The other mark may group thousands.
+_SPELLINGS = {
+    mark: re.compile(
+        rf"\s*[+-]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other}'’\s]\d{{3}})+|\d*)"
+        rf"(?:[{mark}]\d+)?(?:[eE][+-]?\d+)?\s*"
+    )
+    for mark, other in (".,", ",.")
+}
+_TO_PLAIN = {
+    mark: str.maketrans(mark, ".", f"{other}'’ \u00a0\u2009\u202f") for mark, other in (".,", ",.")
+}
+
+Row = tuple[int, list[str]]
+"""A line number and the cells there."""
+Blame = Callable[[int, str], InputError]
+"""Makes the error for the cell at an index, given the cause."""
+
+
+def column_key(name: str) -> str:
+    """What is left of a header without case, spaces and marks: 'Time (µs)' is `time_us`."""
+    return _NOT_IN_NAMES.sub("", name.casefold().replace("μ", "u"))
+
+
+def is_number(cell: str) -> bool:
+    return any(spelling.fullmatch(cell) for spelling in _SPELLINGS.values())
+
+
+class Sheet:
+    """The rows of a file, split at whichever separator gives the most numbers and `names`."""
+
+    def __init__(self, path: Path, names: Iterable[str] = (), separators: str = ";\t,") -> None:
+        self.path, self._text = path, read_text(path, MAX_BYTES)
+        self.line_count = max(map(self._text.count, "\r\n"))
+        if self.line_count > MAX_ROWS:
+            raise InputError(f"the file is past the limit of {MAX_ROWS:,} rows", path)
+        keys = set(map(column_key, names))
+        sample = self._text[:_HEAD_CHARACTERS].splitlines()[:_HEAD_ROWS]
+
+        def merit(separator: str) -> tuple[int, bool]:
+            rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+            cells = (cell for row in rows if len(row) > 1 for cell in row)
+            known = sum(is_number(cell) or column_key(cell) in keys for cell in cells)
+            return known, not known and separator == ","
+
+        self.separator = max(separators, key=merit)
+        if self._text.count(self.separator) > MAX_CELLS:
+            raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells", path)
+
+    def __iter__(self) -> Iterator[Row]:
+        """Rows that hold something, without their trailing empty cells."""
+        lines = StringIO(self._text, newline="")
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        line = 1
+        try:
+            for cells in reader:
+                while cells and not cells[-1].strip():
+                    cells.pop()
+                if cells:
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"bad CSV, check the quotes: {error}", self.path, line) from None
+
+    @cached_property
+    def head(self) -> list[Row]:
+        """The first rows, where a header can be."""
+        return list(islice(self, _HEAD_ROWS))
+
+    def is_comment(self, row: Row) -> bool:
+        line, cells = row
+        if not cells[0].startswith("#"):
+            return False
+        if any(map(is_number, cells[1:])):
+            cause = "a row with numbers that starts with '#' is ambiguous; remove it or the '#'"
+            raise InputError(cause, self.path, line)
+        return True
+
+    def numbers(
+        self,
+        cells: Sequence[str],
+        blame: Blame,
+        least: float = 0,
+        most: float = np.inf,
+        whole: bool = False,
+    ) -> np.ndarray:
+        """Finite numbers from `least` to `most`, from cells that share one way to spell them."""
+        values = self._parse(cells, blame, whole)
+        most = min(most, MAX_WHOLE) if whole else most
+        for wrong, cause in (
+            (~np.isfinite(values), "is not finite"),
+            (values < least, f"is less than {least:g}" if least else "is negative"),
+            (values > most, f"is past the limit of {most:,.0f}" if most > 1 else f"is over {most}"),
+            (whole & (values != np.floor(values)), "is not a whole number"),
+        ):
+            if wrong.any():
+                index = int(wrong.argmax())
+                raise blame(index, f"{cells[index].strip()!r:.60} {cause}")
+        return values.astype(np.int64) if whole else values
+
+    def _parse(self, cells: Sequence[str], blame: Blame, whole: bool) -> np.ndarray:
+        # Where semicolons separate, 1.000 can be a thousand.
+        if self.separator != ";" or not any("." in cell for cell in cells):
+            with suppress(ValueError):
+                return np.fromiter(map(float, cells), float, len(cells))
+        readings = {
+            mark: np.array([float(cell.translate(_TO_PLAIN[mark])) for cell in cells])
+            for mark, spelling in _SPELLINGS.items()
+            if all(map(spelling.fullmatch, cells))
+        }
+        if not readings:
+            raise _misspelt(cells, blame)
+        fitting = [each for each in readings.values() if not whole or (each == each.round()).all()]
+        if len(fitting) < 2 or np.array_equal(*fitting):
+            return (fitting or list(readings.values()))[0]
+        if self._decimal_mark:
+            return readings[self._decimal_mark]
+        index = int((fitting[0] != fitting[1]).argmax())
+        small, large = sorted(each[index] for each in fitting)
+        cause = f"{cells[index]!r} is ambiguous; write {small:.4f} or {large:.0f}"
+        raise blame(index, cause)
+
+    @cached_property
+    def _decimal_mark(self) -> str | None:
+        """The one that the file's first rows prove, if any."""
+        cells = (cell for _, row in self.head for cell in row)
+        fits = ([mark for mark, rule in _SPELLINGS.items() if rule.fullmatch(c)] for c in cells)
+        proven = {marks[0] for marks in fits if len(marks) == 1}
+        return proven.pop() if len(proven) == 1 else None
+
+
+def _misspelt(cells: Sequence[str], blame: Blame) -> InputError:
+    """The error for the first cell that no one spelling of numbers reaches."""
+    index = max(
+        next(index for index, cell in enumerate(cells) if not spelling.fullmatch(cell))
+        for spelling in _SPELLINGS.values()
+    )
+    cell = cells[index].strip()
+    if is_number(cell):
+        return blame(index, f"{cell!r:.60} has another decimal mark than the numbers before it")
+    return blame(index, f"{cell!r:.60} is not a number" if cell else "the cell is empty")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns. Ask for one as it was named to `read_table`; `name in table` tests for it."""
+
+    sheet: Sheet
+    header: Row
+    keys: list[str]
+    """Each column's `column_key`."""
+    lines: list[int]
+    """Each row's line in the file."""
+    cells: list[str]
+    """Row after row."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    def __contains__(self, column: str) -> bool:
+        return column_key(column) in self.keys
+
+    def error(self, row: int, column: str, cause: str) -> InputError:
+        return InputError(cause, self.sheet.path, self.lines[row], (column,) if column else ())
+
+    def texts(self, column: str) -> list[str]:
+        return [cell.strip() for cell in self._column(column)]
+
+    def numbers(
+        self,
+        column: str,
+        least: float = 0,
+        most: float = np.inf,
+        *,
+        whole: bool = False,
+        default: int | None = None,
+    ) -> np.ndarray:
+        """Floats, or integers if `whole`. A `default` fills empty cells or an absent column."""
+        if default is not None and column not in self:
+            return np.full(len(self), default, np.int64 if whole else float)
+        cells = self._column(column)
+        if default is not None:
+            cells = [cell.strip() or str(default) for cell in cells]
+        return self.sheet.numbers(
+            cells, lambda row, cause: self.error(row, column, cause), least, most, whole
+        )
+
+    def _column(self, column: str) -> list[str]:
+        key = column_key(column)
+        if self.keys.count(key) != 1:
+            cause = "two columns have this name" if key in self.keys else "no such column"
+            raise InputError(cause, self.sheet.path, self.header[0], (column,))
+        return self.cells[self.keys.index(key) :: len(self.keys)]
+
+
+def find_header(
+    sheet: Sheet, layouts: Sequence[Sequence[str]], aliases: Mapping[str, str] | None = None
+) -> tuple[Row, list[str]] | None:
+    """The first row that names every column of a layout, and the keys of all its cells."""
+    renamed = {column_key(other): column_key(name) for other, name in (aliases or {}).items()}
+    for row in sheet.head:
+        given = [column_key(cell) for cell in row[1]]
+        keys = [key if renamed.get(key) in given else renamed.get(key, key) for key in given]
+        if any(set(map(column_key, layout)) <= set(keys) for layout in layouts):
+            return row, keys
+    return None
+
+
+def read_table(
+    source: Path | Sheet, *layouts: Sequence[str], aliases: Mapping[str, str] | None = None
+) -> Table:
+    """The rows under the header, which has the columns of one of `layouts`, and perhaps more.
+
+    `aliases` maps other names of a column to its own. Titles above the header, empty rows,
+    comments and repeats of the header are passed over.
+    """
+    names = [*(name for layout in layouts for name in layout), *(aliases or ())]
+    sheet = source if isinstance(source, Sheet) else Sheet(source, names)
+    found = find_header(sheet, layouts, aliases)
+    if not found:
+        raise _no_header(sheet, layouts)
+    header, keys = found
+    if len(keys) * sheet.line_count > MAX_CELLS:
+        raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells", sheet.path)
+    table, (start, titles), width = Table(sheet, header, keys, [], []), header, len(keys)
+    for line, cells in sheet:
+        if (
+            line <= start
+            or cells == titles
+            or ("#" in cells[0] and sheet.is_comment((line, cells)))
+        ):
+            continue
+        if len(cells) > width:
+            raise InputError(
+                f"the row has {len(cells)} cells, its header {width}", sheet.path, line
+            )
+        table.lines.append(line)
+        table.cells.extend(cells if len(cells) == width else cells + [""] * (width - len(cells)))
+    if not table.lines:
+        raise InputError("there are no rows under the header", sheet.path, start)
+    return table
+
+
+def _no_header(sheet: Sheet, layouts: Sequence[Sequence[str]]) -> InputError:
+    """Blames the row that comes nearest to a header."""
+    wanted = "expected a header with " + " or ".join(",".join(layout) for layout in layouts)
+    if not sheet.head:
+        return InputError(f"the file is empty; {wanted}", sheet.path)
+    nearest, line, cause = 0, sheet.head[0][0], wanted
+    for row_line, cells in sheet.head:
+        keys = set(map(column_key, cells))
+        for layout in layouts:
+            missing = [name for name in layout if column_key(name) not in keys]
+            if len(layout) - len(missing) > nearest:
+                nearest, line = len(layout) - len(missing), row_line
+                cause = f"the column {missing[0]!r} is missing; {wanted}"
+    return InputError(cause, sheet.path, line)
+
+
+def refuse_other_columns(table: Table, known: Iterable[str]) -> None:
+    """For a format where a column that went unread would change the meaning."""
+    known = list(known)
+    keys = set(map(column_key, known))
+    for key, title in zip(table.keys, table.header[1], strict=True):
+        if key and key not in keys:
+            cause = unknown_name("column", title.strip(), known)
+            raise InputError(cause, table.sheet.path, table.header[0])
+
+
+def read_grid(source: Path | Sheet, least: float = 0, most: float = np.inf) -> np.ndarray:
+    """A rectangle of bare numbers, perhaps under a title. Spaces may separate them too."""
+    sheet = source if isinstance(source, Sheet) else Sheet(source, separators=";\t, ")
+    lines: list[int] = []
+    cells: list[str] = []
+    width = 0
+    for line, row in sheet:
+        is_title = not lines and (
+            not any(map(is_number, row)) or (sheet.separator == " " and not is_number(row[0]))
+        )
+        if is_title or sheet.is_comment((line, row)):
+            continue
+        width = width or len(row)
+        if len(row) != width:
+            cause = f"the row has {len(row)} cells, and line {lines[0]} has {width}"
+            raise InputError(cause, sheet.path, line)
+        lines.append(line)
+        cells += row
+    if not lines:
+        raise InputError("expected rows of numbers", sheet.path)
+
+    def blame(index: int, cause: str) -> InputError:
+        return InputError(cause, sheet.path, lines[index // width], (f"cell {index % width + 1}",))
+
+    return sheet.numbers(cells, blame, least, most).reshape(len(lines), width)
