@@ -1,0 +1,208 @@
+"""Collects a network operator by operator. Every reader of graphs builds through here."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+from npusim.errors import InputError, check_limit
+from npusim.networks.fusion import Fused, Node, fuse
+from npusim.networks.layer import MAX_LAYERS, Layer, LayerKind, Window
+from npusim.networks.operators import COSTS, operations
+
+MAX_TENSOR_ELEMENTS = 10**13
+MAX_CONNECTIONS = 10_000_000
+
+Shape = tuple[int, ...]
+
+
+class Tensor(NamedTuple):
+    """An activation, or a constant if it has no sources."""
+
+    shape: Shape
+    sources: tuple[int, ...] = ()
+    """The nodes whose outputs it is a view of."""
+    stored: int = 0
+    """Elements that a constant takes in DRAM; none if it can be made on the spot, like a mask."""
+    parameters: tuple[tuple[Hashable, int], ...] = ()
+    """The trained tensors that a constant was made from, each with its size."""
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+
+class Builder:
+    """Operators are added in the order that they run. Images are channels first."""
+
+    def __init__(self) -> None:
+        self._nodes: list[Node] = []
+        self._counted: set[Hashable] = set()
+        self._connections = 0
+
+    def input(self, *shape: int) -> Tensor:
+        check_size(shape)
+        self._nodes.append(Node(Layer("", "vector", output_elements=prod(shape)), is_input=True))
+        return Tensor(shape, (len(self._nodes) - 1,))
+
+    def weight(self, *shape: int, key: Hashable = None, trained: bool = True) -> Tensor:
+        """Weights with the same `key` are one set of parameters."""
+        check_size(shape)
+        size = prod(shape)
+        return Tensor(shape, (), size, ((key or object(), size),) if trained else ())
+
+    def view(self, shape: Shape, *parts: Tensor) -> Tensor:
+        """A reshape, slice or concatenation, which is free; or any function of constants."""
+        check_size(shape)
+        if len(parts) == 1:
+            return Tensor(shape, parts[0].sources, min(parts[0].stored, prod(shape)), parts[0][3])
+        parameters = tuple(dict.fromkeys(each for part in parts for each in part.parameters))
+        stored = min(sum(part.stored for part in parts), prod(shape))
+        sources = _sources(parts)
+        self._connect(len(sources) + len(parameters))
+        return Tensor(shape, sources, stored, parameters)
+
+    def apply(
+        self, operator: str, name: str, *inputs: Tensor, shape: Shape | None = None, times: int = 1
+    ) -> Tensor:
+        """An operator of `COSTS`. Its shape is its first input's unless given."""
+        shape = inputs[0].shape if shape is None else shape
+        activations = [each for each in inputs if each.sources]
+        if not activations:
+            return self.view(shape, *inputs)
+        if operator == "reduce" and _is_global_pool(inputs[0].shape, shape):
+            return self.pool(name, inputs[0], shape, inputs[0].shape[2:])
+        largest = max(prod(shape), 0 if operator == "copy" else activations[0].elements)
+        layer = Layer(name, "vector", vector_ops=times * operations(operator, largest))
+        rule = COSTS[operator].fuses
+        fuses = rule == "always" or (rule == "with a constant" and len(activations) == 1)
+        # A layer can apply it only to an operand that is all of that layer's output.
+        hosts = [each.sources for each in activations if fuses and each.elements == prod(shape)]
+        hosts_ = tuple(sources[0] for sources in hosts if len(sources) == 1)
+        return self.add(layer, shape, inputs, operator=operator, hosts=hosts_)
+
+    def pool(
+        self, name: str, image: Tensor, shape: Shape, kernel: Sequence[int], stride: int = 1
+    ) -> Tensor:
+        window = Window(image.shape[2], shape[2] if len(shape) > 2 else 1, kernel[0], stride)
+        layer = Layer(name, "vector", vector_ops=prod(shape) * prod(kernel), window=window)
+        return self.add(layer, shape, [image])
+
+    def lookup(self, name: str, table: Tensor, indices: Tensor, shape: Shape) -> Tensor:
+        """Rows of a stored table. Only those rows are fetched."""
+        layer = Layer(name, "embedding", vector_ops=prod(shape), gathered_elements=prod(shape))
+        return self.add(layer, shape, [table._replace(stored=0), indices])
+
+    def convolution(
+        self,
+        name: str,
+        image: Tensor,
+        kernel: Tensor,
+        shape: Shape,
+        groups: int = 1,
+        stride: int = 1,
+        dilation: int = 1,
+    ) -> Tensor:
+        """`kernel` is (outputs, inputs of a group, ...); `stride` and `dilation` go down rows."""
+        if image.shape[1] != kernel.shape[1] * groups or kernel.shape[0] % groups:
+            raise InputError(f"a kernel of {kernel.shape} doesn't fit an input of {image.shape}")
+        window = Window(image.shape[2], shape[2], (kernel.shape[2] - 1) * dilation + 1, stride)
+        m, n, k = prod(shape) // shape[1], shape[1] // groups, prod(kernel.shape[1:])
+        return self.add(Layer(name, "conv", m, n, k, groups, window=window), shape, [image, kernel])
+
+    def transposed_convolution(
+        self, name: str, image: Tensor, kernel: Tensor, shape: Shape, groups: int = 1
+    ) -> Tensor:
+        """Each input pixel makes a whole patch, so no MAC is spent on inserted zeros."""
+        if image.shape[1] != kernel.shape[0] or kernel.shape[0] % groups:
+            raise InputError(f"a kernel of {kernel.shape} doesn't fit an input of {image.shape}")
+        m, n, k = image.elements // image.shape[1], prod(kernel.shape[1:]), image.shape[1] // groups
+        return self.add(Layer(name, "conv", m, n, k, groups), shape, [image, kernel])
+
+    def product(
+        self,
+        name: str,
+        left: Tensor,
+        right: Tensor,
+        shape: Shape,
+        sizes: tuple[int, int, int, int],
+        role: str = "",
+    ) -> Tensor:
+        """`sizes` is m, n, k and groups. Weights are the K × N operand on whichever side."""
+        m, n, k, groups = sizes
+        if not left.sources and (right.sources or left.stored > right.stored):
+            m, n = n, m
+        kind: LayerKind = "attention" if left.sources and right.sources else "gemm"
+        return self.add(Layer(name, kind, m, n, k, groups, role=role), shape, [left, right])
+
+    def dense(self, name: str, x: Tensor, width: int, bias: bool = True, role: str = "") -> Tensor:
+        """A fully connected layer over the last axis, with weights of its own."""
+        *rows, depth = x.shape
+        sizes = (prod(rows), width, depth, 1)
+        y = self.product(name, x, self.weight(depth, width), (*rows, width), sizes, role)
+        return self.apply("add", name, y, self.weight(width)) if bias else y
+
+    def batch_norm(self, name: str, x: Tensor, *constants: Tensor) -> Tensor:
+        """At inference its statistics and parameters are one scale and one shift a channel."""
+        folded = self.view(x.shape[1:2], *constants)._replace(stored=x.shape[1])
+        scaled = self.apply("multiply", name, x, folded)
+        return self.apply("add", name, scaled, folded)
+
+    def add(
+        self,
+        layer: Layer,
+        shape: Shape,
+        inputs: Sequence[Tensor],
+        operator: str = "",
+        hosts: tuple[int, ...] = (),
+    ) -> Tensor:
+        """Any layer. Its weights, inputs and output are filled in from the tensors."""
+        check_size(shape)
+        check_limit("operators", len(self._nodes), MAX_LAYERS)
+        sources = _sources(inputs)
+        self._connect(len(sources))
+        layer = layer._replace(
+            parameters=self._first_uses(inputs),
+            weight_elements=sum(each.stored for each in inputs),
+            external_elements=sum(map(self._external_elements, inputs)),
+            output_elements=prod(shape),
+            inputs=sources,
+        )
+        self._nodes.append(Node(layer, False, operator, hosts))
+        return Tensor(shape, (len(self._nodes) - 1,))
+
+    def finish(self, *outputs: Tensor, unused_parameters: int = 0) -> Fused:
+        return fuse(self._nodes, set(_sources(outputs)), unused_parameters)
+
+    def _connect(self, count: int) -> None:
+        self._connections += count
+        check_limit("connections between operators", self._connections, MAX_CONNECTIONS)
+
+    def _first_uses(self, inputs: Sequence[Tensor]) -> int:
+        fresh = {
+            k: size for each in inputs for k, size in each.parameters if k not in self._counted
+        }
+        self._counted.update(fresh)
+        return sum(fresh.values())
+
+    def _external_elements(self, tensor: Tensor) -> int:
+        nodes = (self._nodes[source] for source in tensor.sources)
+        whole = sum(node.layer.output_elements for node in nodes if node.is_input)
+        return whole and min(whole, tensor.elements)
+
+
+def check_size(shape: Shape) -> None:
+    if shape and min(shape) < 0:
+        raise InputError(f"a tensor's shape comes out as {shape}: its input is too small")
+    if prod(shape) > MAX_TENSOR_ELEMENTS:
+        raise InputError(
+            f"a tensor of shape {shape!s:.100} is past the limit of "
+            f"{MAX_TENSOR_ELEMENTS:,} elements"
+        )
+
+
+def _sources(tensors: Iterable[Tensor]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(source for tensor in tensors for source in tensor.sources))
+
+
+def _is_global_pool(before: Shape, after: Shape) -> bool:
+    return len(before) == 4 and prod(before[2:]) > 1 and after in (before[:2], (*before[:2], 1, 1))

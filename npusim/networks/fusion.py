@@ -1,0 +1,190 @@
+"""Turns operators into the layers that an NPU runs.
+
+1. A bias, scale, batch norm, ReLU or residual add joins the layer that makes its input, if
+   nothing else reads that input.
+2. Vector operators in a row become one layer, if nothing later reads what passes between them.
+3. The scores and the softmax between two products of activations stay on chip.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from npusim.networks.layer import Layer, Network
+from npusim.networks.model import Model, OnePassModel
+
+
+class Node(NamedTuple):
+    """One operator, as a layer whose `inputs` are nodes."""
+
+    layer: Layer
+    is_input: bool = False
+    operator: str = ""
+    hosts: tuple[int, ...] = ()
+    """The nodes that could apply this one to their own output."""
+
+
+@dataclass(frozen=True)
+class Fused:
+    """The layers of one request, from which those of any batch follow."""
+
+    layers: tuple[Layer, ...]
+    per_request: tuple[bool, ...]
+    """False for a layer that doesn't depend on the input, which a batch runs only once."""
+    unused_parameters: int = 0
+
+    def network(self, batch: int = 1) -> Network:
+        layers = self.layers
+        if batch != 1:
+            pairs = zip(layers, self.per_request, strict=True)
+            layers = tuple(_batched(layer, batch) if grows else layer for layer, grows in pairs)
+        return Network(layers, unused_parameters=self.unused_parameters)
+
+    def model(self, name: str) -> Model:
+        model = OnePassModel(name, self.network)
+        self.network()  # refuses an empty or oversized network while its source is still known
+        return model
+
+
+def _batched(layer: Layer, batch: int) -> Layer:
+    shares_weights = layer.kind != "attention"
+    return layer._replace(
+        m=layer.m * batch if shares_weights else layer.m,
+        groups=layer.groups if shares_weights else layer.groups * batch,
+        vector_ops=layer.vector_ops * batch,
+        gathered_elements=layer.gathered_elements * batch,
+        external_elements=layer.external_elements * batch,
+        output_elements=layer.output_elements * batch,
+        given_ps=layer.given_ps * batch,
+    )
+
+
+class _Group:
+    """A layer in the making. Groups refer to each other by the node that began them."""
+
+    __slots__ = ("has_bias", "has_softmax", "index", "inputs", "layer", "per_request")
+
+    def __init__(self, index: int, node: Node, inputs: set[int], per_request: bool) -> None:
+        self.index, self.layer, self.inputs = index, node.layer, inputs
+        self.per_request = per_request
+        self.has_bias, self.has_softmax = False, node.operator == "softmax"
+
+    @property
+    def chains(self) -> bool:
+        layer = self.layer
+        return layer.kind == "vector" and not (layer.window or layer.given_ps)
+
+    def absorb(self, later: "_Group", operator: str = "") -> None:
+        mine, theirs = self.layer, later.layer
+        self.layer = mine._replace(
+            vector_ops=0 if mine.on_array else mine.vector_ops + theirs.vector_ops,
+            parameters=mine.parameters + theirs.parameters,
+            weight_elements=mine.weight_elements + self._unfolded(theirs.weight_elements, operator),
+            external_elements=mine.external_elements + theirs.external_elements,
+            output_elements=theirs.output_elements,
+        )
+        smaller, self.inputs = sorted((self.inputs, later.inputs), key=len)
+        self.inputs |= smaller
+        self.inputs.discard(self.index)
+        self.per_request |= later.per_request
+        self.has_softmax |= later.has_softmax
+
+    def _unfolded(self, weights: int, operator: str) -> int:
+        """Scales for each channel fold into the kernel, and shifts into one bias."""
+        if self.layer.kind not in ("conv", "gemm") or not weights:
+            return weights
+        if weights > self.layer.n * self.layer.groups or operator in ("leaky_relu", "clip"):
+            return weights
+        if operator == "multiply" or self.has_bias:
+            return 0
+        self.has_bias = True
+        return weights
+
+
+def fuse(nodes: list[Node], outputs: set[int], unused_parameters: int = 0) -> Fused:
+    groups, kept = _join_producers(nodes, outputs)
+    groups = _join_vector_chains(groups, kept)
+    _keep_attention_on_chip(groups, kept)
+    position = {group.index: place for place, group in enumerate(groups)}
+    layers = tuple(
+        group.layer._replace(
+            name=name, inputs=tuple(sorted(map(position.__getitem__, group.inputs)))
+        )
+        for group, name in zip(groups, _unique_names(groups), strict=True)
+    )
+    return Fused(layers, tuple(group.per_request for group in groups), unused_parameters)
+
+
+def _join_producers(nodes: list[Node], outputs: set[int]) -> tuple[list[_Group], set[int]]:
+    readers = Counter(source for node in nodes for source in node.layer.inputs)
+    readers.update(outputs)
+    home: dict[int, _Group] = {}
+    groups = []
+    for index, node in enumerate(nodes):
+        if node.is_input:
+            continue
+        sources = node.layer.inputs
+        per_request = any(each not in home or home[each].per_request for each in sources)
+        inputs = {home[each].index for each in sources if each in home}
+        group = _Group(index, node, inputs, per_request)
+        for candidate in node.hosts:
+            host = home.get(candidate)
+            if (
+                host is not None
+                and readers[candidate] == 1
+                and host.index == max(inputs)  # the other operands are ready by then
+                and host.per_request == per_request
+                and host.layer.output_elements == node.layer.output_elements
+                and not host.layer.given_ps
+            ):
+                host.absorb(group, node.operator)
+                group = host
+                break
+        else:
+            groups.append(group)
+        home[index] = group
+    return groups, {home[each].index for each in outputs if each in home}
+
+
+def _join_vector_chains(groups: list[_Group], kept: set[int]) -> list[_Group]:
+    last_reader = {source: group.index for group in groups for source in group.inputs}
+    joined: list[_Group] = []
+    for group in groups:
+        while group.chains and joined and joined[-1].chains:
+            before = joined[-1]
+            if before.index in kept or last_reader.get(before.index, group.index + 1) > group.index:
+                break
+            if before.per_request != group.per_request:
+                break
+            joined.pop().absorb(group)
+            before.index, group = group.index, before
+        joined.append(group)
+    return joined
+
+
+def _keep_attention_on_chip(groups: list[_Group], kept: set[int]) -> None:
+    readers: dict[int, list[_Group]] = {group.index: [] for group in groups}
+    for group in groups:
+        for source in group.inputs:
+            readers[source].append(group)
+    for group in reversed(groups):
+        if group.index in kept or len(readers[group.index]) != 1:
+            continue
+        reader = readers[group.index][0].layer
+        if group.has_softmax:
+            stays = reader.kind == "attention"
+        else:
+            stays = group.layer.kind == "attention" and reader.on_chip
+        if stays:
+            group.layer = group.layer._replace(on_chip=True)
+
+
+def _unique_names(groups: list[_Group]) -> list[str]:
+    """A module that runs again is `name#2`. Matrix layers get the plain name first."""
+    names = [""] * len(groups)
+    seen: Counter[str] = Counter()
+    for place in sorted(range(len(groups)), key=lambda each: not groups[each].layer.on_array):
+        name = groups[place].layer.name
+        seen[name] += 1
+        names[place] = name if seen[name] == 1 else f"{name}#{seen[name]}"
+    return names
