@@ -8,12 +8,10 @@ from npusim.errors import InputError, check_limit
 from npusim.networks.families import Linear, Shape
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Group, Lengths, Model
+from npusim.networks.operators import operations
 
 MAX_NEW_TOKENS = 2_000_000
 DEFAULT_SEQ, DEFAULT_NEW_TOKENS = 128, 32
-
-# Lane operations for each element.
-_SOFTMAX, _LAYER_NORM, _RMS_NORM, _ROTARY, _SMOOTH_ACTIVATION = 5, 5, 4, 3, 4
 
 
 class _Attention(NamedTuple):
@@ -115,7 +113,7 @@ class Decoder(Model):
             ),
             Layer(
                 *(name + "softmax", "vector"),
-                vector_ops=_SOFTMAX * scores,
+                vector_ops=operations("softmax", scores),
                 inputs=(first,),
                 output_elements=scores,
                 on_chip=True,
@@ -162,13 +160,14 @@ class _Builder:
 
     def norm(self, name: str, source: int) -> int:
         shape = self.shape
-        cost = _RMS_NORM if shape.rms_norm else _LAYER_NORM
+        cost = operations("rms_norm" if shape.rms_norm else "layer_norm", 1)
         elements = self.tokens * shape.hidden
         return self.vector(name, elements, cost, source, weights=shape.norm_parameters)
 
     def rotary(self, q: int, k: int) -> int:
         heads = self.tokens * (self.shape.heads + self.shape.kv_heads)
-        layer = Layer("block.rotary", "vector", vector_ops=_ROTARY * heads * self.shape.rotary)
+        cost = operations("rotary", heads * self.shape.rotary)
+        layer = Layer("block.rotary", "vector", vector_ops=cost)
         return self.add(layer._replace(inputs=(q, k), output_elements=heads * self.shape.head_size))
 
     def gemm(self, name: str, linear: Linear, inputs: tuple[int, ...]) -> Layer:
@@ -205,10 +204,12 @@ class _Builder:
         shape, routes = self.shape, []
         if shape.experts:
             router = self.linear("router", source)
-            routes = [self.vector("block.route", self.tokens * shape.experts, _SOFTMAX, router)]
+            cost = operations("softmax", 1)
+            routes = [self.vector("block.route", self.tokens * shape.experts, cost, router)]
         roles = ("gate", "up") if shape.gated else ("up",)
         inner = [self.linear(role, source, *routes) for role in roles]
-        cost = _SMOOTH_ACTIVATION * (shape.activation != "relu") + shape.gated  # ReLU is fused
+        smooth = operations("gelu" if "gelu" in shape.activation else "silu", 1)
+        cost = smooth * (shape.activation != "relu") + shape.gated  # ReLU is fused
         if cost:
             elements = self.layers[inner[0]].output_elements
             inner = [self.vector("block.activation", elements, cost, *inner)]
