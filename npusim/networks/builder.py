@@ -38,6 +38,7 @@ class Builder:
         self._nodes: list[Node] = []
         self._counted: set[Hashable] = set()
         self._connections = 0
+        self.parameters = 0
 
     def input(self, *shape: int) -> Tensor:
         check_size(shape)
@@ -54,7 +55,9 @@ class Builder:
         """A reshape, slice or concatenation, which is free; or any function of constants."""
         check_size(shape)
         if len(parts) == 1:
-            return Tensor(shape, parts[0].sources, min(parts[0].stored, prod(shape)), parts[0][3])
+            return Tensor(
+                shape, parts[0].sources, min(parts[0].stored, prod(shape)), parts[0].parameters
+            )
         parameters = tuple(dict.fromkeys(each for part in parts for each in part.parameters))
         stored = min(sum(part.stored for part in parts), prod(shape))
         sources = _sources(parts)
@@ -81,9 +84,16 @@ class Builder:
         return self.add(layer, shape, inputs, operator=operator, hosts=hosts_)
 
     def pool(
-        self, name: str, image: Tensor, shape: Shape, kernel: Sequence[int], stride: int = 1
+        self,
+        name: str,
+        image: Tensor,
+        shape: Shape,
+        kernel: Sequence[int],
+        stride: int = 1,
+        dilation: int = 1,
     ) -> Tensor:
-        window = Window(image.shape[2], shape[2] if len(shape) > 2 else 1, kernel[0], stride)
+        rows = shape[2] if len(shape) > 2 else 1
+        window = Window(image.shape[2], rows, (kernel[0] - 1) * dilation + 1, stride)
         layer = Layer(name, "vector", vector_ops=prod(shape) * prod(kernel), window=window)
         return self.add(layer, shape, [image])
 
@@ -182,6 +192,7 @@ class Builder:
             k: size for each in inputs for k, size in each.parameters if k not in self._counted
         }
         self._counted.update(fresh)
+        self.parameters += sum(fresh.values())
         return sum(fresh.values())
 
     def _external_elements(self, tensor: Tensor) -> int:
