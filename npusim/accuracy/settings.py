@@ -1,7 +1,60 @@
 """What a stream asks for under `accuracy`. Imports no torch."""
 
-from npusim.spec import Spec
+from os import PathLike, fspath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from npusim.errors import InputError
+from npusim.spec import Count, Fraction, Spec, as_list, resolve_path
+
+MAX_SAMPLES = 10_000_000
+MAX_TRIALS = 10_000_000
+DATA_NAMES = ("digits", "mnist", "fashion-mnist")
+FaultModel = Literal["1-bit", "2-bit", "exp"]
+
+
+def _located(data: Any) -> Any:
+    """A path becomes absolute, while the study's folder is known. A name stays a name."""
+    if isinstance(data, str | PathLike) and data not in DATA_NAMES:
+        path = resolve_path(fspath(data))
+        return str(path) if path.exists() else fspath(data)
+    if isinstance(data, int | float | dict):
+        raise ValueError(f"expected a name, a file or a folder, not {data!r:.60}")
+    return data
 
 
 class Accuracy(Spec):
     """Real inference on this chip."""
+
+    data: Annotated[Any, BeforeValidator(_located)] = None
+    """`digits`, `mnist` or `fashion-mnist`; a folder of IDX files, or of images by class; an
+    `.npz` file; a file of prompts; or, in Python, a `Dataset`. A built-in model has its own."""
+    samples: Annotated[Count, Field(le=MAX_SAMPLES)] | None = None
+    """Samples to score under the NPU's standing faults; by default 1,000, or all if there are
+    fewer. With `trials`, the samples that the trials take turns on."""
+    trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
+    """Inferences with exactly one fault each, in place of the standing faults."""
+    fault_model: FaultModel = "1-bit"
+    """What a trial flips in a layer's output: any one bit, any two, or one of the exponent."""
+    layers: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
+    """Names or patterns of the layers that trials may strike; by default, all on the array."""
+    interval: Annotated[Fraction, Field(gt=0)] | None = None
+    """Trials stop early once every SDC rate's confidence interval is this narrow."""
+    search_samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 256
+    """Samples that protections search and profile on. They are never scored."""
+    prompts: Count | None = None
+    """For a language model, the most prompts to use."""
+    template: str | None = None
+    """For a language model, the prompt, with `{context}` and `{question}` in it."""
+    resume: bool = True
+    """A language model's campaign goes on from the trials that an interrupted run finished."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """Where PyTorch runs: `cpu`, `cuda`, `cuda:N`, or `auto` for CUDA where there is one."""
+
+    @model_validator(mode="after")
+    def _trial_keys_need_trials(self) -> Self:
+        for key in ("fault_model", "layers", "interval"):
+            if self.trials is None and getattr(self, key) != type(self).model_fields[key].default:
+                raise InputError("this applies to single faults: set `trials` too", key=(key,))
+        return self

@@ -1,10 +1,11 @@
 """Which PE computes what: the one placement that time and values both read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from math import ceil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from npusim.compiler.region import Region, Seating
 from npusim.hardware.formats import FormatName, Formats
 from npusim.hardware.npu import Array
 from npusim.networks.layer import Layer
@@ -44,6 +45,9 @@ class Placement:
     depth: int = 1
     macs_per_cycle: float = 1
     m_ways: int = 1
+    region: Region | None = None
+    """The physical PEs that stand for `array`'s; by default, the same ones."""
+    seating: Seating | None = None
 
     @property
     def team_units(self) -> int:
@@ -106,6 +110,56 @@ class Placement:
             case "os":
                 counts = inputs * self.col_folds, weights * self.row_folds, outputs
         return Accesses(*(self.groups * count for count in counts))
+
+    @property
+    def writes(self) -> int:
+        """Partial sums written for one output element. Write `step` ends at MAC `depth` × (step
+        + 1) of K."""
+        return ceil_div(self.k, self.depth)
+
+    @property
+    def chain_writes(self) -> int:
+        """Writes in a full chain. The chains of one element are added up without faults."""
+        return self.writes if self.array.dataflow == "os" else self.array.rows
+
+    @property
+    def pes(self) -> Region:
+        return self.region or Region.whole(self.array.units, self.array.rows, self.array.cols)
+
+    def within(self, region: Region) -> "Placement":
+        """The same work on other PEs. On another shape it folds anew, and loses its seating."""
+        if region.shape == self.pes.shape:
+            return replace(self, region=region)
+        sizes = dict(zip(("units", "rows", "cols"), region.shape, strict=True))
+        work = self.m, self.n, self.k, self.groups, self.depth, self.macs_per_cycle
+        return replace(_fastest(self.array.model_copy(update=sizes), *work), region=region)
+
+    def shifted(self, units: int = 0, rows: int = 0, cols: int = 0) -> "Placement":
+        return self.within(self.pes.shifted(units, rows, cols))
+
+    def seated(self, seating: Seating | None) -> "Placement":
+        return replace(self, seating=seating)
+
+    def locate(self, group: Any, m: Any, n: Any, step: Any) -> tuple[Any, Any, Any]:
+        """The unit, row and column that make this write, as indices into `pes.take(...)`.
+
+        Takes integers, or arrays that broadcast together.
+        """
+        import numpy as np
+
+        array, seating = self.array, self.seating
+        team, m = divmod(m, ceil_div(self.m, self.m_ways))
+        slot = np.asarray(seating.slots)[n] if seating else n
+        down, across = {"ws": (step, slot), "is": (step, m), "os": (m, slot)}[array.dataflow]
+        pack, place = divmod(group, self.groups_per_fold)
+        fold = (pack * self.col_folds + across // array.cols) * self.row_folds + down // array.rows
+        chosen = seating and seating.fold_units
+        member = np.asarray(chosen)[fold] if chosen else fold % self.team_units
+        return (
+            team * self.team_units + member,
+            down % array.rows + place * self.extents[0],
+            across % array.cols + place * self.extents[1],
+        )
 
 
 def operand_formats(layer: Layer, formats: Formats) -> tuple[FormatName, FormatName]:

@@ -1,0 +1,200 @@
+"""Runs one matrix layer as a die would: in its formats, with its faults, under protections."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from npusim.accuracy import injector
+from npusim.accuracy.bits import flip_bits, round_to
+from npusim.accuracy.hooks import NO_ERRORS, Errors, Flips, Numerics, Requests
+from npusim.accuracy.precision import Computed, Precision
+from npusim.accuracy.products import Product
+from npusim.compiler.odds import flaws_on
+from npusim.compiler.placement import Placement, place
+from npusim.compiler.plan import Target
+from npusim.compiler.protection import Protection
+from npusim.errors import InputError
+from npusim.hardware.die import Flaw
+from npusim.hardware.formats import FORMATS
+from npusim.networks.layer import Layer
+
+Hook = tuple[Protection, Numerics]
+_TOKEN_BITS = 24
+
+
+@dataclass(frozen=True, eq=False)
+class LayerRun:
+    """One layer for the rows of one batch, as a protection's `Numerics` sees it."""
+
+    computed: Computed
+    target: Target
+    flaws: tuple[Flaw, ...]
+    requests: Requests
+    sources: np.ndarray
+    """Each row's place in `computed`, where several rows may share one clean sample."""
+    flips: Flips | None = None
+
+    @property
+    def layer(self) -> Layer:
+        return self.computed.layer
+
+    @cached_property
+    def row_size(self) -> int:
+        """Output elements of one request."""
+        return self.computed.product.output_strides[0]
+
+    def execute(
+        self, placement: Placement, attempt: int = 0, rows: np.ndarray | None = None
+    ) -> Errors:
+        """One run on these PEs, for all rows or some. Each `attempt` has its own hits.
+
+        Attempt 0 is the unprotected run's, and carries a trial's single fault.
+        """
+        rows = np.arange(len(self.requests)) if rows is None else np.asarray(rows, np.int64)
+        if self.flips is not None:
+            return self._flipped(self.flips, rows) if attempt == 0 else NO_ERRORS
+        return self._injected(placement, attempt, rows) if self.flaws else NO_ERRORS
+
+    def clean(self, at: np.ndarray) -> np.ndarray:
+        """The fault-free accumulators at these flat positions."""
+        rows, within = np.divmod(at, self.row_size)
+        positions = torch.from_numpy(self.sources[rows] * self.row_size + within)
+        accumulators = self.computed.accumulators
+        return accumulators.take(positions.to(accumulators.device)).cpu().numpy()
+
+    def coordinates(self, at: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The row, group, m and n of flat positions."""
+        sizes = len(self.requests), *self.computed.product.shape[:3]
+        strides = self.computed.product.output_strides
+        return tuple(at // stride % size for stride, size in zip(strides, sizes, strict=True))
+
+    def count(self, event: str, rows: np.ndarray, amounts: np.ndarray | int = 1) -> None:
+        """Add to the requests' tally, once for each time that a row is named."""
+        tally, slots = self.requests.tally, self.requests.slots[rows]
+        tally.first_layer[event][slots[tally[event][slots] == 0]] = self.layer.name
+        np.add.at(tally[event], slots, amounts)
+
+    def _injected(self, placement: Placement, attempt: int, rows: np.ndarray) -> Errors:
+        computed, accumulator = self.computed, self.target.formats.accumulator
+        streams = (self.requests.ids << _TOKEN_BITS) + self.requests.tokens
+        at, deltas, hits = injector.inject(
+            placement,
+            self.flaws,
+            accumulator,
+            computed.product.operands,
+            computed.unit,
+            injector.hit_key(self.target, self.layer.name, computed.instance, attempt),
+            streams[rows].astype(np.uint64),
+            self.sources[rows],
+        )
+        self.count("hits", rows[hits > 0], hits[hits > 0])
+        row, within = np.divmod(at, self.row_size)
+        at = rows[row] * self.row_size + within
+        clean = self.clean(at)
+        values = (torch.from_numpy(deltas) + torch.from_numpy(clean)).float()
+        values = round_to(values, accumulator) if FORMATS[accumulator].is_float else values
+        return _differing(at, values.numpy(), clean)
+
+    def _flipped(self, flips: Flips, rows: np.ndarray) -> Errors:
+        *element, masks = (np.asarray(each)[np.isin(flips.rows, rows)] for each in flips)
+        at = np.array(self.computed.product.output_strides) @ np.array(element, np.int64)
+        self.count("hits", element[0])
+        clean, activations = self.clean(at), self.target.formats.activations
+        values = flip_bits(clean, masks, activations, self.computed.output_scale)
+        return _differing(at, values, clean)
+
+
+def _differing(at: np.ndarray, values: np.ndarray, clean: np.ndarray) -> Errors:
+    wrong = (values != clean) & ~(np.isnan(values) & np.isnan(clean))
+    return Errors(at[wrong], values[wrong])
+
+
+def hooks_of(protections: Sequence[Protection]) -> list[Hook]:
+    pairs = ((each, each.numerics()) for each in sorted(protections, key=lambda each: each.stage))
+    return [(protection, numerics) for protection, numerics in pairs if numerics is not None]
+
+
+def _overriding(hooks: Sequence[Hook], method: str) -> list[Hook]:
+    plain = getattr(Numerics, method)
+    return [hook for hook in hooks if getattr(type(hook[1]), method) is not plain]
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the protections make of one layer."""
+
+    flaws: tuple[Flaw, ...]
+    placement: Placement
+    executor: Numerics
+    checks: tuple[Numerics, ...]
+
+
+class Datapath:
+    """The matrix engine of one die. Without `standing`, only a trial's flips are injected."""
+
+    def __init__(
+        self,
+        precision: Precision,
+        target: Target,
+        hooks: Sequence[Hook] = (),
+        standing: bool = True,
+    ) -> None:
+        self.precision, self.target, self.hooks, self.standing = precision, target, hooks, standing
+        self._routes: dict[tuple[Layer, bool], Route] = {}
+
+    def run(
+        self,
+        layer: Layer,
+        product: Product,
+        requests: Requests,
+        flips: Flips | None = None,
+        instance: int = 0,
+    ) -> torch.Tensor:
+        """The layer's stored output. `layer` gives the name, kind and role, and `product` the
+        shape: each row is placed on the PEs as a request of its own."""
+        computed = self.precision.compute(layer, product, instance)
+        run, route = self.start(computed, requests, np.arange(len(requests)), flips)
+        errors = route.executor.execute(run, route.placement)
+        return self.finish(run, route, computed.accumulators, errors)
+
+    def start(
+        self, computed: Computed, requests: Requests, sources: np.ndarray, flips: Flips | None
+    ) -> tuple[LayerRun, Route]:
+        groups, m, n, k = computed.product.shape
+        key = computed.layer._replace(groups=groups, m=m, n=n, k=k), requests.decoding
+        if key not in self._routes:
+            self._routes[key] = self._route(*key)
+        route = self._routes[key]
+        computed = computed._replace(layer=key[0])
+        return LayerRun(computed, self.target, route.flaws, requests, sources, flips), route
+
+    def finish(
+        self, run: LayerRun, route: Route, accumulators: torch.Tensor, errors: Errors
+    ) -> torch.Tensor:
+        """Writes the errors into `accumulators`, stores them, and lets the checks see them."""
+        if len(errors.at):
+            at, values = (torch.from_numpy(each).to(accumulators.device) for each in errors)
+            accumulators.put_(at, values)
+        output = self.precision.stored_output(run.computed, accumulators)
+        for check in route.checks:
+            output = check.output(run, output)
+        return output
+
+    def _route(self, layer: Layer, decoding: bool) -> Route:
+        hooks = [hook for hook in self.hooks if hook[0].covers(layer, decoding)]
+        placement = place(layer, self.target.npu.array, self.target.formats)
+        for _, numerics in hooks:
+            placement = numerics.place(layer, placement)
+        executors = _overriding(hooks, "execute")
+        if len(executors) > 1:
+            kinds = " and ".join(protection.kind for protection, _ in executors)
+            raise InputError(f"{kinds} both repeat layer {layer.name!r}; give each its own layers")
+        return Route(
+            flaws_on(layer, self.target) if self.standing else (),
+            placement,
+            executors[0][1] if executors else Numerics(),
+            tuple(numerics for _, numerics in _overriding(hooks, "output")),
+        )

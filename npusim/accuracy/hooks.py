@@ -1,0 +1,126 @@
+"""What a protection sees of real values. Imports no torch.
+
+For each layer that a protection covers, its `Numerics` is asked in stage order where the work
+goes (`place`), how it is run (`execute`), and what becomes of the result (`output`).
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from npusim.compiler.placement import Placement
+from npusim.compiler.protection import Protection
+from npusim.errors import InputError
+from npusim.networks.layer import Layer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from npusim.accuracy.datapath import LayerRun
+
+
+class Errors(NamedTuple):
+    """The accumulators that differ from the clean ones, each once, in no particular order."""
+
+    at: np.ndarray
+    """Flat positions in the layer's output for the whole batch: see `LayerRun.coordinates`."""
+    values: np.ndarray
+    """The wrong values, as fp32."""
+
+
+NO_ERRORS = Errors(np.empty(0, np.int64), np.empty(0, np.float32))
+
+
+class Flips(NamedTuple):
+    """Single faults in one layer's first run: bits of outputs, in the activations' format."""
+
+    rows: np.ndarray
+    """Requests, by their place in the batch."""
+    group: np.ndarray
+    m: np.ndarray
+    n: np.ndarray
+    masks: np.ndarray
+
+
+class Tally:
+    """What befell each of a number of requests.
+
+    The events that campaigns read are `hits`, `detected`, `corrected`, `retries` and `failed`.
+    A failed request counts as wrong.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(size, np.int64))
+        self.first_layer: dict[str, np.ndarray] = defaultdict(lambda: np.full(size, "", object))
+        """For each event, the layer at which each request first met it."""
+        self.state: dict[Any, Any] = {}
+        """Lives as long as the requests, for protections to keep such things as bounds in."""
+
+    def __getitem__(self, event: str) -> np.ndarray:
+        return self.counts[event]
+
+
+@dataclass(frozen=True, eq=False)
+class Requests:
+    """The rows of one batch."""
+
+    ids: np.ndarray
+    """With the seed and the token, an id fixes a request's hits, in any batch."""
+    tally: Tally
+    slots: np.ndarray
+    """Each row's place in the tally."""
+    decoding: bool = False
+    tokens: np.ndarray | int = field(default=0)
+    """The token that each row is making. The prompt pass makes token 0."""
+
+    @classmethod
+    def new(cls, ids: Sequence[int] | np.ndarray) -> "Requests":
+        return cls(np.asarray(ids, np.int64), Tally(len(ids)), np.arange(len(ids)))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: np.ndarray) -> "Requests":
+        """Some of the rows, still counted in the same tally."""
+        tokens = self.tokens[rows] if isinstance(self.tokens, np.ndarray) else self.tokens
+        return replace(self, ids=self.ids[rows], slots=self.slots[rows], tokens=tokens)
+
+
+class Numerics:
+    """A protection's effect on values. A subclass overrides only the hooks that it needs."""
+
+    def place(self, layer: Layer, placement: Placement) -> Placement:
+        """Move the work to other PEs, as the protection's `rewrite` does."""
+        return placement
+
+    def execute(self, run: "LayerRun", placement: Placement) -> Errors:
+        """Run the layer, as often as needed, and give the wrong accumulators that remain.
+
+        Of the protections that cover a layer, only one may override this.
+        """
+        return run.execute(placement)
+
+    def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
+        """See the stored output of all the rows, and give what goes on. It may change in place."""
+        return output
+
+
+class Evaluator(ABC):
+    """Runs the real network for `Protection.prepare`, on samples that are never scored."""
+
+    @abstractmethod
+    def observe(self, protection: Protection, numerics: Numerics) -> None:
+        """Run without faults, with `numerics` on the layers that `protection` covers."""
+
+    def accuracy(self, protection: Protection) -> float:
+        """Under the die's standing faults, with this prepared protection."""
+        raise InputError("a search for accuracy needs a classifier")
+
+    def sensitivity(self, layer: Layer) -> np.ndarray | None:
+        """For each of the layer's N outputs, the harm that one hit in it is expected to do."""
+        return None

@@ -1,0 +1,261 @@
+"""Bit-level arithmetic and the injector's inner loops.
+
+They share one module because numba's cache notices changes only in a function's own file. A
+format is its number of bits and of exponent bits.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FP8_LARGEST = 448.0
+
+
+class Hazards(NamedTuple):
+    """A placement's writes laid end to end, each as long as its hazard, class after class."""
+
+    before_class: np.ndarray
+    before_chain: np.ndarray
+    """By class: the hazard of one element before each of its chains, and in all."""
+    first_pe: np.ndarray
+    """By class and chain, as an index into `per_pe`."""
+    firsts: np.ndarray
+    """By class: the group, m and n of its first element."""
+    repeats: np.ndarray
+    periods: np.ndarray
+    per_pe: np.ndarray
+    """By PE, down the columns, and by flaw."""
+    picks: np.ndarray
+    """Likewise: what fixes a permanent fault's bit, or −1."""
+    pe_stride: int
+    """From one write of a chain to the next."""
+    chain_writes: int
+    depth: int
+
+
+class Damages(NamedTuple):
+    """By flaw: what a hit may do to an accumulator of this format."""
+
+    clear: np.ndarray
+    toggle: np.ndarray
+    choices: np.ndarray
+    drops: np.ndarray
+    bits: int
+    exponent_bits: int
+
+
+class Operands(NamedTuple):
+    """Flat arrays and the offsets of a GEMM's elements in them, so that nothing is unfolded."""
+
+    inputs: np.ndarray
+    input_strides: tuple[int, int]
+    """Of a request and a group."""
+    m_offsets: np.ndarray
+    k_offsets: np.ndarray
+    weights: np.ndarray
+    weight_strides: tuple[int, int, int, int]
+    """Of a request, a group, n and k."""
+    output_strides: tuple[int, int, int, int]
+    """Of a request, a group, m and n."""
+
+
+@njit(cache=True, inline="always")
+def _rounded(value: float, bits: int, exponent_bits: int) -> float:
+    """To nearest even. Integers wrap around, fp8 saturates, and other floats overflow."""
+    if exponent_bits == 0:
+        span = float(1 << bits)
+        whole = np.rint(value)
+        return whole if -span / 2 <= whole < span / 2 else (whole + span / 2) % span - span / 2
+    if bits == 32:
+        return np.float64(np.float32(value))
+    return _rounded_narrow(value, bits, exponent_bits)
+
+
+@njit(cache=True)
+def _rounded_narrow(value: float, bits: int, exponent_bits: int) -> float:
+    if bits == 8 and abs(value) > _FP8_LARGEST:
+        return math.copysign(_FP8_LARGEST, value)
+    if not math.isfinite(value):
+        return value
+    bias = (1 << exponent_bits - 1) - 1
+    exponent = max(math.frexp(value)[1] - 1, 1 - bias)
+    quantum = math.ldexp(1.0, exponent - (bits - 1 - exponent_bits))
+    value = np.rint(value / quantum) * quantum
+    return value * math.inf if bits > 8 and abs(value) >= math.ldexp(2.0, bias) else value
+
+
+@njit(cache=True)
+def _encoded(value: float, bits: int, exponent_bits: int) -> int:
+    """The bits of a value that the format holds exactly. Every NaN is the quiet one."""
+    if exponent_bits == 0:
+        return int(value) & (1 << bits) - 1 if math.isfinite(value) else 0
+    mantissa_bits, bias = bits - 1 - exponent_bits, (1 << exponent_bits - 1) - 1
+    top = (1 << exponent_bits) - 1 << mantissa_bits
+    if math.isnan(value):
+        return 0x7F if bits == 8 else top | 1 << mantissa_bits - 1
+    if bits == 32:
+        return np.int64(np.float32(value).view(np.uint32))
+    sign = 1 << bits - 1 if math.copysign(1.0, value) < 0 else 0
+    if math.isinf(value) or value == 0:
+        return sign | (top if value else 0)
+    exponent = max(math.frexp(value)[1] - 1, 1 - bias)
+    significand = int(math.ldexp(abs(value), mantissa_bits - exponent))
+    return sign | (exponent + bias - 1 << mantissa_bits) + significand
+
+
+@njit(cache=True)
+def _decoded(word: int, bits: int, exponent_bits: int) -> float:
+    negative = word >> bits - 1
+    if exponent_bits == 0:
+        return float(word - (negative << bits))
+    if bits == 32:
+        return np.float64(np.uint32(word).view(np.float32))
+    mantissa_bits, bias = bits - 1 - exponent_bits, (1 << exponent_bits - 1) - 1
+    field = word >> mantissa_bits & (1 << exponent_bits) - 1
+    mantissa = word & (1 << mantissa_bits) - 1
+    # E4M3 has no infinity, and gives only its last code to NaN.
+    if field == (1 << exponent_bits) - 1 and (bits > 8 or mantissa == 7):
+        size = math.nan if mantissa else math.inf
+    else:
+        significand = mantissa + (1 << mantissa_bits if field else 0)
+        size = math.ldexp(float(significand), max(field, 1) - bias - mantissa_bits)
+    return -size if negative else size
+
+
+@njit(cache=True)
+def toggled(values: np.ndarray, masks: np.ndarray, bits: int, exponent_bits: int) -> np.ndarray:
+    """Each value, rounded to the format, with the bits of its mask flipped."""
+    flipped = np.empty(len(values))
+    for i in range(len(values)):
+        word = _encoded(_rounded(values[i], bits, exponent_bits), bits, exponent_bits)
+        flipped[i] = _decoded(word ^ masks[i], bits, exponent_bits)
+    return flipped
+
+
+@njit(cache=True, inline="always")
+def _mixed(state: np.uint64) -> np.uint64:
+    """SplitMix64's output function. Each request has a stream of its own, whatever the batch."""
+    state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return state ^ state >> np.uint64(31)
+
+
+@njit(cache=True, inline="always")
+def _uniform(state: np.uint64) -> float:
+    return np.int64(_mixed(state) >> np.uint64(11)) * 2.0**-53
+
+
+@njit(cache=True, inline="always")
+def _gap(state: np.uint64) -> float:
+    """The hazard that passes before the next hit."""
+    return -math.log(1.0 - _uniform(state))
+
+
+@njit(cache=True, inline="always")
+def _next_element(hazards: Hazards, kind: int, member: int, gap: float) -> tuple[int, int, float]:
+    """Skips whole classes and elements: the class and member in which `gap` runs out."""
+    before = hazards.before_class
+    left = before[kind + 1] - before[kind] - member * hazards.before_chain[kind, -1]
+    size = hazards.repeats[kind, 0] * hazards.repeats[kind, 1] * hazards.repeats[kind, 2]
+    if member == size or gap >= left:
+        position = before[kind + 1] + gap - (0.0 if member == size else left)
+        kind = max(kind + 1, np.searchsorted(before, position, side="right") - 1)
+        if kind == len(before) - 1:
+            return -1, 0, 0.0
+        member, gap = 0, max(position - before[kind], 0.0)
+        size = hazards.repeats[kind, 0] * hazards.repeats[kind, 1] * hazards.repeats[kind, 2]
+    each = hazards.before_chain[kind, -1]
+    skipped = int(min(gap / each, size - member - 1)) if each > 0 else 0
+    return kind, member + skipped, max(gap - skipped * each, 0.0)
+
+
+@njit(cache=True, inline="always")
+def _element(hazards: Hazards, kind: int, member: int) -> tuple[int, int, int]:
+    rest, n = divmod(member, hazards.repeats[kind, 2])
+    group, m = divmod(rest, hazards.repeats[kind, 1])
+    return (
+        hazards.firsts[kind, 0] + group * hazards.periods[0],
+        hazards.firsts[kind, 1] + m * hazards.periods[1],
+        hazards.firsts[kind, 2] + n * hazards.periods[2],
+    )
+
+
+@njit(cache=True, nogil=True, error_model="numpy")
+def inject(
+    hazards: Hazards,
+    damages: Damages,
+    operands: Operands,
+    unit: float,
+    key: np.uint64,
+    streams: np.ndarray,
+    sources: np.ndarray,
+    log: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each hit output's flat index and its faulty minus clean value, and each request's hits.
+
+    Request i draws from `streams[i]` and reads the operands of request `sources[i]`. `unit` is
+    the worth of an integer accumulator's lowest bit. The first hits are written to the rows of
+    `log`: request, group, m, n, step, flaw and damage.
+
+    The loops stay in one function because handing numba's arrays on costs more than a replay.
+    """
+    bits, exponent_bits, depth = damages.bits, damages.exponent_bits, hazards.depth
+    inputs, k_offsets, weights = operands.inputs, operands.k_offsets, operands.weights
+    per_pe, picks, before_chain = hazards.per_pe, hazards.picks, hazards.before_chain
+    clear, toggle, choices, drops = damages.clear, damages.toggle, damages.choices, damages.drops
+    x_strides, w_strides = operands.input_strides, operands.weight_strides
+    y_strides, k_size, per_unit = operands.output_strides, len(k_offsets), 1 / unit
+    span = hazards.chain_writes * depth
+    indices, deltas, hits, logged = [0][:0], [0.0][:0], np.zeros(len(streams), np.int64), 0
+    for row in range(len(streams)):
+        state = _mixed(key + _mixed(streams[row] + _GOLDEN))
+        kind, member, gap = 0, -1, _gap(state)
+        while True:
+            kind, member, gap = _next_element(hazards, kind, member + 1, gap)
+            if kind < 0:
+                break
+            group, m, n = _element(hazards, kind, member)
+            x_at = sources[row] * x_strides[0] + group * x_strides[1] + operands.m_offsets[m]
+            w_at = sources[row] * w_strides[0] + group * w_strides[1] + n * w_strides[2]
+            delta = 0.0
+            for chain in range(before_chain.shape[1] - 1):
+                hazard = before_chain[kind, chain + 1] - before_chain[kind, chain]
+                if gap >= hazard:
+                    gap -= hazard
+                    continue
+                pe, clean, faulty = hazards.first_pe[kind, chain], 0.0, 0.0
+                for start in range(chain * span, min((chain + 1) * span, k_size), depth):
+                    products = 0.0
+                    for k in range(start, min(start + depth, k_size)):
+                        x = inputs[np.uint64(x_at + k_offsets[np.uint64(k)])]
+                        products += np.float64(x) * weights[np.uint64(w_at + k * w_strides[3])]
+                    products = np.rint(products * per_unit) if exponent_bits == 0 else products
+                    given, faulty = faulty, _rounded(faulty + products, bits, exponent_bits)
+                    clean = _rounded(clean + products, bits, exponent_bits)
+                    for flaw in range(per_pe.shape[1]):
+                        if gap >= per_pe[pe, flaw]:
+                            gap -= per_pe[pe, flaw]
+                            continue
+                        state += _GOLDEN
+                        pick = picks[pe, flaw] if picks[pe, flaw] >= 0 else _uniform(state)
+                        choice = int(pick * choices[flaw])
+                        word = _encoded(faulty, bits, exponent_bits)
+                        word = word & ~clear[flaw, choice] ^ toggle[flaw, choice]
+                        faulty = given if drops[flaw] else _decoded(word, bits, exponent_bits)
+                        state += _GOLDEN
+                        gap = _gap(state)
+                        hits[row] += 1
+                        if logged < len(log):
+                            log[logged] = row, group, m, n, start // depth, flaw, choice
+                            logged += 1
+                    pe += hazards.pe_stride
+                if faulty != clean and not (math.isnan(faulty) and math.isnan(clean)):
+                    delta += faulty - clean
+            if delta != 0:
+                at = group * y_strides[1] + m * y_strides[2] + n * y_strides[3]
+                indices.append(row * y_strides[0] + at)
+                deltas.append(delta * unit)
+    return np.array(indices), np.array(deltas), hits

@@ -1,0 +1,86 @@
+"""Sums of per-PE values along chains of writes, taken once for all outputs that share PEs."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import lcm
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.compiler.placement import Placement, ceil_div
+
+
+class Classes(NamedTuple):
+    """Output elements that meet the same PEs. Each field has an entry for group, m and n.
+
+    Along an axis, a class holds `repeats` indices, from `firsts` on, `periods` apart.
+    """
+
+    firsts: tuple[np.ndarray, ...]
+    repeats: tuple[np.ndarray, ...]
+    periods: tuple[int, ...]
+
+    @property
+    def counts(self) -> np.ndarray:
+        by_group, by_m, by_n = np.ix_(*self.repeats)
+        return by_group.astype(float) * by_m * by_n
+
+
+def element_classes(placements: Sequence[Placement]) -> Classes:
+    """Classes that hold for all these placements of one layer at once."""
+    first = placements[0]
+    team_edges = {edge for p in placements for edge in range(0, p.m, ceil_div(p.m, p.m_ways))}
+    periods = tuple(lcm(*axis) for axis in zip(*map(_periods, placements), strict=True))
+    edges = [0, first.groups], [*sorted(team_edges), first.m], [0, first.n]
+    firsts, repeats = zip(*map(_periodic, edges, periods), strict=True)
+    return Classes(firsts, repeats, periods)
+
+
+def element_sums(placement: Placement, per_pe: np.ndarray, classes: Classes) -> np.ndarray:
+    """For one element of each class, the sum of a die's `per_pe` values over all its writes."""
+    full, some = divmod(placement.writes, placement.chain_writes)
+    period = max(full, 1) if placement.seating else placement.team_units
+    chains, repeats = _periodic([0, full, full + bool(some)], period)
+    return chain_sums(placement, per_pe, classes, chains) @ repeats
+
+
+def chain_sums(
+    placement: Placement, per_pe: np.ndarray, classes: Classes, chains: np.ndarray
+) -> np.ndarray:
+    """The same for each of these chains of an element, along a last axis."""
+    values = placement.pes.take(per_pe)
+    unit, top, col = chain_starts(placement, classes, chains)
+    lengths = np.minimum(placement.chain_writes, placement.writes - chains * placement.chain_writes)
+    if placement.array.dataflow == "os":
+        return values[unit, top, col] * lengths
+    above = np.zeros((len(values), placement.array.rows + 1, placement.array.cols))
+    np.cumsum(values, axis=1, out=above[:, 1:])
+    return above[unit, top + lengths, col] - above[unit, top, col]
+
+
+def chain_starts(
+    placement: Placement, classes: Classes, chains: np.ndarray
+) -> Sequence[np.ndarray]:
+    """The unit, row and column of each chain's first write, by group, m, n and chain."""
+    grid = np.ix_(*classes.firsts, chains * placement.chain_writes)
+    return np.broadcast_arrays(*placement.locate(*grid), *grid)[:3]
+
+
+def _periods(placement: Placement) -> tuple[int, int, int]:
+    """After how many groups, rows of M and outputs the same PEs come round again."""
+    array, units = placement.array, placement.team_units
+    down, across = array.rows * units, array.cols * units
+    along_m, along_n = {"ws": (1, across), "is": (across, 1), "os": (down, across)}[array.dataflow]
+    if placement.seating is None:
+        return placement.groups_per_fold * units, along_m, along_n
+    if placement.seating.fold_units and array.dataflow != "ws":
+        along_m = placement.m
+    return placement.groups, along_m, placement.n
+
+
+def _periodic(edges: Sequence[int], period: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first period of each stretch between edges, and how often each index recurs there."""
+    stretches = [(start, stop) for start, stop in pairwise(edges) if stop > start]
+    firsts = [np.arange(start, min(stop, start + period)) for start, stop in stretches]
+    repeats = [-((at - stop) // period) for at, (_, stop) in zip(firsts, stretches, strict=True)]
+    return np.concatenate(firsts), np.concatenate(repeats)

@@ -1,0 +1,138 @@
+"""The odds that a layer's outputs are hit, from its placement and the die. Needs no weights."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.compiler.chains import Classes, element_classes, element_sums
+from npusim.compiler.placement import Placement
+from npusim.compiler.plan import Guard, LayerPlan, Target
+from npusim.compiler.protection import check_chosen, is_chosen
+from npusim.errors import under_key
+from npusim.hardware.die import Die, Flaw, draw_die
+from npusim.hardware.npu import Npu
+from npusim.networks.layer import Layer
+
+
+class Odds(NamedTuple):
+    """Output elements in classes: those of one class meet the same PEs, in every placement.
+
+    All but `counts` have a row for each placement and a column for each class.
+    """
+
+    counts: np.ndarray
+    """Elements in each class."""
+    transient: np.ndarray
+    """That an element is hit at least once in one run, by faults that are drawn anew each run."""
+    broken: np.ndarray
+    """0 where an element meets no permanent fault. Equal numbers mean the same broken PEs."""
+
+    @property
+    def hit(self) -> np.ndarray:
+        """By any fault. An upper bound on being wrong: a stuck bit may have had that value."""
+        return np.where(self.broken > 0, 1.0, self.transient)
+
+    def of_any(self, per_element: np.ndarray) -> float:
+        """That at least one element suffers something, given its odds in each class."""
+        with np.errstate(divide="ignore"):
+            return float(-np.expm1(self.counts @ np.log1p(-np.clip(per_element, 0, 1)))) + 0.0
+
+
+def die_of(target: Target) -> Die:
+    return draw_die(target.npu, target.seed, target.chip)
+
+
+def flaws_on(layer: Layer, target: Target) -> tuple[Flaw, ...]:
+    """The die's faults that reach this layer."""
+    if not layer.on_array:
+        return ()
+    return tuple(
+        flaw
+        for flaw in die_of(target).flaws
+        if flaw.profile.layers is None or is_chosen(layer, flaw.profile.layers)
+    )
+
+
+def check_faults(target: Target) -> None:
+    """Refuse bits that this stream's accumulator lacks, and a map that doesn't fit the die."""
+    for number, profile in enumerate(target.npu.faults):
+        with under_key("faults", number):
+            profile.damages(target.formats.accumulator)
+    die_of(target)
+
+
+def check_fault_layers(npu: Npu, layers: Sequence[Layer]) -> None:
+    """Refuse a profile's layer that is none of these, which are all the streams' layers."""
+    for number, profile in enumerate(npu.faults):
+        with under_key("faults", number):
+            check_chosen(profile.layers or (), layers)
+
+
+def unprotected_guard(plan: LayerPlan, target: Target) -> Guard | None:
+    """Every hit goes on undetected. None if no fault reaches the plan's placement."""
+    flaws = flaws_on(plan.layer, target)
+    hit = _any_hit(plan.placement, flaws) if plan.placement and flaws else 0
+    return Guard(undetected=hit) if hit else None
+
+
+@lru_cache(maxsize=4096)
+def _any_hit(placement: Placement, flaws: tuple[Flaw, ...]) -> float:
+    return float(-np.expm1(-_over_all_writes(placement, sum(flaw.hazards for flaw in flaws))))
+
+
+def expected_hits(layer: Layer, placement: Placement, target: Target) -> float:
+    """Corrupted writes in one run of the layer."""
+    flaws = flaws_on(layer, target)
+    return _over_all_writes(placement, sum(flaw.rates for flaw in flaws)) if flaws else 0.0
+
+
+def element_odds(layer: Layer, placements: Iterable[Placement], target: Target) -> Odds:
+    """For placements of one layer, such as its replicas and retries. Don't change the arrays."""
+    return _odds(tuple(placements), flaws_on(layer, target))
+
+
+@lru_cache(maxsize=64)
+def _odds(placements: tuple[Placement, ...], flaws: tuple[Flaw, ...]) -> Odds:
+    classes = element_classes(placements)
+    counts = classes.counts
+
+    def summed(parts: list[np.ndarray]) -> np.ndarray:
+        if not parts:
+            return np.zeros((len(placements), counts.size))
+        totals = (element_sums(each, sum(parts[1:], parts[0]), classes) for each in placements)
+        return np.stack([np.broadcast_to(total, counts.shape).ravel() for total in totals])
+
+    hazards = [flaw.hazards for flaw in flaws if flaw.picks is None]
+    # Whole numbers add up exactly, in any order.
+    marks = [f.rates * (1 + np.floor(f.picks * 2**28)) for f in flaws if f.picks is not None]
+    return Odds(counts.ravel(), -np.expm1(-summed(hazards)), summed(marks))
+
+
+def _over_all_writes(placement: Placement, per_pe: np.ndarray) -> float:
+    classes = element_classes([placement])
+    return float((element_sums(placement, per_pe, classes) * classes.counts).sum())
+
+
+def draw_elements(
+    layer: Layer, placement: Placement, target: Target, random: np.random.Generator, count: int
+) -> tuple[np.ndarray, ...]:
+    """The group, m and n of the outputs that `count` single faults fall into.
+
+    Busy PEs are struck in proportion to their rates, or alike if no profile gives any a rate.
+    """
+    classes, reach = _cumulative_rates(placement, flaws_on(layer, target))
+    drawn = np.searchsorted(reach, random.random(count) * reach[-1], side="right")
+    indices = np.unravel_index(drawn, [len(each) for each in classes.firsts])
+    return tuple(
+        firsts[at] + period * random.integers(repeats[at])
+        for at, firsts, repeats, period in zip(indices, *classes, strict=True)
+    )
+
+
+@lru_cache(maxsize=256)
+def _cumulative_rates(placement: Placement, flaws: tuple[Flaw, ...]) -> tuple[Classes, np.ndarray]:
+    classes = element_classes([placement])
+    rates = element_sums(placement, sum(each.rates for each in flaws), classes) if flaws else 0
+    return classes, np.cumsum(classes.counts * (rates if np.any(rates) else 1))

@@ -1,0 +1,80 @@
+"""One manufactured chip: what the fault profiles came to on each of its PEs."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from hashlib import sha256
+
+import numpy as np
+
+from npusim.errors import under_key
+from npusim.hardware.fault_rates import DieShape
+from npusim.hardware.faults import FaultProfile
+from npusim.hardware.npu import Array, Npu
+
+CERTAIN_HAZARD = 50.0
+"""Stands in for the infinite hazard of a rate of 1: exp(-50) is far below rounding."""
+_DIE_STREAM = 0xD1E
+
+
+@dataclass(frozen=True, eq=False)
+class Flaw:
+    """One profile on one die. Arrays are indexed by unit, row and column, spares included."""
+
+    profile: FaultProfile
+    number: int
+    """Its place in the NPU's list of profiles."""
+    rates: np.ndarray
+    """That one write is hit. For a permanent fault, 1 on the broken PEs and 0 elsewhere."""
+    picks: np.ndarray | None
+    """For a permanent fault, a number in [0, 1) that fixes which bit each PE damages."""
+
+    @cached_property
+    def hazards(self) -> np.ndarray:
+        """−ln(1 − rate), which adds up over writes."""
+        with np.errstate(divide="ignore"):
+            return np.minimum(-np.log1p(-self.rates), CERTAIN_HAZARD)
+
+
+@dataclass(frozen=True, eq=False)
+class Die:
+    shape: DieShape
+    flaws: tuple[Flaw, ...]
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        """That any fault hits one write of each PE."""
+        return -np.expm1(-sum((flaw.hazards for flaw in self.flaws), np.zeros(self.shape)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells dies apart, so that a saved mapping stays with its own."""
+        digest = sha256(repr(self.shape).encode())
+        for flaw in self.flaws:
+            digest.update(flaw.rates.astype("<f4").tobytes())
+        return digest.hexdigest()[:16]
+
+
+def die_shape(array: Array) -> DieShape:
+    return array.units, array.rows + array.spare_rows, array.cols + array.spare_cols
+
+
+def draw_die(npu: Npu, seed: int, chip: int) -> Die:
+    """Die number `chip` of those that `seed` draws. It is the same in every number format."""
+    edits = tuple(each.rate.map.stat().st_mtime_ns for each in npu.faults if each.rate.map)
+    return _drawn(npu.faults, die_shape(npu.array), seed, chip, edits)
+
+
+@lru_cache(maxsize=8)
+def _drawn(
+    profiles: tuple[FaultProfile, ...], shape: DieShape, seed: int, chip: int, _edits: object
+) -> Die:
+    flaws = []
+    for number, profile in enumerate(profiles):
+        sequence = np.random.SeedSequence(seed, spawn_key=(_DIE_STREAM, chip, number))
+        random = np.random.default_rng(sequence)
+        with under_key("faults", number, "rate"):
+            rates, picks = profile.rate.draw(shape, random), None
+        if profile.is_permanent:
+            rates, picks = (random.random(shape) < rates).astype(float), random.random(shape)
+        flaws.append(Flaw(profile, number, rates, picks))
+    return Die(shape, tuple(flaws))
