@@ -62,11 +62,9 @@ def _batched(layer: Layer, batch: int) -> Layer:
 class _Group:
     """A layer in the making. Groups refer to each other by the node that began them."""
 
-    __slots__ = ("has_bias", "has_softmax", "index", "inputs", "layer", "per_request")
-
     def __init__(self, index: int, node: Node, inputs: set[int], per_request: bool) -> None:
         self.index, self.layer, self.inputs = index, node.layer, inputs
-        self.per_request = per_request
+        self.per_request, self.largest_part = per_request, node.layer.vector_ops
         self.has_bias, self.has_softmax = False, node.operator == "softmax"
 
     @property
@@ -156,6 +154,9 @@ def _join_vector_chains(groups: list[_Group], kept: set[int]) -> list[_Group]:
                 break
             if before.per_request != group.per_request:
                 break
+            if group.largest_part > before.largest_part:  # which the chain is named after
+                before.layer = before.layer._replace(name=group.layer.name)
+                before.largest_part = group.largest_part
             joined.pop().absorb(group)
             before.index, group = group.index, before
         joined.append(group)

@@ -1,0 +1,142 @@
+"""Each ONNX node's output shapes, from onnx's own inference, one node at a time.
+
+Exporters compute shapes inside the graph, in more ways than inference over a whole model follows.
+So small tensors are given their values here too, by onnx's reference implementation.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from npusim.errors import InputError
+from npusim.networks.builder import Shape, check_size
+from npusim.networks.onnx_file import LARGEST_VALUE
+
+_NUMBERS = {
+    TensorProto.BOOL,
+    TensorProto.INT32,
+    TensorProto.INT64,
+    TensorProto.FLOAT,
+    TensorProto.DOUBLE,
+}
+
+
+class Typed(NamedTuple):
+    """What is known of a tensor before the model runs."""
+
+    dtype: int
+    shape: Shape
+    data: bytes | None = None
+
+    @property
+    def value(self) -> Any:
+        if self.data is None:
+            return None
+        return np.frombuffer(self.data, helper.tensor_dtype_to_np_dtype(self.dtype)).reshape(
+            self.shape
+        )
+
+    @property
+    def is_small(self) -> bool:
+        return self.dtype in _NUMBERS and prod(self.shape) <= LARGEST_VALUE
+
+
+def of_array(array: Any) -> Typed:
+    array = np.asarray(array)
+    return Typed(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array.tobytes())
+
+
+def of_tensor(tensor: TensorProto) -> Typed:
+    typed = Typed(tensor.data_type, tuple(tensor.dims))
+    check_size(typed.shape)
+    if not typed.is_small or tensor.data_location == TensorProto.EXTERNAL:
+        return typed
+    try:
+        return of_array(numpy_helper.to_array(tensor))
+    except ValueError:  # a file may be saved with its weights stripped
+        return typed
+
+
+def of_type(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Typed | None:
+    """None unless it is a tensor with every size known."""
+    tensor = kind.tensor_type
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
+        for dim in tensor.shape.dim
+    ]
+    if not tensor.HasField("shape") or None in shape:
+        return None
+    return Typed(tensor.elem_type, tuple(shape))
+
+
+class Inference:
+    """Remembers its answers, since large graphs repeat a few nodes."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = dict(opsets)
+        self._imports = [helper.make_opsetid(*each) for each in opsets.items()]
+        self._context = onnx.checker.C.CheckerContext()
+        self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, self._opsets
+        self._answers: dict[Hashable, list[Typed | None]] = {}
+
+    def schema(self, operator: str, domain: str = "") -> onnx.defs.OpSchema | None:
+        version = self._opsets.get(domain, 0)
+        if not onnx.defs.has(operator, version, domain):
+            return None
+        return onnx.defs.get_schema(operator, version, domain)
+
+    def outputs(
+        self, node: onnx.NodeProto, inputs: Sequence[Typed | None], evaluate: bool
+    ) -> list[Typed | None]:
+        """None for an output that is absent, or whose shape depends on the data."""
+        attributes = [each.SerializeToString() for each in node.attribute]
+        key = (node.op_type, node.domain, tuple(map(bool, node.output)), *attributes, *inputs)
+        if key not in self._answers:
+            named = {name: each for name, each in zip(node.input, inputs, strict=True) if each}
+            self._answers[key] = self._answer(node, named, evaluate)
+        return self._answers[key]
+
+    def _answer(
+        self, node: onnx.NodeProto, inputs: dict[str, Typed], evaluate: bool
+    ) -> list[Typed | None]:
+        if not self.schema(node.op_type, node.domain) or any(x.g.node for x in node.attribute):
+            return [None] * len(node.output)
+        model = self._alone(node, inputs)
+        try:
+            onnx.checker.check_node(node, self._context)
+            graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            shapes = ", ".join(str(list(each.shape)) for each in inputs.values())
+            cause = str(error).rpartition("Error] ")[2].partition("\n")[0]
+            raise InputError(f"on inputs of shape {shapes:.200}: {cause:.300}") from None
+        found = {each.name: of_type(each.type, {}) for each in graph.value_info}
+        answer = [found.get(name) for name in node.output]
+        is_small = all(each is not None and each.is_small for each in answer)
+        return _evaluate(model) if evaluate and is_small and not model.graph.input else answer
+
+    def _alone(self, node: onnx.NodeProto, inputs: dict[str, Typed]) -> onnx.ModelProto:
+        model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._imports)
+        model.graph.node.append(node)
+        for name, each in inputs.items():
+            if each.data is None:
+                model.graph.input.append(helper.make_tensor_value_info(name, *each[:2]))
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(each.value, name))
+        return model
+
+
+def _evaluate(model: onnx.ModelProto) -> list[Typed | None]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        with np.errstate(all="ignore"):
+            values = ReferenceEvaluator(model).run(list(model.graph.node[0].output), {})
+    except (RuntimeError, ValueError, TypeError, IndexError) as error:
+        raise InputError(
+            f"its value can't be computed: {error.__cause__ or error!s:.300}"
+        ) from None
+    return [of_array(value) for value in values]
