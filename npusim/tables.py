@@ -62,7 +62,20 @@ class Sheet:
         self.line_count = max(map(self._text.count, "\r\n"))
         if self.line_count > MAX_ROWS:
             raise InputError(f"the file is past the limit of {MAX_ROWS:,} rows", path)
-        keys = set(map(column_key, names))
+        if max(map(self._text.count, separators)) > MAX_CELLS:
+            raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells", path)
+        self._names, self._separators = tuple(names), separators
+
+    def __eq__(self, other: object) -> bool:
+        """The same file with the same text, so that a sheet can key a cache."""
+        return isinstance(other, Sheet) and (self.path, self._text) == (other.path, other._text)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    @cached_property
+    def separator(self) -> str:
+        keys = set(map(column_key, self._names))
         sample = self._text[:_HEAD_CHARACTERS].splitlines()[:_HEAD_ROWS]
 
         def merit(separator: str) -> tuple[int, bool]:
@@ -71,9 +84,7 @@ class Sheet:
             known = sum(is_number(cell) or column_key(cell) in keys for cell in cells)
             return known, not known and separator == ","
 
-        self.separator = max(separators, key=merit)
-        if self._text.count(self.separator) > MAX_CELLS:
-            raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells", path)
+        return max(self._separators, key=merit)
 
     def __iter__(self) -> Iterator[Row]:
         """Rows that hold something, without their trailing empty cells."""

@@ -1,0 +1,70 @@
+"""Rows of a CSV file, linked into a network at any batch."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from npusim.networks.layer import Layer, Network
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """A name's second use becomes `name#2`, and a missing name the row's number."""
+    names = [name or str(row) for row, name in enumerate(names, 1)]
+    taken = set(names)
+    if len(taken) == len(names):
+        return names
+    uses: Counter[str] = Counter()
+    for row, name in enumerate(names):
+        uses[name] += 1
+        if uses[name] > 1:
+            while f"{name}#{uses[name]}" in taken:
+                uses[name] += 1
+            names[row] = f"{name}#{uses[name]}"
+    return names
+
+
+def previous(row: int) -> tuple[int, ...]:
+    return (row - 1,) if row else ()
+
+
+def product_layer(
+    name: str,
+    sizes: tuple[int, int, int, int],
+    input_elements: int,
+    inputs: tuple[int, ...],
+    **fields: object,
+) -> Layer:
+    """`sizes` is m, n, k and groups. A row has no bias, and its input is the size that it says."""
+    m, n, k, groups = sizes
+    weights = 0 if fields["kind"] == "attention" else groups * k * n
+    return Layer(
+        name,
+        m=m,
+        n=n,
+        k=k,
+        groups=groups,
+        parameters=weights,
+        weight_elements=weights,
+        inputs=inputs,
+        input_elements=input_elements if inputs else 0,
+        external_elements=0 if inputs else input_elements,
+        output_elements=groups * m * n,
+        **fields,  # type: ignore[arg-type]
+    )
+
+
+def at_batch(network: Network, batch: int) -> Network:
+    """Weights are shared by a batch, so it adds rows; attention has none, so it adds groups."""
+    if batch == 1:
+        return network
+    return Network(
+        tuple(
+            layer._replace(
+                m=layer.m * (1 if layer.kind == "attention" else batch),
+                groups=layer.groups * (batch if layer.kind == "attention" else 1),
+                input_elements=layer.input_elements * batch,
+                external_elements=layer.external_elements * batch,
+                output_elements=layer.output_elements * batch,
+            )
+            for layer in network.layers
+        )
+    )
