@@ -120,7 +120,7 @@ def recur(
     fed = net.product(f"{name}.input", x, cell.input_weights, (rows * steps, gates), sizes)
     fed = net.view((rows, gates), biased(net, name, fed, *cell.biases))
     # The first state is tied to the input so that it grows with the batch, even if it is zeros.
-    states = [net.view((rows, width), fed, *start)]
+    states = [net.view((rows, width), fed, *(each for each in start if each.sources))]
     for step in range(steps):
         y = _step_product(net, f"{name}.state.{step}", states[-1], cell.state_weights, step)
         y = net.apply("add", name, y, fed)

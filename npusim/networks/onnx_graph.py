@@ -92,7 +92,7 @@ class _Walk:
         if operator in self._times:
             return self._timed(node, inputs)
         if node.domain in _STANDARD:
-            if operator in HANDLERS:
+            if operator in HANDLERS and self._inference.has(operator):
                 return self._standard(node, inputs)
             known = self._before_running(self._call(node, inputs), inputs)
             if known is not None:
@@ -102,6 +102,8 @@ class _Walk:
                 return self._aliased(node, inputs)
             if operator in onnx_runtime.HANDLERS:
                 return self._self_shaped(node, inputs)
+        if node.domain in _STANDARD and operator in HANDLERS:
+            raise InputError("the version of ONNX that the file declares has no such operator")
         raise composites.unknown_cost(operator, "onnx")
 
     def _call(
@@ -159,7 +161,7 @@ class _Walk:
         return None
 
     def _timed(self, node: onnx.NodeProto, inputs: list[_Value | None]) -> list[_Value]:
-        has_schema = self._inference.schema(node.op_type, node.domain) is not None
+        has_schema = self._inference.has(node.op_type, node.domain)
         first = None if has_schema else next(filter(None, inputs), None)
         outputs = self._shapes(node, inputs, first.typed._replace(data=None) if first else None)
         read = [self._values[name].tensor for name in names_read(node) if name in self._values]

@@ -39,7 +39,7 @@ _BY_COST = {
 # These have settings, such as axes or bounds, in their other inputs.
 _BY_COST_OF_FIRST = {
     "clip": "Clip",
-    "quantize": "QuantizeLinear DequantizeLinear",
+    "quantize": "QuantizeLinear",
     "elementwise": "CumSum CumProd Trilu",
     "rotary": "RotaryEmbedding",
     "reduce": "ArgMax ArgMin GlobalAveragePool GlobalMaxPool Hardmax ReduceLogSum ReduceMax "
@@ -49,8 +49,8 @@ _BY_COST_OF_FIRST = {
     "copy": "Col2Im OneHot",
 }
 _VIEWS = (
-    "BitCast Cast CastLike CenterCropPad DepthToSpace Dropout Expand Flatten Identity Pad "
-    "ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+    "BitCast Cast CastLike CenterCropPad DepthToSpace DequantizeLinear Dropout Expand Flatten "
+    "Identity Pad ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
 )
 _MADE_ON_THE_SPOT = (
     "BlackmanWindow ConstantOfShape EyeLike HammingWindow HannWindow MelWeightMatrix RandomNormal "
@@ -125,6 +125,33 @@ def _convolution(call: Call) -> Tensor:
         steps = (call.attribute(each, [1])[0] for each in ("strides", "dilations"))
         y = call.net.convolution(*operands, *steps)
     return composites.biased(call.net, call.name, y, call.optional(2))
+
+
+def _deformable_convolution(call: Call) -> Tensor:
+    """Each tap of the kernel is interpolated, and then they are multiplied as a 1 × 1 kernel."""
+    image, kernel, shape = call.input(0), call.input(1), call.shapes[0]
+    taps, ones = prod(kernel.shape[2:]), (1,) * len(shape[2:])
+    read = [image, *call.picking(2, 4).present()]
+    patches = (shape[0], image.shape[1] * taps, *shape[2:])
+    sampled = call.net.apply("linear_resize", f"{call.name}.sample", *read, shape=patches)
+    flat = kernel._replace(shape=(kernel.shape[0], kernel.shape[1] * taps, *ones))
+    y = call.net.convolution(call.name, sampled, flat, shape, call.attribute("group", 1))
+    return composites.biased(call.net, call.name, y, call.optional(3))
+
+
+def _causal_convolution(call: Call) -> list[Tensor]:
+    x = call.net.view(call.input(0).shape, *call.picking(0, 3).present())
+    dilation = call.attribute("dilation", 1)
+    y = call.net.convolution(call.name, x, call.input(1), x.shape, x.shape[1], 1, dilation)
+    y = composites.biased(call.net, call.name, y, call.optional(2))
+    is_plain = call.attribute("activation", "none") == "none"
+    return [y if is_plain else call.net.apply("silu", call.name, y), x]
+
+
+def _gated(call: Call) -> Tensor:
+    cost = "silu" if call.node.op_type == "SwiGLU" else "gelu"
+    gate = call.net.apply(cost, call.name, call.input(0))
+    return call.net.apply("multiply", call.name, gate, call.input(1))
 
 
 def gemm(call: Call) -> Tensor:
@@ -224,6 +251,9 @@ _BY_HANDLER: list[tuple[Handler, str]] = [
     (_convolution, "Conv ConvTranspose"),
     (lambda call: _convolution(call.picking(0, 1)), "ConvInteger"),
     (lambda call: _convolution(call.picking(0, 3, 8)), "QLinearConv"),
+    (_deformable_convolution, "DeformConv"),
+    (_causal_convolution, "CausalConvWithState"),
+    (_gated, "GeGLU SwiGLU"),
     (gemm, "Gemm MatMul"),
     (lambda call: gemm(call.picking(0, 1)), "MatMulInteger"),
     (lambda call: gemm(call.picking(0, 3)), "QLinearMatMul"),

@@ -22,6 +22,8 @@ class Alias(NamedTuple):
 ALIASES = {
     "FusedConv": Alias("Conv", (0, 1, 2)),
     "FusedGemm": Alias("Gemm", (0, 1, 2)),
+    "QuantizeLinear": Alias("QuantizeLinear", (0, 1)),
+    "DequantizeLinear": Alias("Identity"),
     "QGemm": Alias("Gemm", (0, 3, 6)),
     "QLinearAdd": Alias("Add", (0, 3)),
     "QLinearMul": Alias("Mul", (0, 3)),
@@ -102,6 +104,7 @@ HANDLERS: dict[str, Handler] = {
     "BiasGelu": _after_adds("gelu", (1,), _NONE),
     "FastGelu": _after_adds("gelu", (1,), _NONE),
     "QuickGelu": _after_adds("silu", (), _NONE),
+    "LayerNormalization": _after_adds("layer_norm", (), slice(1, 3)),  # before opset 17
     "SimplifiedLayerNormalization": _after_adds("rms_norm", (), slice(1, 2)),
     "SkipLayerNormalization": _after_adds("layer_norm", (4, 1), slice(2, 4)),
     "SkipSimplifiedLayerNormalization": _after_adds("rms_norm", (3, 1), slice(2, 3)),

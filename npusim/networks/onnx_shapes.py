@@ -83,11 +83,11 @@ class Inference:
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, self._opsets
         self._answers: dict[Hashable, list[Typed | None]] = {}
 
-    def schema(self, operator: str, domain: str = "") -> onnx.defs.OpSchema | None:
-        version = self._opsets.get(domain, 0)
-        if not onnx.defs.has(operator, version, domain):
-            return None
-        return onnx.defs.get_schema(operator, version, domain)
+    def has(self, operator: str, domain: str = "") -> bool:
+        return onnx.defs.has(operator, self._opsets.get(domain, 0), domain)
+
+    def schema(self, operator: str) -> onnx.defs.OpSchema | None:
+        return onnx.defs.get_schema(operator, self._opsets[""]) if self.has(operator) else None
 
     def outputs(
         self, node: onnx.NodeProto, inputs: Sequence[Typed | None], evaluate: bool
@@ -103,7 +103,7 @@ class Inference:
     def _answer(
         self, node: onnx.NodeProto, inputs: dict[str, Typed], evaluate: bool
     ) -> list[Typed | None]:
-        if not self.schema(node.op_type, node.domain) or any(x.g.node for x in node.attribute):
+        if not self.has(node.op_type, node.domain) or any(x.g.node for x in node.attribute):
             return [None] * len(node.output)
         model = self._alone(node, inputs)
         try:

@@ -12,7 +12,7 @@ _BY_COST = {
     "multiply": "mul div neg",
     "relu": "relu threshold clamp_min clamp_max",
     "clip": "clamp hardtanh relu6",
-    "leaky_relu": "leaky_relu prelu _prelu_kernel",
+    "leaky_relu": "leaky_relu rrelu prelu _prelu_kernel",
     "quantize": "fake_quantize_per_tensor_affine fake_quantize_per_channel_affine",
     "elementwise": "masked_fill where tril triu cumsum cumprod floor_divide isin polar complex "
     "hardshrink softshrink __and__ __or__ __xor__ __iand__ __ior__ __ixor__",
@@ -27,7 +27,7 @@ _BY_COST = {
     "softmax": "softmax _softmax _safe_softmax log_softmax _log_softmax logsumexp",
     "layer_norm": "layer_norm native_layer_norm group_norm native_group_norm instance_norm",
     "rms_norm": "rms_norm",
-    "reduce": "sum mean prod max min amax amin argmax argmin any all glu bincount histc "
+    "reduce": "sum mean prod max min amax amin aminmax argmax argmin any all glu bincount histc "
     "count_nonzero nonzero equal unique_consecutive",
     "norm": "norm linalg_vector_norm",
     "variance": "var std var_mean std_mean",
@@ -45,7 +45,7 @@ _FREE = (
     "repeat repeat_interleave flip roll constant_pad_nd reflection_pad1d reflection_pad2d "
     "reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle "
     "pixel_unshuffle channel_shuffle native_channel_shuffle lift_fresh_copy slice_scatter "
-    "select_scatter _local_scalar_dense _assert_async _assert_tensor_metadata "
+    "select_scatter diag_embed _local_scalar_dense _assert_async _assert_tensor_metadata "
     "_pack_padded_sequence"
 )
 FREE = frozenset(_FREE.split())
@@ -178,7 +178,7 @@ def _recurrent(call: Call) -> Tensor:
 
 _BY_HANDLER: dict[Callable[[Call], Tensor], str] = {
     _linear: "linear",
-    _matmul: "matmul mm bmm mv dot _int_mm",
+    _matmul: "matmul mm bmm mv dot vdot _int_mm",
     _matmul_and_add: "addmm baddbmm addmv",
     _bilinear: "bilinear",
     lambda call: composites.einsum(call.net, call.name, *call.args[:2]): "einsum",

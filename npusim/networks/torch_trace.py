@@ -54,8 +54,10 @@ def _run(
 ) -> tuple[Fused, set[str]]:
     recorder = _Recorder(times)
     stand_in = recorder.values.on_meta if on_meta else torch.Tensor.detach
-    module = _copy_with(original, stand_in).eval()
+    module = _copy_with(original, stand_in, "meta" if on_meta else None).eval()
     args, kwargs = tree_map_only(torch.Tensor, lambda each: stand_in(each).clone(), example)
+    if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
+        module(*args, **kwargs)  # which gives lazy modules their sizes
     for given, made in zip(tensors_in(example), tensors_in((args, kwargs)), strict=True):
         recorder.values.remember(made, given)
         recorder.write(made, recorder.net.input(*made.shape))
@@ -67,13 +69,15 @@ def _run(
     return recorder.net.finish(*outputs, unused_parameters=max(0, unused)), recorder.operators
 
 
-def _copy_with(module: nn.Module, stand_in: Any) -> nn.Module:
+def _copy_with(module: nn.Module, stand_in: Any, device: str | None) -> nn.Module:
     """A copy whose tensors take no memory, so that hooks and caches never touch the original."""
     swaps: dict[int, Any] = {}
     for part in module.modules():
         own = (*part.parameters(False), *part.buffers(False), *vars(part).values())
         for tensor in own:
-            if isinstance(tensor, torch.Tensor) and not nn.parameter.is_lazy(tensor):
+            if nn.parameter.is_lazy(tensor):
+                swaps[id(tensor)] = type(tensor)(False, device, tensor.dtype)
+            elif isinstance(tensor, torch.Tensor):
                 made = stand_in(tensor)
                 is_trained = isinstance(tensor, nn.Parameter)
                 swaps[id(tensor)] = nn.Parameter(made, False) if is_trained else made
@@ -107,8 +111,7 @@ class _Recorder(TorchDispatchMode):
 
     def watch(self, module: nn.Module) -> None:
         for path, weight in module.named_parameters():
-            if not nn.parameter.is_lazy(weight):
-                self.write(weight, self.net.weight(*weight.shape, key=path))
+            self.write(weight, self.net.weight(*weight.shape, key=path))
         for path, part in module.named_modules():
             if isinstance(part, torch.jit.ScriptModule):
                 continue  # takes no hooks
