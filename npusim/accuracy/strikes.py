@@ -1,20 +1,19 @@
 """Draws the one fault of a trial: its moment, layer, element and bits. Imports no torch."""
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.odds import element_sums, flaws_on
-from npusim.compiler.placement import place
+from npusim.accuracy.settings import FaultModel
+from npusim.compiler.odds import draw_elements, expected_hits
+from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import is_chosen
 from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, FormatName
 from npusim.networks.layer import Layer
 
-FaultModel = Literal["1-bit", "2-bit", "exp"]
 Timeline = Sequence[tuple[Layer, int]]
 """What an `Exposure` gives for one pass."""
 _STRIKE_STREAM = 0x57E1
@@ -86,36 +85,16 @@ class Strikes:
         pass_index = int(np.searchsorted(self._pass_starts, at, side="right")) - 1
         layer = self._layers[at]
         occurrence = self._layers[self._pass_starts[pass_index] : at].count(layer)
-        element = _draw_element(layer, self._target, random)
+        (group,), (m,), (n,) = draw_elements(*_placed(layer, self._target), random, 1)
+        element = int(group), int(m), int(n)
         bits = sorted(random.choice(self._bits, self._bit_count, replace=False).tolist())
         moment_ps = int(self._ends_ps[at] - self._exposed_ends_ps[at] + exposed_ps)
         return Strike(pass_index, layer, occurrence, element, tuple(bits), moment_ps)
 
 
-@lru_cache(maxsize=4096)
+def _placed(layer: Layer, target: Target) -> tuple[Layer, Placement, Target]:
+    return layer, place(layer, target.npu.array, target.formats), target
+
+
 def _is_reached(layer: Layer, target: Target) -> bool:
-    return not target.npu.faults or bool(_weights(layer, target).any())
-
-
-@lru_cache(maxsize=32)
-def _weights(layer: Layer, target: Target) -> np.ndarray:
-    """Each output element's summed PE rates, with length 1 along an axis that doesn't matter."""
-    flaws = flaws_on(layer, target)
-    if not flaws:
-        return np.zeros((1, 1, 1))
-    placement = place(layer, target.npu.array, target.formats)
-    elements = np.ix_(np.arange(layer.groups), np.arange(layer.m), np.arange(layer.n))
-    return element_sums(placement, np.sum([flaw.rates for flaw in flaws], axis=0), *elements)
-
-
-def _draw_element(
-    layer: Layer, target: Target, random: np.random.Generator
-) -> tuple[int, int, int]:
-    element = random.integers((layer.groups, layer.m, layer.n))
-    if target.npu.faults:
-        weights = _weights(layer, target)
-        chosen = random.choice(weights.size, p=weights.ravel() / weights.sum())
-        indices = np.unravel_index(chosen, weights.shape)
-        element = np.where(np.array(weights.shape) > 1, indices, element)
-    group, row, column = element.tolist()
-    return group, row, column
+    return not target.npu.faults or expected_hits(*_placed(layer, target)) > 0

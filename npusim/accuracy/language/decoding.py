@@ -1,0 +1,296 @@
+"""Greedy decoding of many requests at once, from the start or from the moment of a fault."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npusim.accuracy.language.attention import KvCache
+from npusim.accuracy.language.limits import Limits, Notebook, Ranges
+from npusim.accuracy.language.transformer import Batch, Gemm, Gemms, Span, Transformer
+
+_BATCH_ROWS = 512
+
+
+class Moment(NamedTuple):
+    """One run of one layer."""
+
+    pass_index: int
+    block: int
+    role: str
+
+
+Hook = Callable[[Moment, list[Gemm]], None]
+"""May change the GEMMs' outputs in place."""
+
+
+class Request:
+    """One inference. Its hook is called at `moment`, or at every layer if there is none.
+
+    With a `clean` run of the same prompt to lean on, nothing before the moment is computed.
+    """
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        hook: Hook | None = None,
+        moment: Moment | None = None,
+        clean: "Request | None" = None,
+    ) -> None:
+        self.prompt, self.hook, self.moment, self.clean = prompt, hook, moment, clean
+        self.answer: list[int] = []
+        self.ranges = Ranges(0)
+        self.caches: dict[int, KvCache] = {}
+        self.hidden: Tensor | None = None
+        """Of a run that others may lean on: each block's input, and the last one's output."""
+
+    @property
+    def size_bytes(self) -> int:
+        cached = sum(each.keys.nbytes + each.values.nbytes for each in self.caches.values())
+        return cached + (0 if self.hidden is None else self.hidden.nbytes)
+
+
+class Decoding:
+    """Decodes under one set of range checks. `watches` keeps every layer's range as well."""
+
+    def __init__(
+        self,
+        transformer: Transformer,
+        new_tokens: int,
+        stops: Collection[int],
+        limits: Limits,
+        watches: bool = False,
+    ) -> None:
+        self._transformer, self._shape = transformer, transformer.shape
+        self._new_tokens, self._stops = new_tokens, stops
+        self._limits, self._watches = limits, watches
+
+    @torch.inference_mode()
+    def generate(self, requests: Sequence[Request], keep: bool = False) -> None:
+        """Answers each from the start. With `keep`, faulty runs can then lean on them."""
+        for request in requests:
+            request.ranges = Ranges(len(self._limits.sites.names))
+            size = self._shape.blocks + 1, self._length(request), self._shape.hidden
+            request.hidden = torch.empty(size, dtype=self._transformer.dtype) if keep else None
+        for some in _batches(requests, lambda request: len(request.prompt)):
+            spans = [self._span(request, 0, len(request.prompt)) for request in some]
+            for request, tokens in zip(some, self._forward(some, spans, -1), strict=True):
+                request.answer = tokens
+        self._finish(requests)
+
+    @torch.inference_mode()
+    def resume(self, requests: Sequence[Request]) -> None:
+        """Answers each from its moment on, given its clean run.
+
+        While a run's tokens are the clean ones, so is everything in the blocks before the struck
+        one, and the rest of the answer can be checked in one parallel pass. Only a run that
+        then picks another token has to generate.
+        """
+        by_block, diverged = defaultdict(list), []
+        for request in requests:
+            assert request.clean and request.moment
+            request.answer = request.clean.answer[: request.moment.pass_index]
+            request.ranges = request.clean.ranges.for_a_fork()
+            by_block[self._limits.sites.depth(*request.moment[1:])].append(request)
+        for block, alike in by_block.items():
+            self._check_prompts(alike, block)
+            diverged += self._check_answers(alike, block)
+        self._finish(diverged)
+
+    def _check_prompts(self, requests: list[Request], block: int) -> None:
+        """Redoes the struck prompt passes."""
+        struck = [request for request in requests if not request.answer]
+        for some in _batches(struck, lambda request: len(request.prompt)):
+            spans = [self._span(request, 0, len(request.prompt)) for request in some]
+            for request, tokens in zip(some, self._forward(some, spans, block), strict=True):
+                request.answer = tokens or list(_clean(request).answer)
+
+    def _check_answers(self, requests: list[Request], block: int) -> Iterator[Request]:
+        """Feeds each the rest of its clean answer, and yields those that leave it."""
+
+        def remaining(request: Request) -> int:
+            return len(_clean(request).answer) - len(request.answer)
+
+        following = [r for r in requests if remaining(r) and not _has_diverged(r)]
+        for some in _batches(following, remaining):
+            spans = [self._span(r, _fed(r), remaining(r)) for r in some]
+            for request, tokens in zip(some, self._forward(some, spans, block), strict=True):
+                expected = _clean(request).answer[len(request.answer) :]
+                for token, clean_token in zip(tokens or expected, expected, strict=True):
+                    request.answer.append(token)
+                    if token != clean_token:
+                        break
+        for request in requests:
+            if _has_diverged(request):
+                yield request
+            else:
+                request.caches.clear()
+
+    def _finish(self, requests: Sequence[Request]) -> None:
+        """Generates token by token, until each has stopped."""
+        while requests := [request for request in requests if not self._is_done(request)]:
+            for some in _batches(requests, lambda request: 1):
+                spans = [self._span(request, _fed(request), 1) for request in some]
+                for request, tokens in zip(some, self._forward(some, spans, -1), strict=True):
+                    request.answer += tokens
+
+    def _is_done(self, request: Request) -> bool:
+        is_done = len(request.answer) >= self._new_tokens or request.answer[-1] in self._stops
+        if is_done and request.hidden is None:
+            request.caches.clear()
+        return is_done
+
+    def _length(self, request: Request) -> int:
+        return len(request.prompt) + self._new_tokens - 1
+
+    def _span(self, request: Request, start: int, count: int) -> Span:
+        def cache(block: int) -> KvCache:
+            if block not in request.caches:
+                shared = _clean(request).caches[block] if start else None
+                sizes = self._shape.kv_heads, self._shape.head_size, self._length(request)
+                request.caches[block] = KvCache(*sizes, start, shared)
+            return request.caches[block]
+
+        return Span(start, count, cache)
+
+    def _forward(self, requests: list[Request], spans: list[Span], first: int) -> list[list[int]]:
+        """Each span's next tokens, from block `first` on; -1 starts from the embedding.
+
+        A span gets none if its fault has left no trace by the end of that block.
+        """
+        transformer, answers = self._transformer, {id(request): [] for request in requests}
+        step = _Pass(requests, spans, self._limits, self._watches)
+        if first < 0:
+            hidden = transformer.embed(step.tokens(), step.batch)
+        else:
+            hidden = torch.cat([_clean(r).hidden[first, at] for r, at, _ in step.each()])
+        for block in range(max(first, 0), self._shape.blocks):
+            step.keep(block, hidden)
+            hidden = transformer.block(block, hidden, step.batch)
+            if block == first:
+                hidden = step.drop_rejoined(block, hidden)
+                if not len(hidden):
+                    return list(answers.values())
+        step.keep(self._shape.blocks, hidden)
+        hidden = step.narrow_to_outputs(hidden)
+        tokens = transformer.logits(hidden, step.batch).float().numpy().argmax(-1).tolist()
+        step.close()
+        for request, _, rows in step.each():
+            answers[id(request)] = tokens[rows]
+        return list(answers.values())
+
+
+class _Pass:
+    """One batch on its way through the layers: calls hooks, checks ranges and notes them."""
+
+    def __init__(
+        self, requests: list[Request], spans: list[Span], limits: Limits, watches: bool
+    ) -> None:
+        self._limits, self._sites = limits, limits.sites
+        self._decoding = spans[0].start > 0
+        self._notes = watches or (limits.needs_first and not self._decoding)
+        self._open(requests, spans)
+
+    def _open(self, requests: list[Request], spans: list[Span]) -> None:
+        self._requests, self.batch = requests, Batch(spans, self._tap)
+        self._hooked: dict[tuple[int, str] | None, list[int]] = defaultdict(list)
+        for index, request in enumerate(requests):
+            if request.hook and request.moment is None:
+                self._hooked[None].append(index)
+            elif request.moment and request.moment.pass_index == len(request.answer):
+                self._hooked[request.moment[1:]].append(index)
+        self._ranges = [request.ranges for request in requests]
+        counts = [span.count for span in spans]
+        self._check = self._limits.checker(self._ranges, counts, self._decoding)
+        self._seen = Notebook() if self._notes else None
+
+    def close(self) -> None:
+        if self._seen is not None:
+            self._seen.hand_over(self._ranges, self.batch.rows, self._decoding)
+
+    def _tap(self, block: int, role: str, output: Tensor, gemms: Gemms) -> None:
+        for index in (*self._hooked[None], *self._hooked.get((block, role), ())):
+            request = self._requests[index]
+            assert request.hook
+            request.hook(Moment(len(request.answer), block, role), gemms(index))
+        site = self._sites.index[block, role]
+        self._check(site, output)
+        if self._seen is not None:
+            self._seen.note(site, output, self._decoding)
+
+    def each(self) -> Iterator[tuple[Request, slice, slice]]:
+        """Each request, its positions, and its rows of the batch."""
+        places = (slice(span.start, span.start + span.count) for span in self.batch.spans)
+        return zip(self._requests, places, self.batch.rows, strict=True)
+
+    def tokens(self) -> Tensor:
+        def known(request: Request) -> list[int]:
+            ahead = request.clean.answer[len(request.answer) :] if request.clean else []
+            return [*request.prompt, *request.answer, *ahead]
+
+        return torch.tensor([token for r, at, _ in self.each() for token in known(r)[at]])
+
+    def keep(self, block: int, hidden: Tensor) -> None:
+        if self._requests[0].hidden is not None:
+            for request, at, rows in self.each():
+                request.hidden[block, at] = hidden[rows]
+
+    def drop_rejoined(self, block: int, hidden: Tensor) -> Tensor:
+        """Leaves out the runs whose whole state is the clean one again."""
+        self.close()
+        apart = []
+        for index, (request, at, rows) in enumerate(self.each()):
+            clean, is_struck_here = _clean(request), request.moment[0] == len(request.answer)
+            if not (
+                is_struck_here
+                and torch.equal(hidden[rows], clean.hidden[block + 1, at])
+                and request.caches[block].agrees_with(clean.caches[block], at.stop)
+                and request.ranges.starts_like(clean.ranges)
+            ):
+                apart.append(index)
+        rows, spans = self.batch.rows, self.batch.spans
+        if not apart:
+            return hidden[:0]
+        self._open([self._requests[i] for i in apart], [spans[i] for i in apart])
+        return torch.cat([hidden[rows[i]] for i in apart])
+
+    def narrow_to_outputs(self, hidden: Tensor) -> Tensor:
+        """Of a prompt, only the last token goes on to the head."""
+        if self._decoding:
+            return hidden
+        self.close()
+        last = [rows.stop - 1 for rows in self.batch.rows]
+        self._open(self._requests, [Span(s.count - 1, 1, s.cache) for s in self.batch.spans])
+        return hidden[last]
+
+
+def _clean(request: Request) -> Request:
+    assert request.clean
+    return request.clean
+
+
+def _fed(request: Request) -> int:
+    """Tokens already in the KV cache."""
+    return len(request.prompt) + len(request.answer) - 1
+
+
+def _has_diverged(request: Request) -> bool:
+    return request.answer != _clean(request).answer[: len(request.answer)]
+
+
+def _batches(
+    requests: Sequence[Request], rows: Callable[[Request], int]
+) -> Iterator[list[Request]]:
+    """Requests of like length go together, so that attention pads little."""
+    batch: list[Request] = []
+    total = 0
+    for request in sorted(requests, key=lambda request: len(request.prompt)):
+        if batch and total + rows(request) > _BATCH_ROWS:
+            yield batch
+            batch, total = [], 0
+        batch.append(request)
+        total += rows(request)
+    if batch:
+        yield batch

@@ -1,0 +1,76 @@
+"""A real language model in an NPU's formats: prompts in, text out."""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+
+from torch import Tensor
+
+from npusim.accuracy.bits import largest_integer, round_to
+from npusim.accuracy.language.decoding import Decoding
+from npusim.accuracy.language.limits import Limits, Sites
+from npusim.accuracy.language.prompts import Prompt
+from npusim.accuracy.language.transformer import Transformer
+from npusim.accuracy.language.weights import Parts, load_pretrained
+from npusim.errors import InputError
+from npusim.hardware.formats import FORMATS, FormatName, Formats
+from npusim.networks.decoder import Decoder
+from npusim.networks.families import Shape
+from npusim.spec import as_list
+
+
+class Speaker:
+    def __init__(self, model: Decoder, formats: Formats, template: str | None) -> None:
+        assert model.weights
+        self.model, self.sites, self._template = model, Sites(model), template
+        files = sorted(Path(model.weights).glob("*.safetensors"))
+        self.identity = model.weights, *((f.name, f.stat().st_mtime_ns) for f in files)
+        """Changes when a folder's weights do."""
+        loaded = _load(self.identity, model.shape, formats)
+        self._transformer, self._tokenizer, self._stops = loaded
+
+    def decoding(self, limits: Limits, watches: bool = False) -> Decoding:
+        return Decoding(self._transformer, self.model.new_tokens, self._stops, limits, watches)
+
+    def wording(self, prompt: Prompt) -> str:
+        return prompt.text(self._template, is_chat=bool(self._tokenizer.chat_template))
+
+    def tokens(self, prompt: Prompt) -> list[int]:
+        """Inside the model's chat template, if it has one."""
+        text = self.wording(prompt)
+        if self._tokenizer.chat_template:
+            chat = [{"role": "user", "content": text}]
+            encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        else:
+            encoded = self._tokenizer(text, verbose=False)
+        tokens = list(encoded["input_ids"])
+        if not tokens or max(tokens) >= self.model.shape.vocabulary:
+            raise InputError(
+                f"{self.model.name}'s tokenizer is missing, or can't read {text!r:.60}"
+            )
+        self.model.check_context(len(tokens), self.model.new_tokens)
+        return tokens
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@lru_cache(maxsize=1)  # streams and sweep points often share one model
+def _load(identity: tuple, shape: Shape, formats: Formats) -> tuple:
+    model, tokenizer = load_pretrained(identity[0], formats.activations)
+    weights, cached = (
+        partial(_stored, name, formats.activations)
+        for name in (formats.weights, formats.kv_or_default)
+    )
+    stops = frozenset(as_list(model.generation_config.eos_token_id) or ())
+    return Transformer(Parts(model, shape, weights), shape, cached), tokenizer, stops
+
+
+def _stored(name: FormatName, activations: FormatName, values: Tensor) -> Tensor:
+    """Integers get a symmetric scale for each row: an output's weights, or a head's key."""
+    if name == activations:
+        return values
+    wide, scale = values.float(), 1.0
+    if not FORMATS[name].is_float:
+        scale = wide.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest_integer(name)
+    return round_to(wide, name, scale).to(values.dtype)

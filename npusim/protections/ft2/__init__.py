@@ -1,0 +1,1 @@
+"""FT2: bounds from the first token, on critical layers."""

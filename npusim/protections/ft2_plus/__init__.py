@@ -1,0 +1,1 @@
+"""FT2 plus: every output row's extremes are computed twice."""

@@ -1,0 +1,1 @@
+"""Ranger: bounds profiled offline."""

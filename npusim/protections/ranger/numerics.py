@@ -1,0 +1,30 @@
+"""What Ranger does to values."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npusim.accuracy.ranges import Action, RangeCheck, restrict, site_name
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from npusim.accuracy.datapath import LayerRun
+
+_UNBOUNDED = -np.inf, np.inf
+
+
+class ProfiledBounds(RangeCheck):
+    def __init__(self, action: Action, bounds: Mapping[str, tuple[float, float]]) -> None:
+        super().__init__(action)
+        self._bounds = bounds
+
+    def bounds(self, sites: Sequence[str], first: np.ndarray) -> np.ndarray:
+        return np.array([self._bounds.get(site, _UNBOUNDED) for site in sites])
+
+    def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
+        low, high = self._bounds.get(site_name(run.layer, run.computed.instance), _UNBOUNDED)
+        outside = ~((output >= low) & (output <= high))
+        run.count("detected", np.flatnonzero(outside.flatten(1).any(1).cpu().numpy()))
+        return restrict(output, low, high, self.action)
