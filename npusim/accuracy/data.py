@@ -1,0 +1,229 @@
+"""Finds a classifier's samples: by name, as IDX or `.npz` files, as pictures, or in a Dataset."""
+
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.accuracy.samples import ArraySamples, DatasetSamples, Intake, PictureSamples, Samples
+from npusim.accuracy.settings import DATA_NAMES
+from npusim.errors import InputError, check_limit, require, unknown_name
+from npusim.storage import cache_folder
+
+MAX_DATA_BYTES = 16 * 10**9
+
+_DIGITS_TRAINING = 1197
+_DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+_IDX_FILES = (
+    "train-images-idx3-ubyte.gz",
+    "train-labels-idx1-ubyte.gz",
+    "t10k-images-idx3-ubyte.gz",
+    "t10k-labels-idx1-ubyte.gz",
+)
+DOWNLOADS = {
+    "mnist": (
+        "https://ossci-datasets.s3.amazonaws.com/mnist/",
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873 d53e105ee54ea40749a09fcbcd1e9432 "
+        "9fb629c4189551a2d022fa330f9573f3 ec29112dd5afa0611ce80d1b7f02629c",
+    ),
+    "fashion-mnist": (
+        "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/",
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d 25c81989df183df01b3e8a0aad5dffbe "
+        "bef4ecab320f06d8554ea6380940ec79 bb300cfdad3c16e7a12a480ee83cd310",
+    ),
+}
+"""Where each set lies, and the MD5 of each of its four files."""
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_PICTURES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_INPUT_WORDS = {"x", "images", "image", "inputs", "input", "data", "samples", "features"}
+_LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
+_TEST_WORDS = ("test", "t10k", "val", "valid", "validation")
+
+
+class Data(NamedTuple):
+    test: Samples
+    training: Samples | None = None
+    class_folders: int | None = None
+    """How many folders were numbered in alphabetical order, for want of anything better."""
+
+
+def open_data(given: Any, intake: Intake) -> Data:
+    if not isinstance(given, str):
+        return Data(DatasetSamples(given, intake))
+    if given == "digits":
+        return _digits(intake)
+    path = _named_folder(given) if given in DATA_NAMES else Path(given)
+    if not path.exists():
+        is_path = path.suffix or len(path.parts) > 1
+        missing = f"no such file or folder: {given}"
+        raise InputError(missing if is_path else unknown_name("data set", given, DATA_NAMES))
+    with _blaming(path):
+        if path.suffix.lower() == ".npz" and path.is_file():
+            return _npz(path, intake)
+        if path.is_file():
+            return _idx_file(path, intake)
+        return _folder(path, intake)
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        error.file = error.file or path
+        raise
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"can't read it: {error}", path) from None
+
+
+def _digits(intake: Intake) -> Data:
+    digits = require("sklearn.datasets", "accuracy").load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    training, test = (
+        ArraySamples(digits.images[part, None] / 16, digits.target[part], intake)
+        for part in np.split(order, [_DIGITS_TRAINING])
+    )
+    return Data(test, training)
+
+
+def _named_folder(name: str) -> Path:
+    if name == "fashion-mnist" and _DEBIAN_FASHION.is_dir():
+        return _DEBIAN_FASHION
+    pooch, folder = require("pooch", "accuracy"), cache_folder("data") / name
+    address, sums = DOWNLOADS[name]
+    for file, md5 in zip(_IDX_FILES, sums.split(), strict=True):
+        try:
+            pooch.retrieve(address + file, f"md5:{md5}", file, folder)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"can't download {name} from {address} ({type(error).__name__}); "
+                "set `data` to a folder that holds its IDX files"
+            ) from error
+    return folder
+
+
+def _words(name: str) -> set[str]:
+    return set(re.split(r"[^a-z0-9]+", name.lower()))
+
+
+def _paired(sources: Mapping[str, Any], read: Any, intake: Intake) -> Data:
+    """Sorts named arrays into splits, inputs and labels by the words in their names."""
+
+    def one(role: set[str], split: set[str]) -> Any:
+        splits = {"train", *_TEST_WORDS}
+        names = [name for name in sources if _words(name) & role and _words(name) & splits == split]
+        names = [name for name in names if role is _LABEL_WORDS or not _words(name) & _LABEL_WORDS]
+        if len(names) > 1:
+            raise InputError(f"it has both {names[0]!r} and {names[1]!r}; keep one of them")
+        return read(sources[names[0]]) if names else None
+
+    def samples(split: set[str]) -> Samples | None:
+        inputs = one(_INPUT_WORDS, split)
+        return None if inputs is None else ArraySamples(inputs, one(_LABEL_WORDS, split), intake)
+
+    training = samples({"train"})
+    for split in (*({word} for word in _TEST_WORDS), set()):
+        if test := samples(split):
+            return Data(test, training)
+    if training:
+        return Data(training)
+    raise InputError(
+        f"expected arrays named like x and y, images and labels, or x_train and x_test; "
+        f"it has {', '.join(sources) or 'none':.200}"
+    )
+
+
+def _npz(path: Path, intake: Intake) -> Data:
+    with zipfile.ZipFile(path) as archive:
+        check_limit(
+            "bytes of data", sum(each.file_size for each in archive.infolist()), MAX_DATA_BYTES
+        )
+    with np.load(path, allow_pickle=False) as arrays:
+        unnamed = {"arr_0": "x", "arr_1": "y"}
+        names = {unnamed.get(name, name): name for name in arrays.files}
+        return _paired(names, arrays.__getitem__, intake)
+
+
+def _is_idx(path: Path) -> bool:
+    return bool(re.search(r"idx\d|ubyte|\.idx", path.name.lower())) and path.is_file()
+
+
+def _idx_file(path: Path, intake: Intake) -> Data:
+    """A file of images, whose labels lie beside it."""
+    if not _is_idx(path):
+        raise InputError("expected an .npz file, an IDX file or a folder")
+    labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
+    has_labels = labels != path and labels.is_file()
+    return Data(ArraySamples(read_idx(path), read_idx(labels) if has_labels else None, intake))
+
+
+def read_idx(path: Path) -> np.ndarray:
+    with _blaming(path), (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
+            raise InputError("this is not an IDX file")
+        dtype = np.dtype(_IDX_TYPES[magic[2]])
+        shape = np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
+        size = prod(shape) * dtype.itemsize
+        check_limit("bytes of data", size, MAX_DATA_BYTES)
+        content = file.read(size)
+        if len(content) < size or len(shape) < magic[3]:
+            raise InputError(f"it is cut short: its header promises {size:,} bytes")
+        return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
+
+
+def _folder(folder: Path, intake: Intake) -> Data:
+    entries = _visible(folder)
+    # An unpacked copy beside its archive is the same file.
+    idx = {each.name.lower().removesuffix(".gz"): each for each in entries if _is_idx(each)}
+    if idx:
+        return _paired(idx, read_idx, intake)
+    inside = {each.name.lower(): each for each in entries if each.is_dir()}
+    test = next((inside[word] for word in _TEST_WORDS if word in inside), None)
+    if test and inside.keys() <= {"train", *_TEST_WORDS}:
+        scored = _pictures(test, intake)
+        training = _pictures(inside["train"], intake).test if "train" in inside else None
+        return scored._replace(training=training)
+    return _pictures(folder, intake)
+
+
+def _pictures_in(folder: Path) -> list[Path]:
+    nested = (_pictures_in(each) if each.is_dir() else [each] for each in _visible(folder))
+    return [each for found in nested for each in found if each.suffix.lower() in _PICTURES]
+
+
+def _pictures(folder: Path, intake: Intake) -> Data:
+    by_class = {each.name: _pictures_in(each) for each in _visible(folder) if each.is_dir()}
+    loose = [each for each in _visible(folder) if each.suffix.lower() in _PICTURES]
+    files = [file for found in by_class.values() for file in found]
+    if bool(files) == bool(loose):
+        both = "it has pictures both in folders of classes and outside them"
+        raise InputError(both if files else "it holds no pictures and no IDX files", folder)
+    if loose:
+        return Data(PictureSamples(loose, None, intake))
+    numbers = _class_numbers(list(by_class), intake.class_numbers or {})
+    labels = np.repeat(numbers or range(len(by_class)), [len(each) for each in by_class.values()])
+    return Data(PictureSamples(files, labels, intake), None, None if numbers else len(by_class))
+
+
+def _class_numbers(names: list[str], known: Mapping[str, int]) -> list[int] | None:
+    """By the model's own names, or by folders that are numbers."""
+    spelt = [name.lower().replace("_", " ") for name in names]
+    if all(name in known for name in spelt):
+        return [known[name] for name in spelt]
+    if all(name.isdecimal() for name in names):
+        return [int(name) for name in names]
+    if any(name in known for name in spelt):
+        raise InputError(unknown_name("class", next(n for n in spelt if n not in known), known))
+    return None
