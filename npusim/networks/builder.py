@@ -36,13 +36,15 @@ class Builder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
+        self._inputs: dict[int, int] = {}
         self._counted: set[Hashable] = set()
         self._connections = 0
         self.parameters = 0
 
     def input(self, *shape: int) -> Tensor:
         check_size(shape)
-        self._nodes.append(Node(Layer("", "vector", output_elements=prod(shape)), is_input=True))
+        self._inputs[len(self._nodes)] = prod(shape)
+        self._nodes.append(Node(Layer("", "vector"), is_input=True))
         return Tensor(shape, (len(self._nodes) - 1,))
 
     def weight(self, *shape: int, key: Hashable = None, trained: bool = True) -> Tensor:
@@ -53,6 +55,8 @@ class Builder:
 
     def view(self, shape: Shape, *parts: Tensor) -> Tensor:
         """A reshape, slice or concatenation, which is free; or any function of constants."""
+        if len(parts) == 1 and parts[0].shape == shape:
+            return parts[0]
         check_size(shape)
         if len(parts) == 1:
             return Tensor(
@@ -79,9 +83,9 @@ class Builder:
         rule = COSTS[operator].fuses
         fuses = rule == "always" or (rule == "with a constant" and len(activations) == 1)
         # A layer can apply it only to an operand that is all of that layer's output.
-        hosts = [each.sources for each in activations if fuses and each.elements == prod(shape)]
-        hosts_ = tuple(sources[0] for sources in hosts if len(sources) == 1)
-        return self.add(layer, shape, inputs, operator=operator, hosts=hosts_)
+        whole = [each.sources for each in activations if fuses and each.elements == prod(shape)]
+        hosts = tuple(sources[0] for sources in whole if len(sources) == 1)
+        return self.add(layer, shape, inputs, operator, hosts)
 
     def pool(
         self,
@@ -167,13 +171,24 @@ class Builder:
     ) -> Tensor:
         """Any layer. Its weights, inputs and output are filled in from the tensors."""
         check_size(shape)
+        if layer.window and not all(shape[2:]):
+            raise InputError(f"an input of shape {inputs[0].shape} is smaller than the kernel")
+        if not prod(shape) or (layer.on_array and not layer.macs):  # such as an idle expert
+            return self.view(shape, *inputs)
         check_limit("operators", len(self._nodes), MAX_LAYERS)
         sources = _sources(inputs)
         self._connect(len(sources))
+        parameters = weights = external = 0
+        for each in inputs:
+            weights += each.stored
+            if each.parameters:
+                parameters += self._first_uses(each)
+            if not self._inputs.keys().isdisjoint(each.sources):
+                external += min(each.elements, sum(self._inputs.get(at, 0) for at in each.sources))
         layer = layer._replace(
-            parameters=self._first_uses(inputs),
-            weight_elements=sum(each.stored for each in inputs),
-            external_elements=sum(map(self._external_elements, inputs)),
+            parameters=parameters,
+            weight_elements=weights,
+            external_elements=external,
             output_elements=prod(shape),
             inputs=sources,
         )
@@ -187,18 +202,12 @@ class Builder:
         self._connections += count
         check_limit("connections between operators", self._connections, MAX_CONNECTIONS)
 
-    def _first_uses(self, inputs: Sequence[Tensor]) -> int:
-        fresh = {
-            k: size for each in inputs for k, size in each.parameters if k not in self._counted
-        }
-        self._counted.update(fresh)
-        self.parameters += sum(fresh.values())
-        return sum(fresh.values())
-
-    def _external_elements(self, tensor: Tensor) -> int:
-        nodes = (self._nodes[source] for source in tensor.sources)
-        whole = sum(node.layer.output_elements for node in nodes if node.is_input)
-        return whole and min(whole, tensor.elements)
+    def _first_uses(self, tensor: Tensor) -> int:
+        self._connect(len(tensor.parameters))
+        fresh = sum(size for key, size in tensor.parameters if key not in self._counted)
+        self._counted.update(key for key, _ in tensor.parameters)
+        self.parameters += fresh
+        return fresh
 
 
 def check_size(shape: Shape) -> None:

@@ -13,6 +13,7 @@ from npusim.errors import InputError, check_limit
 
 MAX_FILE_BYTES = 2**31  # also the most that a protobuf can hold
 MAX_NODES = 1_000_000
+_HAVE_SUBGRAPHS = ("If", "Loop", "Scan", "SequenceMap")
 LARGEST_VALUE = 1024
 """Elements. Only shapes are computed from values, so those of a larger tensor are dropped."""
 
@@ -65,7 +66,8 @@ def _with_nested(nodes: Collection[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs read."""
-    return [name for each in _with_nested([node]) for name in each.input if name]
+    nodes = _with_nested([node]) if node.op_type in _HAVE_SUBGRAPHS else [node]
+    return [name for each in nodes for name in each.input if name]
 
 
 def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:

@@ -1,6 +1,8 @@
 """Walks an ONNX graph at given input sizes, into the builder."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
@@ -32,10 +34,22 @@ def read_graph(
     model: onnx.ModelProto, sizes: Mapping[str, int], times: Mapping[str, float]
 ) -> tuple[Fused, set[str]]:
     """Its layers, and the operators in it."""
-    walk = _Walk(model, sizes, times)
-    with progress("reading the graph", len(model.graph.node)) as report:
+    with _collector_paused(), progress("reading the graph", len(model.graph.node)) as report:
+        walk = _Walk(model, sizes, times)
         outputs = walk.graph(model.graph, report)
-    return walk.net.finish(*(each.tensor for each in outputs)), walk.operators
+        return walk.net.finish(*(each.tensor for each in outputs)), walk.operators
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A large graph makes millions of objects and no cycles: looking for them takes a third."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class _Walk:

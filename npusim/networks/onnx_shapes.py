@@ -16,13 +16,10 @@ from npusim.errors import InputError
 from npusim.networks.builder import Shape, check_size
 from npusim.networks.onnx_file import LARGEST_VALUE
 
-_NUMBERS = {
-    TensorProto.BOOL,
-    TensorProto.INT32,
-    TensorProto.INT64,
-    TensorProto.FLOAT,
-    TensorProto.DOUBLE,
-}
+_WHOLE = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
+_REAL = (TensorProto.FLOAT, TensorProto.DOUBLE)
+_LONGEST_REAL = 16  # a scale or two for each axis; any more are weights
+_SHAPED_BY_REALS = ("OneHot", "Resize", "Upsample")
 
 
 class Typed(NamedTuple):
@@ -42,7 +39,9 @@ class Typed(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return self.dtype in _NUMBERS and prod(self.shape) <= LARGEST_VALUE
+        if self.dtype in _REAL:
+            return len(self.shape) <= 1 and prod(self.shape) <= _LONGEST_REAL
+        return self.dtype in _WHOLE and prod(self.shape) <= LARGEST_VALUE
 
 
 def of_array(array: Any) -> Typed:
@@ -93,6 +92,8 @@ class Inference:
         self, node: onnx.NodeProto, inputs: Sequence[Typed | None], evaluate: bool
     ) -> list[Typed | None]:
         """None for an output that is absent, or whose shape depends on the data."""
+        if inputs and inputs[0] and inputs[0].data is None and node.op_type not in _SHAPED_BY_REALS:
+            inputs = [Typed(*x[:2]) if x and x.data and x.dtype in _REAL else x for x in inputs]
         attributes = [each.SerializeToString() for each in node.attribute]
         key = (node.op_type, node.domain, tuple(map(bool, node.output)), *attributes, *inputs)
         if key not in self._answers:

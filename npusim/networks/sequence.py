@@ -75,6 +75,7 @@ def xlnet(blocks: int, width: int, seq: int) -> Fused:
         scores = net.apply(
             "add", f"{name}.softmax", by_content, net.view(by_content.shape, by_place)
         )
+        scores = net.apply("multiply", f"{name}.softmax", scores, Tensor(()))
         y = net.dense(f"{name}.o", net.attend(name, scores, v), width, False, "out")
         x = net.norm(f"{name}.layer_norm", net.apply("add", name, y, x))
         y = net.feed_forward(x, f"{ff}.layer_1", f"{ff}.gelu", f"{ff}.layer_2")

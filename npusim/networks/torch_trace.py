@@ -17,7 +17,7 @@ from npusim.networks import composites
 from npusim.networks.builder import Builder, Tensor
 from npusim.networks.fusion import Fused
 from npusim.networks.torch_operators import FREE, HANDLERS, SHAPE_ONLY, VECTOR, Call
-from npusim.networks.torch_values import KnownValues, tensors_in
+from npusim.networks.torch_values import KnownValues, swap_tensors, tensors_in
 
 _NAMED_BY_PATH = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding)
 
@@ -52,7 +52,7 @@ def trace(
 def _run(
     original: nn.Module, example: Any, times: Mapping[str, float], on_meta: bool
 ) -> tuple[Fused, set[str]]:
-    recorder = _Recorder(times)
+    recorder = _Recorder(times, on_meta)
     stand_in = recorder.values.on_meta if on_meta else torch.Tensor.detach
     module = _copy_with(original, stand_in, "meta" if on_meta else None).eval()
     args, kwargs = tree_map_only(torch.Tensor, lambda each: stand_in(each).clone(), example)
@@ -98,9 +98,9 @@ def _no_fused_attention() -> Iterator[None]:
 class _Recorder(TorchDispatchMode):
     """Keeps what each storage holds, so that views and in-place operators need no rules."""
 
-    def __init__(self, times: Mapping[str, float]) -> None:
+    def __init__(self, times: Mapping[str, float], on_meta: bool) -> None:
         super().__init__()
-        self.net, self.values, self.operators = Builder(), KnownValues(), set[str]()
+        self.net, self.values, self.operators = Builder(), KnownValues(on_meta), set[str]()
         self._times = times
         self._held: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
         self._running: list[tuple[str, bool]] = [("", False)]
@@ -166,7 +166,7 @@ class _Recorder(TorchDispatchMode):
             args = args[1:]  # it overwrites its first
         path, is_leaf = self._running[-1]
         name = path if is_leaf and path else f"{path}.{operator}".lstrip(".")
-        ours = tree_map_only(torch.Tensor, self.read, args)
+        ours = swap_tensors(self.read, args)
         inputs = [] if operator in SHAPE_ONLY else [self.read(each) for each in tensors_in(args)]
         call = Call(self.net, operator, name, ours, [tuple(each.shape) for each in outs])
         if operator in self._times:

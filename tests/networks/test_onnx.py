@@ -1,0 +1,323 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from onnx import helper, parser
+
+from npusim.errors import InputError
+from npusim.networks.built_in import BuiltInReader
+from npusim.networks.layer import Window
+from npusim.networks.model import Group, Lengths, reader_for
+from npusim.networks.onnx_reader import OnnxReader
+
+LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
+
+
+@pytest.fixture
+def save(tmp_path):
+    """A model from ONNX's text syntax. Its weights are external data that isn't there."""
+
+    def save(inputs, nodes, opset=23, functions="", **weights):
+        model = parser.parse_model(
+            f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "mine": 1]>'
+            f"graph ({inputs}) => (float y) {{ {nodes} }} {functions}"
+        )
+        for name, shape in weights.items():
+            dtype = onnx.TensorProto.UINT8 if name.startswith("q") else onnx.TensorProto.FLOAT
+            tensor = model.graph.initializer.add(name=name, dims=shape, data_type=dtype)
+            tensor.data_location = tensor.EXTERNAL
+            tensor.external_data.add(key="location", value="absent.bin")
+        model.graph.output[0].type.tensor_type.ClearField("shape")
+        (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+        return tmp_path / "model.onnx"
+
+    return save
+
+
+def read(path, batch=1, seq=None, **options):
+    return OnnxReader(**options).read(path, Lengths(seq)).network(Group(batch))
+
+
+def gemms(network):
+    return [(x.groups, x.m, x.n, x.k) for x in network.layers if x.on_array]
+
+
+QUANTIZED = {"s": (), "qz": ()}
+STEPS = [(1, 2, 24, 6)] * 5
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "weights", "expected"),
+    [
+        (
+            "float[1,4,20] x",
+            "y = Conv<group=2, dilations=[2]>(x, w)",
+            {"w": (6, 2, 3)},
+            [(2, 16, 3, 6)],
+        ),
+        (
+            "float[2,4,9,9,9] x",
+            "y = Conv<strides=[2,2,2]>(x, w)",
+            {"w": (6, 4, 3, 3, 3)},
+            [(1, 128, 6, 108)],
+        ),
+        (
+            "float[1,3,9,9] x",
+            'y = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w)',
+            {"w": (8, 3, 3, 3)},
+            [(1, 25, 8, 27)],
+        ),
+        (
+            "float[1,4,5,5] x",
+            "y = ConvTranspose<group=2, strides=[2,2]>(x, w)",
+            {"w": (4, 3, 2, 2)},
+            [(2, 25, 12, 2)],
+        ),
+        (
+            "float[1,3,5,5] x, float[1,8,4,4] o",
+            "y = DeformConv(x, w, o)",
+            {"w": (7, 3, 2, 2)},
+            [(1, 16, 7, 12)],
+        ),
+        ("float[4,2] x", "y = Gemm<transA=1, transB=1>(x, w)", {"w": (7, 4)}, [(1, 2, 7, 4)]),
+        ("float[3,5,4] x", "y = MatMul(x, w)", {"w": (4, 7)}, [(1, 15, 7, 4)]),
+        ("float[2,3,5,4] x, float[3,4,7] z", "y = MatMul(x, z)", {}, [(3, 10, 7, 4)]),
+        (
+            "float[2,5,4] x",
+            'y = Einsum<equation="bid,dhe->bihe">(x, w)',
+            {"w": (4, 3, 6)},
+            [(1, 10, 18, 4)],
+        ),
+        (
+            "float[1,8,5,4] x, float[1,2,7,4] k",
+            "y = Attention(x, k, k)",
+            {},
+            [(2, 20, 7, 4), (2, 20, 4, 7)],
+        ),
+        (
+            "float[5,2,3] x",
+            "y = LSTM<hidden_size=6>(x, w, r)",
+            {"w": (1, 24, 3), "r": (1, 24, 6)},
+            [(1, 10, 24, 3), *STEPS],
+        ),
+        (
+            "float[2,5,3] x",
+            'y = GRU<hidden_size=8, layout=1, direction="bidirectional">(x, w, r)',
+            {"w": (2, 24, 3), "r": (2, 24, 8)},
+            [(1, 10, 24, 3), *[(1, 2, 24, 8)] * 5] * 2,
+        ),
+        (
+            "uint8[1,3,4,4] x",
+            "y = QLinearConv(x, s, qz, qw, s, qz, s, qz)",
+            {"qw": (8, 3, 1, 1), **QUANTIZED},
+            [(1, 16, 8, 3)],
+        ),
+        ("uint8[1,3,4,4] x", "y = ConvInteger(x, qw)", {"qw": (8, 3, 1, 1)}, [(1, 16, 8, 3)]),
+        (
+            "uint8[5,4] x",
+            "y = QLinearMatMul(x, s, qz, qw, s, qz, s, qz)",
+            {"qw": (4, 7), **QUANTIZED},
+            [(1, 5, 7, 4)],
+        ),
+        (
+            "uint8[5,4] x",
+            "y = com.microsoft.QGemm<transB=1>(x, s, qz, qw, s, qz)",
+            {"qw": (7, 4), **QUANTIZED},
+            [(1, 5, 7, 4)],
+        ),
+        (
+            "float[5,32] x",
+            "y = com.microsoft.MatMulNBits<K=32, N=7>(x, qw, s)",
+            {"qw": (7, 1, 16), "s": (7,)},
+            [(1, 5, 7, 32)],
+        ),
+        (
+            "float[1,5,8] x",
+            "y = com.microsoft.Attention<num_heads=2>(x, w)",
+            {"w": (8, 24)},
+            [(1, 5, 24, 8), (2, 5, 5, 4), (2, 5, 4, 5)],
+        ),
+    ],
+)
+def test_operators_give_their_gemms(save, inputs, nodes, weights, expected):
+    assert gemms(read(save(inputs, nodes, **weights))) == expected
+
+
+def test_a_dilated_kernel_widens_its_window(save):
+    path = save(
+        "float[1,1,9,9] x", "y = Conv<dilations=[3,1], strides=[2,1]>(x, w)", w=(1, 1, 3, 3)
+    )
+    assert read(path).layers[0].window == Window(9, 2, 7, 2)
+
+
+@pytest.mark.parametrize("path", sorted(LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
+def test_real_graphs_match_a_count_from_whole_model_inference(path):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(path), data_prop=True).graph
+    shapes = {
+        each.name: [dim.dim_value for dim in each.type.tensor_type.shape.dim]
+        for each in (*graph.input, *graph.value_info, *graph.output)
+    }
+    macs = sum(
+        np.prod(shapes[node.output[0]])
+        * np.prod(shapes[node.input[1]])
+        // shapes[node.output[0]][1]
+        for node in graph.node
+        if node.op_type in ("Conv", "Gemm")
+    )
+    assert read(path).macs == macs
+
+
+def test_resnet50_is_the_built_in_one_layer_for_layer():
+    built = BuiltInReader().read("resnet50", Lengths()).network(Group(8))
+    *layers, softmax = read(LIGHT / "light_resnet50.onnx", batch=8).layers
+    assert [x._replace(name="", window=None) for x in layers] == [
+        x._replace(name="", window=None) for x in built.layers
+    ]
+    assert softmax.vector_ops == 8 * 5 * 1000
+
+
+def test_shapes_that_the_graph_computes_follow_batch_and_seq(save):
+    nodes = """
+        e = Gather(table, x)
+        lead = Shape(x)
+        tail = Constant<value_ints=[2, 4]>()
+        shape = Concat<axis=0>(lead, tail)
+        split = Reshape(e, shape)
+        q = Transpose<perm=[0,2,1,3]>(split)
+        k = Transpose<perm=[0,2,3,1]>(split)
+        scores = MatMul(q, k)
+        odds = Softmax(scores)
+        y = MatMul(odds, q)"""
+    network = read(save("int64[batch_size, length] x", nodes, table=(1000, 8)), batch=3, seq=5)
+    assert gemms(network) == [(6, 5, 5, 4), (6, 5, 4, 5)]
+    assert [x.on_chip for x in network.layers] == [False, True, True, False]
+    assert (network.total("gathered_elements"), network.total("weight_elements")) == (120, 0)
+
+
+def test_other_symbolic_sizes_must_be_given(save):
+    path = save("float[N,3,height,?] x", "y = Conv(x, w)", w=(4, 3, 1, 1))
+    with pytest.raises(InputError, match=r"sizes: \{'height': N, 'x\[3\]': N\}"):
+        read(path)
+    with pytest.raises(InputError, match="did you mean 'height'"):
+        read(path, sizes={"hieght": 5})
+    assert gemms(read(path, batch=2, sizes={"height": 5, "x[3]": 7})) == [(1, 70, 4, 3)]
+
+
+def test_weights_that_were_exported_as_inputs_are_weights(save):
+    (layer,) = read(save("float[2,4] x, float[4,7] w, float[7] b", "y = Gemm(x, w, b)")).layers
+    assert (layer.kind, layer.weight_elements, layer.external_elements) == ("gemm", 35, 8)
+
+
+def test_quantize_and_dequantize_pairs_cost_nothing(save):
+    nodes = """
+        a = DequantizeLinear(x, s)
+        w = DequantizeLinear(qw, s)
+        b = MatMul(a, w)
+        y = QuantizeLinear(b, s)"""
+    (layer,) = read(save("uint8[2,4] x", nodes, qw=(4, 7), s=())).layers
+    assert (layer.macs, layer.weight_elements) == (56, 28)
+
+
+def test_functions_and_settled_branches_are_followed(save):
+    function = '<domain: "mine", opset_import: ["": 23]> Twice (a, w) => (c) '
+    function += "{ b = MatMul(a, w) c = MatMul(b, w) }"
+    nodes = """
+        h = mine.Twice(x, w)
+        size = Size(x)
+        ten = Constant<value_int=10>()
+        few = Less(size, ten)
+        y = If(few) <then_branch = g () => (float[2,4] t) { t = MatMul(h, w) },
+                     else_branch = g () => (float[2,4] e) { e = Relu(h) }>"""
+    path = save("float[N,4] x", nodes, functions=function, w=(4, 4))
+    assert [len(gemms(read(path, batch))) for batch in (2, 3)] == [3, 2]
+    assert read(path, times={"Twice": "1 us"}).layers[0].given_ps == 10**6
+
+
+@pytest.mark.parametrize("rows", ["N", "1"])
+def test_an_unknown_operator_is_named_until_it_is_given_a_time(save, rows):
+    path = save(f"float[{rows},4] x", "h = mine.Magic(x) y = MatMul(h, w)", w=(4, 7))
+    with pytest.raises(InputError, match=r"model\.onnx: node 'h' \(Magic\): the cost .* unknown"):
+        read(path)
+    magic, gemm = read(path, batch=2, times={"Magic": "3 us"}).layers
+    assert (magic.given_ps, gemm.inputs, gemm.macs) == (6 * 10**6, (0,), 56)
+    with pytest.raises(InputError, match="did you mean 'MatMul'"):
+        read(path, times={"Magic": "3 us", "Matmul": "1 us"})
+
+
+def test_nodes_out_of_order_are_sorted(save):
+    path = save("float[2,4] x", "y = MatMul(h, v) h = MatMul(x, w)", w=(4, 5), v=(5, 6))
+    assert gemms(read(path)) == [(1, 2, 5, 4), (1, 2, 6, 5)]
+
+
+def test_a_file_is_read_again_only_when_it_changes(save):
+    path = save("float[2,4] x", "y = MatMul(x, w)", w=(4, 5))
+    assert isinstance(reader_for(path), OnnxReader)
+    assert read(path) is read(path)
+    assert read(save("float[2,4] x", "y = MatMul(x, w)", w=(4, 500))).macs == 4000
+
+
+DOUBLING = "".join(
+    f'<domain: "mine", opset_import: ["mine": 1]> F{n} (a) => (c) '
+    f"{{ b = mine.F{n + 1}(a) c = mine.F{n + 1}(b) }}"
+    for n in range(40)
+)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "extra", "cause"),
+    [
+        ("float[2] x", "a = Add(x, y) y = Relu(a)", {}, "cycle"),
+        ("float[2] x", "y = Add(x, y)", {}, "cycle"),
+        ("float[2] x", "y = Relu(z)", {}, "nothing makes the tensor 'z'"),
+        ("float[2] x", "y = Relu(x) y = Relu(x)", {}, "two nodes make"),
+        ("float[2] x", "y = Identity(x)", {}, "no layers"),
+        ("float[2] x", "y = Gelu(x) z = Swish(x)", {"opset": 11}, "version of ONNX"),
+        ("float[2] x", "y = mine.F0(x)", {"functions": DOUBLING}, "limit"),
+        ("float[2,3] x", "y = MatMul(x, w)", {"w": (4, 5)}, "on inputs of shape"),
+        ("float[1,3,8,8] x", "y = Conv(x, w)", {"w": (4, 5, 1, 1)}, r"\(Conv\)"),
+        ("float[1,3,2,2] x", "y = Conv(x, w)", {"w": (4, 3, 3, 3)}, r"\(Conv\)"),
+        ("float[2,3] x", "s = Constant<value_ints=[5]>() y = Reshape(x, s)", {}, r"\(Reshape\)"),
+        ("float[2,3] x, int64[1] s", "y = Reshape(x, s)", {}, "depends on the data"),
+        ("float[1000000000,1000000000] x", "y = Relu(x)", {}, "limit"),
+        ("float[3000000,3000000] x", "y = MatMul(x, x)", {}, "limit"),
+        ("float[900000,1,1] x", "y = RNN<hidden_size=1>(x, w, w)", {"w": (1, 1, 1)}, "limit"),
+    ],
+)
+def test_bad_graphs_are_refused_with_the_file(save, inputs, nodes, extra, cause):
+    with pytest.raises(InputError, match=cause) as error:
+        read(save(inputs, nodes, **extra))
+    assert error.value.file.name == "model.onnx"
+
+
+@pytest.mark.parametrize("content", [b"", b"name,m,n,k\nfc,1,2,3\n", b"PK\x03\x04" + bytes(99)])
+def test_a_file_of_another_kind_is_refused(tmp_path, content):
+    (tmp_path / "other.onnx").write_bytes(content)
+    with pytest.raises(InputError, match="not an ONNX model"):
+        read(tmp_path / "other.onnx")
+
+
+@settings(max_examples=40)
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_truncated_file_is_refused(tmp_path, share):
+    whole = (LIGHT / "light_squeezenet.onnx").read_bytes()
+    (tmp_path / "cut.onnx").write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(InputError, match="truncated"):
+        read(tmp_path / "cut.onnx")
+
+
+def test_a_long_chain_reads_without_recursion(tmp_path):
+    nodes = [helper.make_node("Sigmoid", [f"x{n}"], [f"x{n + 1}"]) for n in range(5000)]
+    ends = [[helper.make_tensor_value_info(f"x{n}", 1, [8])] for n in (0, 5000)]
+    onnx.save(helper.make_model(helper.make_graph(nodes[::-1], "g", *ends)), tmp_path / "m.onnx")
+    assert read(tmp_path / "m.onnx").total("vector_ops") == 8 * 5000
+
+
+@pytest.mark.hub
+def test_minilm_follows_its_closed_form():
+    from huggingface_hub import hf_hub_download
+
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    assert read(path, batch=2, seq=128).macs == 2 * 6 * (12 * 128 * 384**2 + 2 * 128**2 * 384)
