@@ -16,7 +16,7 @@ _HOMES = {
     "Result": "study.result",
     "run": "study.api",
     "layers": "study.api",
-    "load": "study.api",
+    "load": "study.saved",
     "sweep": "explore.sweep",
     "search": "explore.search",
     "plan": "explore.planner",

@@ -25,6 +25,8 @@ class Document:
     data: Any
     path: Path | None = None
     lines: dict[Key, int] = field(default_factory=dict)
+    overridden: tuple[Key, ...] = ()
+    """Keys whose values were set afterwards, and so are on no line of the file."""
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -33,7 +35,9 @@ class Document:
             with paths_relative_to(self.path.parent if self.path else Path()):
                 yield
         except InputError as error:
-            if error.file is None and self.path is not None:
+            pairs = (zip(key, error.key, strict=False) for key in self.overridden)
+            is_set = error.key and any(all(a == b or a == "*" for a, b in pair) for pair in pairs)
+            if error.file is None and self.path is not None and not is_set:
                 error.file, error.line = self.path, self._line_of(error.key)
             raise
 

@@ -76,7 +76,7 @@ def exact(amount: float, unit: str) -> str:
 
 def pretty(amount: float, unit: str) -> str:
     """Three significant digits with a prefix, for people."""
-    return str(Quantity(amount, unit).render(prec=2, map_sf={"u": "µ"}))
+    return str(Quantity(amount, unit).render(prec=2)).replace(" u", " µ")
 
 
 def _whole_bytes(value: object) -> int:

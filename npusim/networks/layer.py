@@ -44,10 +44,14 @@ class Layer(NamedTuple):
     """Fetched for every request unless kept on chip: the kernel and one folded bias."""
     gathered_elements: int = 0
     """Weights that differ between requests, and so are never kept: rows looked up, experts."""
+    reused_elements: int = 0
+    """Weights that the step before used, which are fetched again only if they don't fit."""
     kv_read_elements: int = 0
     kv_write_elements: int = 0
     inputs: tuple[int, ...] = ()
     """The earlier layers whose outputs this one reads, fused residuals included."""
+    input_elements: int = 0
+    """How much of `inputs` it reads, where that isn't all of their outputs."""
     external_elements: int = 0
     """Input that comes from outside the network."""
     output_elements: int = 0

@@ -1,0 +1,46 @@
+"""Runs of one request on an otherwise empty NPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from npusim.compiler.buffers import divide
+from npusim.compiler.plan import Engine
+from npusim.compiler.workload import Lowering, Workload
+from npusim.engine.closed_loop import ClosedLoop
+from npusim.engine.host import History, Host
+from npusim.networks.layer import Layer
+from npusim.networks.model import Group
+from npusim.schedulers.fair import Fair
+
+_IN_ORDER = Fair()
+
+
+def workload_alone(lowering: Lowering, largest_pass: Sequence[Group]) -> Workload:
+    """Compiled with all of the buffers to itself."""
+    (budget,) = divide(lowering.target.npu.buffer, [lowering.need(largest_pass)], False)
+    return Workload(lowering, budget)
+
+
+def run_alone(workload: Workload, passes: Sequence[Group], recorded_tasks: int = 0) -> History:
+    source = ClosedLoop(workload, passes, requests=1)
+    return Host([source], _IN_ORDER, recorded_tasks=recorded_tasks).run()
+
+
+def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
+    """One request's latency, with every check passing."""
+    return run_alone(workload, passes).makespan_ps
+
+
+def exposure(workload: Workload, group: Group) -> list[tuple[Layer, int]]:
+    """Each run of a layer on the array, and the time that the array computes or waits for it."""
+    program = workload.program(group)
+    records = run_alone(workload, [group], len(program.order)).ledger.records
+    network = workload.model.network(group)
+    layers = {workload.labels[layer.name]: layer for layer in network.layers}
+    on_matrix = records["engine"] == Engine.MATRIX
+    ends_ps, labels = records["end_ps"][on_matrix], records["layer"][on_matrix]
+    firsts = np.flatnonzero(program.tasks["opens_layer"][program.order][on_matrix])
+    spans_ps = np.add.reduceat(np.diff(ends_ps, prepend=0), firsts).tolist() if len(firsts) else []
+    runs = zip(labels[firsts].tolist(), spans_ps, strict=True)
+    return [(layers[label], span_ps) for label, span_ps in runs if layers[label].on_array]

@@ -1,0 +1,174 @@
+"""A source whose next request starts when the last one ends."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from npusim.compiler.program import Demand, Program, odds_of_any
+from npusim.compiler.workload import Workload
+from npusim.engine.ledger import COMPLETION
+from npusim.engine.queues import Job, Queues
+from npusim.engine.source import MAX_REQUESTS, MAX_TASKS, Served, Source
+from npusim.errors import check_limit
+from npusim.networks.model import Group
+from npusim.schedulers.bound import Load
+from npusim.schedulers.state import JOB_SLOTS, NEVER, NONE
+
+# Long enough that the requests cut off at the end change STP by about 1%.
+_NATURAL_REQUESTS = 100
+_NATURAL_GENERATIONS = 20
+
+
+def rough_cost_ps(program: Program) -> int:
+    return int(max(program.demand.chain_ps, program.demand.dram_ps))
+
+
+@dataclass
+class _Client:
+    """One lane's progress through requests of several passes."""
+
+    next_request: int
+    next_pass: int = 0
+    submitted: deque[Job] = field(default_factory=deque)
+    arrival_ps: int = 0
+    start_ps: int = 0
+    first_token_ps: int = 0
+    retries: int = 0
+
+
+@dataclass
+class ClosedLoop(Source):
+    """`lanes` clients, each with one request in flight. Client i sends requests i, i + lanes, …"""
+
+    workload: Workload
+    passes: Sequence[Group]
+    standalone_ps: int = 1
+    requests: int | None = None
+    lanes: int = 1
+    cost_ps: int | None = None
+    """One pass alone, protections included, where that is known."""
+    early_fetch: bool = True
+    deadline_ps: int = NEVER
+    priority: int = 0
+    weight: float = 1
+
+    def __post_init__(self) -> None:
+        self._repeats = len(self.passes) == 1 and self.early_fetch
+        self._chunks: list[np.ndarray] = []
+        self._first_tokens_ps: list[int] = []
+        self._ended: list[tuple[int, int, int, int, bool]] = []
+        self._count = 0
+
+    @cached_property
+    def _request(self) -> tuple[Demand, float, float]:
+        """One request's demand, and its odds of a corrected and of an undetected error."""
+        programs = map(self.workload.program, self.passes)
+        facts = [(each.demand, each.corrected, each.undetected) for each in programs]
+        return (
+            Demand.total([fact[0] for fact in facts]),
+            odds_of_any((fact[1], 1) for fact in facts),
+            odds_of_any((fact[2], 1) for fact in facts),
+        )
+
+    def natural_duration_ps(self) -> int:
+        requests = _NATURAL_GENERATIONS if len(self.passes) > 1 else _NATURAL_REQUESTS
+        return requests * max(self.standalone_ps, int(self._request[0].chain_ps)) * self.lanes
+
+    def share_done(self) -> float:
+        return self._count / (self.requests or NEVER)
+
+    def start(self, queues: Queues, first_lane: int, end_ps: int) -> None:
+        demand = self._request[0]
+        most = min(self.requests or NEVER, end_ps / max(*demand[:3], demand.chain_ps / self.lanes))
+        check_limit("requests in one stream", most, MAX_REQUESTS)
+        check_limit("tasks in one stream", most * demand.tasks, MAX_TASKS)
+        self._queues, self._first_lane = queues, first_lane
+        self._clients = [_Client(index) for index in range(self.lanes)]
+        for index, client in enumerate(self._clients):
+            if self._repeats:
+                times = len(range(index, self.requests or NEVER, self.lanes))
+                job = self._job(client, wakes=False)._replace(request_step=self.lanes)
+                queues.repeat(first_lane + index, job, times)
+            else:
+                self._top_up(first_lane + index, client)
+
+    def update(self, now_ps: int, ended: np.ndarray) -> None:
+        if self._repeats:
+            self._chunks.append(ended.copy())
+            self._count += len(ended)
+            return
+        for start_ps, end_ps, retries, lane, failed in ended.tolist():
+            client = self._clients[lane - self._first_lane]
+            job = client.submitted.popleft()
+            if job.pass_index == 0:
+                client.start_ps, client.first_token_ps, client.retries = start_ps, end_ps, 0
+            client.retries += retries
+            if job.closes or failed:
+                self._ended.append((client.start_ps, end_ps, client.retries, lane, failed))
+                self._first_tokens_ps.append(client.first_token_ps)
+                self._count, client.arrival_ps = self._count + 1, end_ps
+            if failed:
+                self._queues.withdraw(lane)
+                client.submitted.clear()
+                client.next_request, client.next_pass = job.request + self.lanes, 0
+        for index, client in enumerate(self._clients):
+            self._top_up(self._first_lane + index, client)
+
+    def _top_up(self, lane: int, client: _Client) -> None:
+        while len(client.submitted) < JOB_SLOTS and client.next_request < (self.requests or NEVER):
+            if client.next_pass == 0 and client.submitted and not self.early_fetch:
+                return
+            number = client.next_request // self.lanes * len(self.passes) + client.next_pass
+            job = self._job(client, wakes=number % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1)
+            self._queues.submit(lane, job)
+            client.submitted.append(job)
+            client.next_pass = 0 if job.closes else client.next_pass + 1
+            client.next_request += self.lanes * job.closes
+
+    def _job(self, client: _Client, wakes: bool) -> Job:
+        program = self.workload.program(self.passes[client.next_pass])
+        closes = client.next_pass == len(self.passes) - 1
+        # A request's arrival is known only once its predecessor has ended.
+        is_current = not client.submitted or client.submitted[0].request == client.next_request
+        return Job(
+            program,
+            self.cost_ps or rough_cost_ps(program),
+            client.next_request,
+            client.next_pass,
+            closes,
+            wakes or (closes and not self.early_fetch),
+            client.arrival_ps if is_current and not self._repeats else NONE,
+            self.deadline_ps,
+            self.priority,
+            self.weight / self.lanes,
+        )
+
+    def finish(self, now_ps: int) -> Served:
+        ended = np.concatenate([*self._chunks, np.array(self._ended, COMPLETION)])
+        self._chunks.clear()
+        request, arrival_ps = np.empty(len(ended), np.int32), np.zeros(len(ended), np.int64)
+        for index in range(self.lanes):
+            own = slice(None) if self.lanes == 1 else ended["lane"] == self._first_lane + index
+            ends_ps = ended["end_ps"][own]
+            request[own] = np.arange(index, len(ends_ps) * self.lanes, self.lanes, np.int32)
+            arrival_ps[own] = np.concatenate([[0], ends_ps])[:-1]
+        demand, corrected, undetected = self._request
+        busy_lanes = range(self._first_lane, self._first_lane + self.lanes)
+        return Served(
+            request=request,
+            arrival_ps=arrival_ps,
+            start_ps=ended["start_ps"],
+            first_token_ps=ended["end_ps"] if self._repeats else np.array(self._first_tokens_ps),
+            end_ps=ended["end_ps"],
+            passes=np.broadcast_to(len(self.passes), len(ended)),
+            standalone_ps=np.broadcast_to(self.standalone_ps, len(ended)),
+            retries=ended["retries"],
+            failed=ended["failed"],
+            corrected_odds=np.broadcast_to(corrected, len(ended)),
+            undetected_odds=np.broadcast_to(undetected, len(ended)),
+            load=Load(demand, self.standalone_ps, self.lanes),
+            in_flight=sum(self._queues.waiting(lane) > 0 for lane in busy_lanes),
+        )

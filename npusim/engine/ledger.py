@@ -1,0 +1,315 @@
+"""Turns a plan into history up to a moment, and starts the next plan from what really happened."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.compiler.plan import Purpose
+from npusim.schedulers.kernel import kernel
+from npusim.schedulers.predictor import (
+    advance,
+    book,
+    end_job,
+    find_task,
+    is_ready,
+    job_of,
+    pass_time,
+    reissue,
+    request_of,
+)
+from npusim.schedulers.state import (
+    BUFFER_FULL,
+    FETCHING,
+    HELD_BACK,
+    IDLE_CAUSES,
+    LANE,
+    MATRIX,
+    NEVER,
+    NO_WORK,
+    NONE,
+    OTHER_ENGINE,
+    SPAN,
+    SPILLING,
+    VECTOR,
+    Timeline,
+    integers,
+)
+
+DRAM = 2
+
+BOOKS = integers("kept", "completions", "records", "fetch_records", "fetch_ps")
+TALLY = integers("start_ps", "retries", "deepest_attempt", "fetched_ps")
+COMPLETION = np.dtype(
+    [("start_ps", "i8"), ("end_ps", "i8"), ("retries", "i4"), ("lane", "i2"), ("failed", "?")],
+    align=True,
+)
+TOTAL = np.dtype(
+    [(name, np.int64) for name in ("tasks", "matrix_ps", "vector_ps", "spill_ps")]
+    + [
+        (name, float)
+        for name in ("macs", "arithmetic_j", "sram_bytes", "fetch_bytes", "spill_bytes")
+    ],
+    align=True,
+)
+RECORD = integers(
+    *("lane", "request", "pass_index", "layer", "engine", "purpose", "attempt", "alarm"),
+    *("start_ps", "end_ps", "duration_ps", "spill_ps", "spill_bytes", "fetch_ps", "fetch_bytes"),
+    "fetch_offset_ps",  # how much its lane had fetched before it
+    "released_ps",
+)
+
+
+class Ledger(NamedTuple):
+    books: np.ndarray
+    lanes: np.ndarray
+    """As of the tasks that have ended."""
+    tallies: np.ndarray
+    """For each lane's job."""
+    accounted_ps: np.ndarray
+    """How far each compute engine's time has been put down as busy or idle."""
+    idle_ps: np.ndarray
+    """By engine and cause."""
+    totals: np.ndarray
+    """By stream and purpose."""
+    kept: np.ndarray
+    """The lanes of tasks that haven't started but whose fetches have, in order."""
+    completions: np.ndarray
+    """Jobs that ended in the last stretch."""
+    records: np.ndarray
+    fetch_records: np.ndarray
+
+
+def new_ledger(lanes: int, streams: int, window: int, recorded_tasks: int) -> Ledger:
+    return Ledger(
+        books=np.zeros(1, BOOKS),
+        lanes=np.zeros(lanes, LANE),
+        tallies=np.zeros(lanes, TALLY),
+        accounted_ps=np.zeros(2, np.int64),
+        idle_ps=np.zeros((3, len(IDLE_CAUSES)), np.int64),
+        totals=np.zeros((streams, len(Purpose)), TOTAL),
+        kept=np.empty(window, np.int64),
+        completions=np.empty(window, COMPLETION),
+        records=np.empty(recorded_tasks, RECORD),
+        fetch_records=np.empty(4 * (recorded_tasks + window) if recorded_tasks else 0, SPAN),
+    )
+
+
+@kernel
+def open_plan(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) -> int:
+    """Resets the predictor to the real state. Returns how many of the plan's tasks are running."""
+    chip, running = t.chip[0], t.chip[0].rows
+    chip.horizon_ps, chip.host_ps, chip.pinned_ps = horizon_ps, chip.now_ps, 0
+    chip.first_release = chip.releases = chip.first_spill = chip.spills = chip.transfers = 0
+    chip.matrix_free_ps = min(chip.matrix_free_ps, chip.now_ps)
+    chip.vector_free_ps = min(chip.vector_free_ps, chip.now_ps)
+    chip.matrix_start_ps = chip.spill_free_ps = 0
+    _forgive_idle_lanes(ledger.lanes, chip.now_ps)
+    for index in range(len(t.lanes)):
+        lane = ledger.lanes[index]
+        find_task(t, ledger.lanes, index)
+        if lane.task == NONE:
+            ledger.tallies[index].fetched_ps += lane.prefetched_ps
+            lane.prefetched_ps = 0
+        t.lanes[index] = lane
+        chip.pinned_ps += lane.prefetched_ps + lane.holding_ps
+    for at in range(chip.rows):
+        chip.pinned_ps += t.rows[at].loaded_ps
+    chip.free_ps = chip.capacity_ps - chip.pinned_ps
+    for at in range(chip.rows):
+        row = t.rows[at]
+        row.task = t.lanes[row.lane].task
+        book(t, row.lane, row.start_ps, row.end_ps)
+        if row.alarm:
+            chip.horizon_ps = min(chip.horizon_ps, row.end_ps)
+    while chip.first_spill < chip.spills and t.spills[chip.first_spill].end_ps <= chip.now_ps:
+        chip.first_spill += 1
+    if keeps_order and ledger.books[0].kept:
+        _replay_kept(t, ledger)
+    return running
+
+
+@kernel
+def _forgive_idle_lanes(lanes: np.ndarray, now_ps: int) -> None:
+    """Time without work earns no credit against the lanes that had some."""
+    least_ps = NEVER
+    for lane in lanes:
+        if lane.task != NONE:
+            least_ps = min(least_ps, lane.served_ps)
+    if least_ps == NEVER:
+        least_ps = 0
+        for lane in lanes:
+            least_ps = max(least_ps, lane.served_ps)
+    for lane in lanes:
+        if lane.task == NONE and lane.ready_ps < now_ps:
+            lane.served_ps = max(lane.served_ps, least_ps)
+
+
+@kernel
+def _replay_kept(t: Timeline, ledger: Ledger) -> None:
+    """Retries first, since they hold their weights; then what was fetched, in its old order."""
+    chip, retrying, replayed = t.chip[0], 0, 0
+    while chip.rows < len(t.rows) and replayed < ledger.books[0].kept:
+        if chip.fetched_ps >= chip.horizon_ps:
+            return
+        if retrying < len(t.lanes) and t.lanes[retrying].retry_row == NONE:
+            retrying += 1
+            continue
+        index = retrying if retrying < len(t.lanes) else ledger.kept[replayed]
+        replayed += retrying == len(t.lanes)
+        if is_ready(t, index):
+            reissue(t, index, 0)
+
+
+@kernel
+def close_plan(t: Timeline, is_last: bool) -> tuple[int, bool]:
+    """The moment at which the host must plan again, and whether there is any work."""
+    chip, has_more = t.chip[0], _has_work(t)
+    if chip.rows == len(t.rows) and has_more:
+        # Early enough that the engines always have half a window ahead of them.
+        half_done_ps = max(t.rows[chip.rows // 2].start_ps, chip.now_ps + 1)
+        chip.horizon_ps = min(chip.horizon_ps, max(chip.fetched_ps, half_done_ps))
+    elif chip.rows and not has_more and is_last:
+        chip.horizon_ps = min(chip.horizon_ps, max(chip.matrix_free_ps, chip.vector_free_ps))
+    return chip.horizon_ps, has_more or chip.rows > 0
+
+
+@kernel
+def _has_work(t: Timeline) -> bool:
+    for lane in t.lanes:  # noqa: SIM110 (numba has no generators here)
+        if lane.task != NONE:
+            return True
+    return False
+
+
+@kernel
+def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
+    """Books what has ended, keeps what is running, drops the rest. Returns the jobs ended."""
+    chip, books = t.chip[0], ledger.books[0]
+    _settle_dram(t, ledger, now_ps)
+    for index in range(len(t.lanes)):
+        ledger.lanes[index].prefetched_ps = t.lanes[index].prefetched_ps
+        ledger.lanes[index].landed_ps = t.lanes[index].landed_ps
+    books.completions = books.kept = running = waiting = 0
+    for at in range(chip.rows):
+        row = t.rows[at]
+        task = t.tasks[row.task]
+        if ledger.accounted_ps[task.engine] < min(row.start_ps, now_ps):
+            _account_wait(ledger, row, task.engine, min(row.start_ps, now_ps))
+        if row.end_ps <= now_ps:
+            _account_run(t, ledger, row, row.end_ps)
+            _retire(t, ledger, row)
+        elif row.start_ps < now_ps:
+            ledger.accounted_ps[task.engine] = row.end_ps
+            t.rows[running] = row
+            running += 1
+        elif ledger.lanes[row.lane].prefetched_ps == NONE:  # its request has just failed
+            ledger.tallies[row.lane].fetched_ps += row.loaded_ps
+        else:
+            ledger.lanes[row.lane].prefetched_ps += row.loaded_ps
+            ledger.kept[waiting] = row.lane
+            waiting += 1
+            books.kept = waiting if row.loaded_ps else books.kept
+    for lane in ledger.lanes:
+        lane.prefetched_ps = max(0, lane.prefetched_ps)
+    for engine in (MATRIX, VECTOR):
+        ledger.idle_ps[engine, NO_WORK] += max(0, now_ps - ledger.accounted_ps[engine])
+        ledger.accounted_ps[engine] = max(now_ps, ledger.accounted_ps[engine])
+    chip.rows, chip.now_ps = running, now_ps
+    return books.completions
+
+
+@kernel
+def settle_running(t: Timeline, ledger: Ledger) -> None:
+    """At the end of the run, books the part of each running task that was done."""
+    for at in range(t.chip[0].rows):
+        _account_run(t, ledger, t.rows[at], t.chip[0].now_ps)
+
+
+@kernel
+def _settle_dram(t: Timeline, ledger: Ledger, now_ps: int) -> None:
+    chip, books = t.chip[0], ledger.books[0]
+    ledger.idle_ps[DRAM, NO_WORK] += pass_time(t, now_ps)
+    ledger.idle_ps[DRAM, HELD_BACK] = chip.dram_held_ps
+    ledger.idle_ps[DRAM, BUFFER_FULL] = chip.dram_blocked_ps
+    is_recording = books.records < len(ledger.records)
+    for at in range(chip.transfers):
+        books.fetch_ps += t.transfers[at].end_ps - t.transfers[at].start_ps
+        if is_recording and books.fetch_records < len(ledger.fetch_records):
+            ledger.fetch_records[books.fetch_records] = t.transfers[at]
+            books.fetch_records += 1
+
+
+@kernel
+def _account_wait(ledger: Ledger, row: Any, engine: int, until_ps: int) -> None:
+    """Blames an engine's wait for its next task on whatever was first in the way."""
+    at_ps = ledger.accounted_ps[engine]
+    causes = (NO_WORK, HELD_BACK, OTHER_ENGINE, FETCHING)
+    ends_ps = (row.arrival_ps, row.gate_ps, row.after_ps, until_ps)
+    for at in range(len(causes)):
+        waited_ps = max(0, min(ends_ps[at], until_ps) - at_ps)
+        ledger.idle_ps[engine, causes[at]] += waited_ps
+        at_ps += waited_ps
+    ledger.accounted_ps[engine] = until_ps
+
+
+@kernel
+def _account_run(t: Timeline, ledger: Ledger, row: Any, until_ps: int) -> None:
+    task, lane, books = t.tasks[row.task], ledger.lanes[row.lane], ledger.books[0]
+    total, elapsed_ps = ledger.totals[lane.stream, task.purpose], until_ps - row.start_ps
+    busy_ps, spill_ps = min(task.duration_ps, elapsed_ps), min(task.spill_ps, elapsed_ps)
+    done = 1.0 if until_ps == row.end_ps else elapsed_ps / (row.end_ps - row.start_ps)
+    total.tasks += 1
+    total.matrix_ps += busy_ps * (task.engine == MATRIX)
+    total.vector_ps += busy_ps * (task.engine == VECTOR)
+    total.spill_ps += spill_ps
+    total.macs += task.macs * done
+    total.arithmetic_j += task.arithmetic_j * done
+    total.sram_bytes += task.sram_bytes * done
+    total.fetch_bytes += task.fetch_bytes
+    total.spill_bytes += task.spill_bytes * done
+    ledger.idle_ps[task.engine, SPILLING] += elapsed_ps - busy_ps
+    ledger.accounted_ps[task.engine] = max(until_ps, ledger.accounted_ps[task.engine])
+    if books.records < len(ledger.records):
+        job, record = job_of(t, ledger.lanes, row.lane), ledger.records[books.records]
+        books.records += 1
+        record.lane, record.request = row.lane, request_of(job, lane)
+        record.pass_index, record.layer = job.pass_index, task.layer
+        record.engine, record.purpose = task.engine, task.purpose
+        record.attempt, record.alarm = task.attempt, row.alarm and until_ps == row.end_ps
+        record.start_ps, record.end_ps, record.duration_ps = row.start_ps, until_ps, busy_ps
+        record.spill_ps, record.spill_bytes = spill_ps, task.spill_bytes
+        record.fetch_ps, record.fetch_bytes = task.fetch_ps, task.fetch_bytes
+        record.fetch_offset_ps = ledger.tallies[row.lane].fetched_ps
+        frees = task.releases and not (row.alarm and task.retry_offset)
+        record.released_ps = (lane.holding_ps + task.fetch_ps) * frees
+
+
+@kernel
+def _retire(t: Timeline, ledger: Ledger, row: Any) -> None:
+    """Moves the lane on by a task that has ended, or to its retry, or past its failed job."""
+    task, lane, tally = t.tasks[row.task], ledger.lanes[row.lane], ledger.tallies[row.lane]
+    if lane.position == 0 and not task.attempt:
+        tally.start_ps, tally.retries = row.start_ps, 0
+    # However many of a layer's tiles try again, that is one repeated attempt of the layer.
+    deepest_attempt = 0 if task.opens_layer else tally.deepest_attempt
+    tally.retries += task.attempt > deepest_attempt
+    tally.deepest_attempt = max(deepest_attempt, task.attempt)
+    tally.fetched_ps += task.fetch_ps
+    lane.holding_ps += task.fetch_ps
+    if row.alarm and task.retry_offset:
+        lane.ready_ps, lane.open, lane.task = row.end_ps, True, row.task + task.retry_offset
+        lane.retry_row = lane.task - job_of(t, ledger.lanes, row.lane).first_task
+        return
+    lane.holding_ps *= not task.releases
+    if row.alarm:
+        tally.fetched_ps += lane.prefetched_ps
+        lane.ready_ps, lane.prefetched_ps = row.end_ps, NONE
+        end_job(t, ledger.lanes, row.lane)
+        lane.open = False
+    elif not advance(t, ledger.lanes, row.lane, row.end_ps):
+        return
+    books = ledger.books[0]
+    ended = ledger.completions[books.completions]
+    ended.start_ps, ended.end_ps, ended.retries = tally.start_ps, row.end_ps, tally.retries
+    ended.lane, ended.failed = row.lane, row.alarm
+    books.completions += 1

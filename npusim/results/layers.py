@@ -1,0 +1,113 @@
+"""One row for each layer: its cost, and what bounds it."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from npusim.compiler.plan import Engine, LayerPlan, Target
+from npusim.compiler.workload import Lowering, Workload
+from npusim.engine.alone import alone_ps, workload_alone
+from npusim.hardware.npu import Npu
+from npusim.networks.layer import Layer, Network
+from npusim.networks.model import Group, OnePassModel
+from npusim.progress import progress
+from npusim.units import PS_PER_S, PS_PER_US
+
+
+def emptied(npu: Npu) -> Npu:
+    """The same chip with no faults, and nothing kept on it."""
+    buffer = npu.buffer.model_copy(update={"keep_weights": False})
+    return npu.model_copy(update={"buffer": buffer, "faults": ()})
+
+
+def latency_alone_ps(layer: Layer, npu: Npu) -> int:
+    """A request of this one layer, which takes its input from outside, on an `emptied` NPU."""
+    network, passes = Network((layer,)), [Group(1)]
+    lowering = Lowering(OnePassModel(layer.name, lambda _: network), Target(npu))
+    return alone_ps(workload_alone(lowering, passes), passes)
+
+
+def layer_rows(workload: Workload, group: Group) -> list[dict[str, Any]]:
+    """Unprotected, and with no weights kept. A repeated block's layers appear for each block.
+
+    `dram_bytes` is a layer's traffic inside the network, and `latency_us` its time by itself.
+    """
+    npu = emptied(workload.npu)
+    cold = workload_alone(Lowering(workload.model, Target(npu)), [group])
+    network, plans, _ = cold.lowering.lower((group,))
+    latency_ps = cache(lambda shape: latency_alone_ps(shape, npu))
+    rows = []
+    with progress("Timing layers", len(plans)) as report:
+        for plan, dram_bytes in zip(plans, _dram_bytes(cold, group), strict=True):
+            report(len(rows))
+            alone = _detached(plan.layer, network)
+            rows.append(_row(cold.lowering, plan, dram_bytes, latency_ps(alone)))
+    for start, stop, count in reversed(network.repeats):
+        block = rows[start:stop]
+        rows[start:stop] = [
+            {**row, "name": f"{row['name']}[{turn}]"} for turn in range(count) for row in block
+        ]
+    return rows
+
+
+def _dram_bytes(workload: Workload, group: Group) -> list[int]:
+    program, network = workload.program(group), workload.model.network(group)
+    runs = np.bincount(program.order, minlength=len(program.tasks))
+    moved = runs * (program.tasks["fetch_bytes"] + program.tasks["spill_bytes"])
+    by_layer = np.add.reduceat(moved, np.flatnonzero(program.tasks["opens_layer"]))
+    return list((by_layer // network.counts).tolist())
+
+
+def _detached(layer: Layer, network: Network) -> Layer:
+    sources = (network.layers[index] for index in layer.inputs)
+    read = layer.input_elements or sum(each.output_elements for each in sources if not each.on_chip)
+    return layer._replace(
+        name="",
+        role="",
+        inputs=(),
+        input_elements=0,
+        external_elements=layer.external_elements + read,
+        weight_elements=layer.weight_elements + layer.reused_elements,
+        reused_elements=0,
+    )
+
+
+def _row(lowering: Lowering, plan: LayerPlan, dram_bytes: int, latency_ps: int) -> dict[str, Any]:
+    layer, placement, (step,) = plan.layer, plan.placement, plan.steps
+    npu = lowering.target.npu
+    is_computed = placement is not None and not layer.given_ps
+    cycles = (
+        placement.cycles
+        if placement and is_computed
+        else round(step.duration_ps * npu.clock / PS_PER_S)
+    )
+    dram_ps = dram_bytes * npu.dram.ps_per_byte
+    engine = "matrix" if step.engine == Engine.MATRIX else "vector"
+    gathered = layer._replace(kv_read_elements=0)
+    row = {
+        "name": layer.name,
+        "kind": layer.kind,
+        "m": layer.m,
+        "n": layer.n,
+        "k": layer.k,
+        "groups": layer.groups,
+        "macs": layer.macs,
+        "parameters": layer.parameters,
+        "weight_bytes": lowering.weight_bytes(layer) + lowering.transient_bytes(gathered),
+        "compute_cycles": cycles,
+        "compute_us": step.duration_ps / PS_PER_US,
+        "dram_bytes": dram_bytes,
+        "dram_us": dram_ps / PS_PER_US,
+        "latency_us": latency_ps / PS_PER_US,
+        "bound": "dram" if dram_ps > step.duration_ps else engine,
+    }
+    peak_macs = cycles * npu.array.pes * placement.macs_per_cycle if placement else 0
+    inputs, weights, outputs = placement.accesses if placement else (0, 0, 0)
+    return row | {
+        "mapping_efficiency": placement.mapping_efficiency if placement else 0.0,
+        "utilization": layer.macs / peak_macs if peak_macs else 0.0,
+        "sram_input_reads": inputs,
+        "sram_weight_reads": weights,
+        "sram_output_writes": outputs,
+    }

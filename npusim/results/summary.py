@@ -1,0 +1,184 @@
+"""The figures of one run. A figure that the run can't give is None, and `notes` says why."""
+
+from typing import Any
+
+import numpy as np
+
+from npusim.compiler.odds import expected_hits
+from npusim.compiler.plan import Purpose
+from npusim.compiler.workload import is_decoding
+from npusim.results.run import OUTCOMES, Run, StreamRun
+from npusim.schedulers.bound import upper_bound
+from npusim.schedulers.state import IDLE_CAUSES
+from npusim.units import PS_PER_S
+
+ENGINES = ("matrix", "vector", "dram")
+_FEW_REQUESTS = 10
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    totals, span_ps = run.ledger.totals, max(1, run.makespan_ps)
+    total = {name: totals[name].sum().item() for name in totals.dtype.names or ()}
+    streams = [_stream(run, index) for index in range(len(run.streams))]
+    slowdowns = [stream["slowdown"] for stream in streams]
+    energy = {**_energy_j(run, total), "leakage_j": run.npu.leakage_w * span_ps / PS_PER_S}
+    dram_ps = int(run.ledger.books[0]["fetch_ps"]) + total["spill_ps"]
+    return {
+        "npu": run.npu.name,
+        "scheduler": run.scheduler,
+        "makespan_s": run.makespan_ps / PS_PER_S,
+        "tasks": total["tasks"],
+        "stp": sum(stream["stp"] for stream in streams),
+        "stp_bound": upper_bound([stream.served.load for stream in run.streams]).stp,
+        "antt": None if None in slowdowns else sum(slowdowns) / len(slowdowns),
+        "matrix_busy": total["matrix_ps"] / span_ps,
+        "vector_busy": total["vector_ps"] / span_ps,
+        "dram_busy": dram_ps / span_ps,
+        "mac_utilization": _peak_mac_ps(run) / span_ps,
+        "energy_j": sum(energy.values()),
+        "power_w": sum(energy.values()) * PS_PER_S / span_ps,
+        "dram_bytes": round(total["fetch_bytes"] + total["spill_bytes"]),
+        "fetch_bytes": round(total["fetch_bytes"]),
+        "spill_bytes": round(total["spill_bytes"]),
+        "energy": energy,
+        "idle": {
+            engine: dict(zip(IDLE_CAUSES, (idle_ps / span_ps).tolist(), strict=True))
+            for engine, idle_ps in zip(ENGINES, run.ledger.idle_ps, strict=True)
+        },
+        "streams": streams,
+        "notes": _notes(run, streams),
+    }
+
+
+def purposes(run: Run) -> list[dict[str, Any]]:
+    """Each stream's time and energy by purpose. Activation traffic is put down to `spill`."""
+    rows, byte_s = [], run.npu.dram.ps_per_byte / PS_PER_S
+    for stream, totals in zip(run.streams, run.ledger.totals, strict=True):
+        spill_bytes = totals["spill_bytes"].sum().item()
+        for purpose in Purpose:
+            total = dict(zip(totals.dtype.names, totals[purpose].tolist(), strict=True))
+            total["spill_bytes"] = spill_bytes if purpose == Purpose.SPILL else 0
+            if total["tasks"] or total["spill_bytes"]:
+                rows.append(
+                    {
+                        "stream": stream.name,
+                        "purpose": purpose.name.lower(),
+                        "tasks": total["tasks"],
+                        "matrix_s": total["matrix_ps"] / PS_PER_S,
+                        "vector_s": total["vector_ps"] / PS_PER_S,
+                        "dram_s": (total["fetch_bytes"] + total["spill_bytes"]) * byte_s,
+                        **_energy_j(run, total),
+                    }
+                )
+    return rows
+
+
+def _energy_j(run: Run, total: dict[str, float]) -> dict[str, float]:
+    return {
+        "arithmetic_j": total["arithmetic_j"],
+        "sram_j": total["sram_bytes"] * run.npu.energy.sram_byte,
+        "dram_j": (total["fetch_bytes"] + total["spill_bytes"]) * run.npu.energy.dram_byte,
+    }
+
+
+def _peak_mac_ps(run: Run) -> float:
+    """How long the run's MACs would take at the peak rate for each stream's formats."""
+    array, cycles = run.npu.array, 0.0
+    for stream, macs in zip(
+        run.streams, run.ledger.totals["macs"].sum(axis=1).tolist(), strict=True
+    ):
+        formats = stream.workload.npu.formats
+        held = {formats.weights, formats.activations, formats.kv_or_default}
+        cycles += (
+            macs / array.pes / max(array.macs_per_cycle(formats.activations, each) for each in held)
+        )
+    return cycles * PS_PER_S / run.npu.clock
+
+
+def _stream(run: Run, index: int) -> dict[str, Any]:
+    stream, span_s = run.streams[index], max(1, run.makespan_ps) / PS_PER_S
+    served, totals = stream.served, run.ledger.totals[index]
+    good: Any = ~served.failed if served.failed.any() else slice(None)
+    latency_s = (served.end_ps[good] - served.arrival_ps[good]) / PS_PER_S
+    completed, earned_s = len(latency_s), served.standalone_ps[good].sum(dtype=float) / PS_PER_S
+    total = {name: totals[name].sum().item() for name in totals.dtype.names}
+    summary = {
+        "name": stream.name,
+        "batch": stream.batch,
+        "issued": len(served.failed) + served.dropped + served.in_flight,
+        "completed": completed,
+        "failed": len(served.failed) - completed,
+        "dropped": served.dropped,
+        "in_flight": served.in_flight,
+        "retries": int(served.retries.sum()),
+        "throughput_per_s": completed / span_s,
+        "stp": float(earned_s / span_s),
+        "standalone_s": served.load.standalone_ps / PS_PER_S,
+        "slowdown": float(latency_s.sum() / earned_s) if completed else None,
+        **spread("latency", latency_s),
+        "dynamic_energy_j": sum(_energy_j(run, total).values()),
+    }
+    if stream.workload.model.generates:
+        summary |= _tokens(stream, good, span_s)
+    if run.npu.faults:
+        counts = np.bincount(stream.outcomes, minlength=len(OUTCOMES)).tolist()
+        summary["estimated_outcomes"] = dict(zip(OUTCOMES, counts, strict=True))
+        summary["expected_hits_per_request"] = _expected_hits(stream)
+    return summary | served.summary
+
+
+def spread(name: str, times_s: np.ndarray) -> dict[str, float | None]:
+    """Percentiles are values that occurred: the least that so large a share doesn't exceed."""
+    keys = [f"{name}_{figure}_s" for figure in ("mean", "p50", "p90", "p99", "max")]
+    if not len(times_s):
+        return dict.fromkeys(keys)
+    ranks = [-(-len(times_s) * percent // 100) - 1 for percent in (50, 90, 99, 100)]
+    figures = [float(times_s.mean()), *np.partition(times_s, ranks)[ranks].tolist()]
+    return dict(zip(keys, figures, strict=True))
+
+
+def _tokens(stream: StreamRun, good: Any, span_s: float) -> dict[str, float | None]:
+    served = stream.served
+    first_ps, tokens = served.first_token_ps[good], served.passes[good]
+    first_token = spread("time_to_first_token", (first_ps - served.arrival_ps[good]) / PS_PER_S)
+    later_tokens = int((tokens - 1).sum())
+    decoding_s = float((served.end_ps[good] - first_ps).sum(dtype=float)) / PS_PER_S
+    return {
+        "time_to_first_token_s": first_token["time_to_first_token_mean_s"],
+        "time_to_first_token_p99_s": first_token["time_to_first_token_p99_s"],
+        "time_per_token_s": decoding_s / later_tokens if later_tokens else None,
+        "tokens_per_s": int(tokens.sum()) * stream.batch / span_s,
+    }
+
+
+def _expected_hits(stream: StreamRun) -> float:
+    """Corrupted writes in one run of each layer, on the PEs that it is placed on."""
+    lowering, hits = stream.workload.lowering, 0.0
+    for group in lowering.model.passes(stream.batch):
+        network = lowering.model.network(group)
+        for layer, count in zip(network.layers, network.counts, strict=True):
+            if placement := lowering.plan(layer, is_decoding([group])).placement:
+                hits += count * expected_hits(layer, placement, lowering.target)
+    return hits
+
+
+def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:
+    notes = []
+    for stream, summary, totals in zip(run.streams, streams, run.ledger.totals, strict=True):
+        ended = summary["completed"] + summary["failed"]
+        if summary["in_flight"] and ended < _FEW_REQUESTS:
+            notes.append(
+                f"{stream.name} ended only {ended} requests, and an unfinished one earns nothing: "
+                "run for longer."
+            )
+        if totals["matrix_ps"].any() and not totals["macs"].any():
+            notes.append(
+                f"{stream.name} is profiled and has no shapes, so MAC utilization, arithmetic "
+                "energy and faults leave it out."
+            )
+    if run.npu.faults:
+        notes.append(
+            "Idle PEs, buffers, the adding up of chains and the vector engine are fault-free. "
+            "Outcomes in time are estimated from shapes; only `accuracy` runs a real network."
+        )
+    return notes

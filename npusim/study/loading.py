@@ -1,0 +1,107 @@
+"""Finds a study, and lays settings over it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from npusim.documents import Document, parse_document, read_document
+from npusim.errors import InputError, Key, under_key, unknown_name
+from npusim.spec import Spec
+from npusim.storage import bundled
+from npusim.study.schema import DEFAULT_NPU, DEFAULT_SCHEDULER, Study
+
+FIRST_EXAMPLE = "weave"
+StudySource = str | PathLike[str] | Mapping[str, Any] | Study | Document | None
+
+# What a bare name stands for, under each key, when a setting reaches inside it.
+_SHORT_FORMS = {"npu": "base", "streams": "model", "depth": "default"}
+_DEFAULTS = {"npu": DEFAULT_NPU, "scheduler": DEFAULT_SCHEDULER}
+_ALTERNATIVES = {"duration": "requests", "requests": "duration"}
+
+
+def examples() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("studies").glob("*.yaml"))}
+
+
+def open_study(source: StudySource, settings: Mapping[str, Any] | None = None) -> Document:
+    """The study's plain data, with each dotted key of `settings` set. Nothing is validated yet."""
+    document = _find(source)
+    if not isinstance(document.data, Mapping):
+        raise InputError("expected the keys of a study, such as `streams`", document.path, 1)
+    if not settings:
+        return document
+    data = document.data
+    for dotted in settings.keys() & _ALTERNATIVES.keys():
+        data = {key: value for key, value in data.items() if key != _ALTERNATIVES[dotted]}
+    keys = [key_of(dotted) for dotted in settings]
+    # Outer keys first, so that `npu` doesn't undo `npu.clock`.
+    for key, value in sorted(zip(keys, settings.values(), strict=True), key=lambda s: len(s[0])):
+        data = _with_value(data, key, value, "")
+    return replace(document, data=data, overridden=(*document.overridden, *keys))
+
+
+def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
+    """From the command line's KEY=VALUE, where the value is YAML."""
+    settings = {}
+    for text in texts:
+        dotted, equals, value = text.partition("=")
+        if not equals or not dotted.strip():
+            raise InputError(f"--set takes KEY=VALUE, such as streams.0.batch=4, not {text!r}")
+        with under_key(dotted):
+            settings[dotted.strip()] = parse_document(value).data
+    return settings
+
+
+def key_of(dotted: str) -> Key:
+    return tuple(int(part) if part.isdecimal() else part for part in str(dotted).split("."))
+
+
+def _find(source: StudySource) -> Document:
+    if isinstance(source, Document):
+        return source
+    if isinstance(source, Study):
+        return Document(dict(source))
+    if isinstance(source, Mapping):
+        return Document(source)
+    if source is not None and not isinstance(source, str | PathLike):
+        raise InputError(f"a study is a path, a dict or a Study, not {source!r:.60}")
+    path = Path(source or FIRST_EXAMPLE)
+    if source and (path.is_file() or path.suffix or len(path.parts) > 1):
+        return read_document(path)
+    if path.name not in examples():
+        raise InputError(f"no such file, and {unknown_name('example', path.name, examples())}")
+    return read_document(examples()[path.name])
+
+
+def _with_value(data: Any, key: Key, value: Any, parent: str) -> Any:
+    """A copy of `data`, sharing all that the key doesn't pass through. `*` is every item."""
+    if not key:
+        return value
+    step, rest = key[0], key[1:]
+    if isinstance(step, int) or step == "*":
+        items = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
+        if isinstance(step, int) and step >= len(items):
+            raise InputError(f"there is no item {step}: the list has {len(items)}, counted from 0")
+        for at in range(len(items)) if step == "*" else [int(step)]:
+            with under_key(at):
+                items[at] = _with_value(items[at], rest, value, parent)
+        return items
+    mapping = _as_mapping(data, parent)
+    with under_key(step):
+        inner = mapping.get(step, None if parent else _DEFAULTS.get(step))
+        return {**mapping, step: _with_value(inner, rest, value, step)}
+
+
+def _as_mapping(data: Any, parent: str) -> Mapping[str, Any]:
+    if data is None or isinstance(data, Mapping):
+        return data or {}
+    if isinstance(data, list | tuple):
+        if len(data) > 1 or parent in ("streams", "protections"):
+            raise InputError(f"this is a list: name an item, as in {parent}.0, or all, {parent}.*")
+        return _as_mapping(data[0] if data else None, parent)
+    if isinstance(data, Spec) and parent != "npu":
+        given = data.model_fields_set | {"kind"}
+        return {name: value for name, value in data if name in given}
+    return {_SHORT_FORMS.get(parent, "kind"): data}

@@ -1,0 +1,87 @@
+"""Runs one validated study, and gathers what it gives."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from importlib import import_module
+from os import PathLike
+from typing import Any
+
+from npusim.accuracy.campaign import Assessment
+from npusim.results.layers import layer_rows
+from npusim.results.run import Run
+from npusim.results.summary import summarise
+from npusim.study.comparisons import comparison_rows
+from npusim.study.result import Result
+from npusim.study.schema import Study
+from npusim.study.simulation import assess, simulate
+from npusim.study.tenants import Tenant, prepare_tenants
+
+_RUN_TABLES = ("requests", "tasks", "fetches", "buffers", "purposes")
+
+
+def run_study(study: Study) -> Result:
+    if study.chips:
+        from npusim.study.chips import run_chips
+
+        return run_chips(study, run_chip)
+    return run_chip(study, 0)
+
+
+def run_chip(study: Study, chip: int) -> Result:
+    tenants = prepare_tenants(study, chip)
+    run = simulate(study, tenants)
+    return gather(study, tenants, run, assess(tenants))
+
+
+def gather(
+    study: Study, tenants: Sequence[Tenant], run: Run, assessments: Sequence[Assessment | None]
+) -> Result:
+    summary = summarise(run)
+    tables: dict[str, Callable[[], Any]] = {
+        name: partial(_table, name, run) for name in _RUN_TABLES
+    }
+    tables["layers"] = lambda: _by_stream({each.name: _layers(each) for each in tenants})
+    tables["comparisons"] = lambda: _frame(comparison_rows(study, tenants, summary))
+    parts: dict[str, dict[str, Any]] = {}
+    for stream, figures, assessment in zip(
+        run.streams, summary["streams"], assessments, strict=True
+    ):
+        if assessment:
+            figures["accuracy"] = assessment.summary
+        for name, table in (
+            stream.served.tables | (assessment.tables if assessment else {})
+        ).items():
+            parts.setdefault(name, {})[stream.name] = table
+    tables |= {name: partial(_by_stream, frames) for name, frames in parts.items()}
+    return Result(partial(resolved, study), summary, tables)
+
+
+def resolved(study: Study) -> dict[str, Any]:
+    """Plain data with every default filled in. An object given in Python leaves its type's name."""
+    return dict(json.loads(json.dumps(study.model_dump(), default=_describe)))
+
+
+def _describe(value: Any) -> str:
+    return str(value) if isinstance(value, PathLike) else f"<{type(value).__qualname__}>"
+
+
+def _layers(tenant: Tenant) -> Any:
+    return _frame(layer_rows(tenant.baseline, tenant.model.passes(tenant.stream.batch)[0]))
+
+
+def _table(name: str, run: Run) -> Any:
+    return getattr(import_module("npusim.results.tables"), f"{name}_table")(run)
+
+
+def _frame(rows: Any) -> Any:
+    import pandas as pd
+
+    return pd.DataFrame(rows)
+
+
+def _by_stream(frames: Mapping[str, Any]) -> Any:
+    import pandas as pd
+
+    joined = pd.concat({name: _frame(each) for name, each in frames.items()}, names=["stream"])
+    return joined.reset_index(level=0).reset_index(drop=True)

@@ -1,0 +1,114 @@
+"""What a study file may say."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, field_serializer
+
+from npusim import registry
+from npusim.accuracy.settings import Accuracy
+from npusim.compiler.protection import Protection
+from npusim.engine.service import Service
+from npusim.engine.source import MAX_REQUESTS
+from npusim.errors import InputError
+from npusim.hardware.formats import Formats
+from npusim.hardware.npu import Npu
+from npusim.hardware.presets import resolve_npu
+from npusim.networks.model import Reader, built_in_names
+from npusim.schedulers.base import Scheduler
+from npusim.spec import Count, Fraction, Spec, Whole, as_list, resolve_path
+from npusim.units import Seconds
+
+DEFAULT_NPU = "memory-centric"
+DEFAULT_SCHEDULER = "layerweaver"
+MAX_STREAMS = 256
+MAX_TOKENS = 10_000_000
+MAX_CHIPS = 100_000
+MAX_RECORDED_TASKS = 20_000_000
+
+
+def _model_source(given: Any) -> Any:
+    """A built-in name wins over a file or folder of that name."""
+    if given is None or isinstance(given, bool | int | float | list | dict):
+        raise InputError(f"expected a model's name or path, not {given!r:.60}")
+    if not isinstance(given, str | PathLike) or given in built_in_names():
+        return given
+    path = resolve_path(Path(given))
+    return path if str(given) and path.exists() else str(given)
+
+
+def _describe_source(source: Any) -> Any:
+    return str(source) if isinstance(source, Path) else source
+
+
+def _plugin(family: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: registry.build(family, given))
+
+
+def _named(given: Any) -> Any:
+    return {"model": given} if isinstance(given, str | PathLike) else given
+
+
+class Stream(Service):
+    """One tenant of the NPU."""
+
+    model: Annotated[Any, BeforeValidator(_model_source), PlainSerializer(_describe_source)]
+    """A built-in name, a file, a folder or a hub name; in Python, also a `torch.nn.Module`."""
+    name: Annotated[str, Field(min_length=1, max_length=200)] | None = None
+    """A label for results; by default, the model's name."""
+    seq: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    """Tokens in the input or prompt."""
+    new_tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    """Tokens that a language model generates."""
+    reader: Annotated[SerializeAsAny[Reader], _plugin("readers")] | None = None
+    """How to read `model`, with that reader's options; by default, chosen from `model`."""
+    formats: Formats | None = None
+    """Number formats that differ from the NPU's."""
+    protections: Annotated[
+        tuple[Annotated[SerializeAsAny[Protection], _plugin("protections")], ...],
+        BeforeValidator(lambda given: as_list(given) or ()),
+    ] = ()
+    """Each a name or `{kind: NAME, ...options}`."""
+    accuracy: Accuracy | None = None
+    """Run the real network on this chip."""
+
+    @field_serializer("formats")
+    def _only_overrides(self, formats: Formats | None) -> dict[str, Any] | None:
+        return formats.model_dump(exclude_unset=True) if formats else None
+
+
+class Study(Spec):
+    """One simulated run."""
+
+    npu: Annotated[Npu, BeforeValidator(lambda given: resolve_npu(given))] = Field(DEFAULT_NPU)
+    """A preset, a file, or `{base: PRESET, ...overrides}`, merged key by key at every depth."""
+    streams: Annotated[
+        tuple[Annotated[Stream, BeforeValidator(_named)], ...],
+        Field(min_length=1, max_length=MAX_STREAMS),
+    ]
+    """One for each tenant."""
+    scheduler: Annotated[SerializeAsAny[Scheduler], _plugin("schedulers")] = Field(
+        DEFAULT_SCHEDULER
+    )
+    """A name or `{kind: NAME, ...options}`."""
+    duration: Annotated[Seconds, Field(ge=1e-9)] | None = None
+    """Simulated time. With neither this nor `requests`, long enough for steady figures."""
+    requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
+    """For each stream. With `duration` too, the run ends at whichever comes first."""
+    seed: Whole = 0
+    """Fixes arrivals, dies and fault sites."""
+    chips: Annotated[Count, Field(le=MAX_CHIPS)] | None = None
+    """Dies to draw from `npu.faults`. The summary's other figures are the first die's."""
+    accuracy_floor: Fraction | None = None
+    """With `chips`, the accuracy that a die must reach to count towards the yield."""
+    recorded_tasks: Annotated[Whole, Field(le=MAX_RECORDED_TASKS)] = 200_000
+    """How many of the first tasks the `tasks` table keeps. Totals cover every task."""
+    stepping: bool = False
+    """Step through every task in SimPy, never passing over a stretch. Slower; the same results."""
+    sweep: dict[str, Any] | None = None
+    """What `npusim sweep` varies. `npusim run` leaves it aside, like the next two."""
+    search: dict[str, Any] | None = None
+    """The space, objectives and constraints of `npusim search`."""
+    plan: dict[str, Any] | None = None
+    """The goal of the protection planner."""

@@ -1,0 +1,91 @@
+"""Runs prepared tenants together, in time and in values."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from npusim.accuracy.campaign import Assessment
+from npusim.compiler.buffers import divide
+from npusim.compiler.workload import Workload
+from npusim.engine.alone import exposure
+from npusim.engine.host import Host
+from npusim.engine.service import Supply
+from npusim.engine.source import Source
+from npusim.errors import under_key
+from npusim.results.run import Run, StreamRun
+from npusim.schedulers.state import NEVER
+from npusim.study.schema import Study
+from npusim.study.tenants import Tenant, spare_dram_bytes
+from npusim.units import to_ps
+
+_ARRIVALS, _ALARMS, _OUTCOMES = range(3)
+
+
+def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
+    """The timing run. It reads the study's NPU, scheduler and length, but not its streams."""
+    sources = _sources(study, tenants)
+    if study.duration:
+        end_ps = to_ps(study.duration)
+    elif study.requests:
+        end_ps = NEVER
+    else:
+        end_ps = max(source.natural_duration_ps() for source in sources)
+    chip = tenants[0].target.chip
+    seeds = [
+        int(_seed(study, index, _ALARMS, chip).generate_state(1, np.uint64)[0]) >> 1
+        for index in range(len(tenants))
+    ]
+    host = Host(sources, study.scheduler, seeds, study.recorded_tasks)
+    with under_key("duration" if study.duration else "requests"):
+        history = host.run(end_ps, study.stepping, audited=True)
+    streams = [
+        StreamRun(
+            tenant.name,
+            tenant.stream.batch,
+            source.workload,
+            source.finish(history.makespan_ps),
+            _seed(study, index, _OUTCOMES, chip),
+        )
+        for index, (tenant, source) in enumerate(zip(tenants, sources, strict=True))
+    ]
+    return Run(study.npu, study.scheduler.kind, streams, history.ledger, history.makespan_ps)
+
+
+def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
+    """Real inference, for the streams that ask for it."""
+    assessments: list[Assessment | None] = []
+    for index, tenant in enumerate(tenants):
+        if tenant.campaign is None or tenant.stream.accuracy is None:
+            assessments.append(None)
+            continue
+        with under_key("streams", index):
+            exposed = partial(exposure, tenant.baseline)
+            assessments.append(tenant.campaign.assess(tenant.protections, exposed))
+    return assessments
+
+
+def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:
+    needs = []
+    for index, tenant in enumerate(tenants):
+        with under_key("streams", index):
+            needs.append(tenant.stream.need(tenant.lowering))
+    budgets = divide(study.npu.buffer, needs, study.scheduler.interleaves)
+    spare_bytes = spare_dram_bytes(tenants) / max(1, sum(each.model.generates for each in tenants))
+    sources = []
+    for index, (tenant, budget) in enumerate(zip(tenants, budgets, strict=True)):
+        with under_key("streams", index):
+            baseline, recipe = (
+                tenant.baseline,
+                (tenant.lowering, budget, tenant.stream.longest_task_ps),
+            )
+            is_baseline = recipe == (baseline.lowering, baseline.budget, None)
+            workload = baseline if is_baseline else Workload(*recipe)
+            seed = _seed(study, index, _ARRIVALS)
+            supply = Supply(workload, baseline, study.requests, seed, spare_bytes)
+            sources.append(tenant.stream.source(supply))
+    return sources
+
+
+def _seed(study: Study, stream: int, use: int, chip: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(study.seed, spawn_key=(stream, use, chip))

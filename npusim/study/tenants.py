@@ -1,0 +1,135 @@
+"""Reads each stream's model, checks it against the chip, and prepares its protections."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from npusim.accuracy.campaign import Campaign, open_campaign
+from npusim.compiler.odds import check_fault_layers, check_faults
+from npusim.compiler.plan import Target
+from npusim.compiler.protection import Protection, check_chosen
+from npusim.compiler.workload import Lowering, Workload
+from npusim.engine.alone import workload_alone
+from npusim.errors import InputError, under_key
+from npusim.networks.layer import Layer
+from npusim.networks.model import Lengths, Model, reader_for
+from npusim.study.schema import Stream, Study
+from npusim.units import pretty
+
+
+@dataclass
+class Tenant:
+    """One stream on one die."""
+
+    stream: Stream
+    name: str
+    model: Model
+    target: Target
+    campaign: Campaign | None = None
+    protections: Sequence[Protection] = ()
+    """Prepared, and in the order that they apply."""
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        return Lowering(self.model, self.target, self.protections)
+
+    @cached_property
+    def baseline(self) -> Workload:
+        """Alone, unprotected and fault-free."""
+        npu, lowering = self.target.npu, self.lowering
+        if npu.faults or self.protections:
+            lowering = Lowering(self.model, Target(npu.model_copy(update={"faults": ()})))
+        return workload_alone(lowering, self.stream.largest_pass(self.model))
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return self.model.network(self.model.passes(self.stream.batch)[0]).layers
+
+
+def read_model(stream: Stream) -> Model:
+    try:
+        reader = stream.reader or reader_for(stream.model)
+        return reader.read(stream.model, Lengths(stream.seq, stream.new_tokens))
+    except InputError as error:
+        if error.file is None and not error.key:
+            error.key = ("model",)
+        raise
+
+
+def check_tenants(study: Study, chip: int = 0) -> list[Tenant]:
+    """Everything that can be refused before any long work. Protections aren't prepared yet."""
+    tenants = []
+    for index, stream in enumerate(study.streams):
+        npu = study.npu
+        if stream.formats:
+            npu = npu.model_copy(update={"formats": npu.formats.overridden_by(stream.formats)})
+        with under_key("streams", index):
+            model = read_model(stream)
+            tenant = Tenant(stream, stream.name or model.name, model, Target(npu, chip, study.seed))
+            layers = tenant.layers
+            for at, protection in enumerate(stream.protections):
+                with under_key("protections", at):
+                    check_chosen(protection.layers or (), layers)
+        tenants.append(tenant)
+    if study.npu.faults:
+        with under_key("npu"):
+            check_fault_layers(study.npu, [layer for each in tenants for layer in each.layers])
+            for tenant in tenants:
+                check_faults(tenant.target)
+    for index, tenant in enumerate(tenants):
+        with under_key("streams", index):
+            asked = tenant.stream.accuracy, tenant.stream.protections
+            tenant.campaign = open_campaign(tenant.model, *asked, tenant.target)
+    spare_dram_bytes(tenants)
+    _make_names_distinct(tenants)
+    return tenants
+
+
+def prepare_tenants(study: Study, chip: int = 0) -> list[Tenant]:
+    tenants = check_tenants(study, chip)
+    for index, tenant in enumerate(tenants):
+        if tenant.stream.protections:
+            with under_key("streams", index):
+                tenants[index] = protect(tenant, tenant.stream.protections)
+    return tenants
+
+
+def protect(tenant: Tenant, protections: Sequence[Protection]) -> Tenant:
+    """The tenant with these protections in place of its own."""
+    evaluator, prepared = tenant.campaign.evaluator if tenant.campaign else None, []
+    for at, protection in sorted(enumerate(protections), key=lambda pair: pair[1].stage):
+        with under_key("protections", at):
+            prepared.append(protection.prepare(tenant.model, tenant.target, evaluator))
+    return replace(tenant, protections=prepared)
+
+
+def spare_dram_bytes(tenants: Sequence[Tenant]) -> float:
+    capacity_bytes = tenants[0].target.npu.dram.capacity
+    if capacity_bytes is None:
+        return float("inf")
+    weight_bytes = kv_bytes = 0
+    for tenant in tenants:
+        model, stream = tenant.model, tenant.stream
+        weight_bytes += tenant.lowering.footprint_bytes(model.passes(stream.batch)[0])
+        kv_bytes += tenant.lowering.kv_bytes(stream.kv_tokens(model))
+    if weight_bytes + kv_bytes > capacity_bytes:
+        raise InputError(
+            f"{pretty(weight_bytes, 'B')} of weights and {pretty(kv_bytes, 'B')} of KV cache don't "
+            f"fit DRAM, whose limit is {pretty(capacity_bytes, 'B')}; use narrower `formats`, "
+            "or raise npu.dram.capacity",
+            key=("npu", "dram", "capacity"),
+        )
+    return capacity_bytes - weight_bytes - kv_bytes
+
+
+def _make_names_distinct(tenants: Sequence[Tenant]) -> None:
+    """Tables tell streams apart by name."""
+    taken, seen = {tenant.name for tenant in tenants}, Counter[str]()
+    for tenant in tenants:
+        name = tenant.name
+        seen[name] += 1
+        while seen[name] > 1 and tenant.name in taken:
+            tenant.name = f"{name} #{seen[name]}"
+            seen[name] += tenant.name in taken
+        taken.add(tenant.name)
