@@ -7,7 +7,7 @@ from typing import NamedTuple
 from npusim.errors import InputError, check_limit
 from npusim.networks.fusion import Fused, Node, fuse
 from npusim.networks.layer import MAX_LAYERS, Layer, LayerKind, Window
-from npusim.networks.operators import COSTS, operations
+from npusim.networks.operators import COSTS, ELEMENTWISE, operations
 
 MAX_TENSOR_ELEMENTS = 10**13
 MAX_CONNECTIONS = 10_000_000
@@ -79,7 +79,11 @@ class Builder:
         if operator == "reduce" and _is_global_pool(inputs[0].shape, shape):
             return self.pool(name, inputs[0], shape, inputs[0].shape[2:])
         largest = max(prod(shape), 0 if operator == "copy" else activations[0].elements)
-        layer = Layer(name, "vector", vector_ops=times * operations(operator, largest))
+        by_row = operator in ELEMENTWISE and len(shape) >= 4
+        window = Window(shape[2], shape[2], 1, 1) if by_row else None
+        layer = Layer(
+            name, "vector", vector_ops=times * operations(operator, largest), window=window
+        )
         rule = COSTS[operator].fuses
         fuses = rule == "always" or (rule == "with a constant" and len(activations) == 1)
         # A layer can apply it only to an operand that is all of that layer's output.
@@ -171,7 +175,7 @@ class Builder:
     ) -> Tensor:
         """Any layer. Its weights, inputs and output are filled in from the tensors."""
         check_size(shape)
-        if layer.window and not all(shape[2:]):
+        if layer.window and not operator and not all(shape[2:]):
             raise InputError(f"an input of shape {inputs[0].shape} is smaller than the kernel")
         if not prod(shape) or (layer.on_array and not layer.macs):  # such as an idle expert
             return self.view(shape, *inputs)

@@ -66,11 +66,7 @@ class _Group:
         self.index, self.layer, self.inputs = index, node.layer, inputs
         self.per_request, self.largest_part = per_request, node.layer.vector_ops
         self.has_bias, self.has_softmax = False, node.operator == "softmax"
-
-    @property
-    def chains(self) -> bool:
-        layer = self.layer
-        return layer.kind == "vector" and not (layer.window or layer.given_ps)
+        self.chains = bool(node.operator)  # of the table: neither a pooling nor of a given time
 
     def absorb(self, later: "_Group", operator: str = "") -> None:
         mine, theirs = self.layer, later.layer
@@ -80,6 +76,7 @@ class _Group:
             weight_elements=mine.weight_elements + self._unfolded(theirs.weight_elements, operator),
             external_elements=mine.external_elements + theirs.external_elements,
             output_elements=theirs.output_elements,
+            window=None if self.chains and not theirs.window else mine.window,
         )
         smaller, self.inputs = sorted((self.inputs, later.inputs), key=len)
         self.inputs |= smaller

@@ -214,4 +214,4 @@ def _constant(node: onnx.NodeProto) -> Typed:
 
 
 def _at(node: onnx.NodeProto, cause: str) -> InputError:
-    return InputError(f"node {node_name(node)!r:.100} ({node.op_type:.60}): {cause}")
+    return InputError(f"node {node_name(node)!r:.100} ({node.op_type!s:.60}): {cause}")

@@ -44,6 +44,8 @@ def _blaming(path: Path) -> Iterator[None]:
     except InputError as error:
         error.file = None if error.key else path
         raise
+    except UnicodeDecodeError:
+        raise InputError("the model is damaged: a name in it isn't text", path) from None
 
 
 @lru_cache(maxsize=8)

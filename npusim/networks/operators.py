@@ -15,7 +15,7 @@ class Cost(NamedTuple):
     """Whether the array applies it to a layer's results as they leave, at no cost."""
 
 
-COSTS = {
+ELEMENTWISE = {
     "add": Cost(1, "always"),
     "multiply": Cost(1, "with a constant"),
     "relu": Cost(1, "always"),
@@ -31,6 +31,9 @@ COSTS = {
     "hard_swish": Cost(5),
     "mish": Cost(5),  # softplus, tanh, multiply
     "gelu": Cost(5),  # scale, erf, add, two multiplies
+}
+COSTS = {
+    **ELEMENTWISE,
     "rotary": Cost(3),  # two multiplies, add
     "softmax": Cost(5),  # maximum, subtract, exp, sum, divide
     "layer_norm": Cost(7),  # mean, subtract, square, mean, divide, scale, shift

@@ -62,7 +62,7 @@ def _run(
         recorder.values.remember(made, given)
         recorder.write(made, recorder.net.input(*made.shape))
     recorder.watch(module)
-    with torch.random.fork_rng([]), _no_fused_attention(), torch.inference_mode(), recorder:
+    with torch.random.fork_rng([]), no_fused_attention(), torch.inference_mode(), recorder:
         result = module(*args, **kwargs)
     outputs = [recorder.read(each) for each in tensors_in(result)]
     unused = sum(each.numel() for each in module.parameters()) - recorder.net.parameters
@@ -85,7 +85,7 @@ def _copy_with(module: nn.Module, stand_in: Any, device: str | None) -> nn.Modul
 
 
 @contextmanager
-def _no_fused_attention() -> Iterator[None]:
+def no_fused_attention() -> Iterator[None]:
     """`nn.Transformer` would otherwise run whole blocks as one opaque operator."""
     was_on = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

@@ -54,6 +54,13 @@ def test_a_spelt_out_gelu_is_one_layer_of_the_same_cost():
     assert spelt.finish(spelt.apply("multiply", "half", y, one)).layers == named.finish(z).layers
 
 
+@pytest.mark.parametrize(("last", "window"), [("silu", (6, 6, 1, 1)), ("layer_norm", None)])
+def test_only_elementwise_chains_can_run_in_stripes(last, window):
+    net = Builder()
+    y = net.apply(last, "last", net.apply("gelu", "first", net.input(1, 2, 6, 5)))
+    assert [layer.window for layer in net.finish(y).layers] == [window]
+
+
 def test_shared_weights_count_once_and_are_fetched_at_each_use():
     net = Builder()
     weights, x = net.weight(8, 8), net.input(4, 8)
