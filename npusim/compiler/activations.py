@@ -1,22 +1,53 @@
 """Which activations stay on chip, and the DRAM traffic of those that don't."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
-from math import sqrt
+from math import ceil, sqrt
+from typing import NamedTuple
+
+import numpy as np
 
 from npusim.compiler.buffers import Budget
 from npusim.compiler.plan import LayerPlan
+from npusim.compiler.stripes import (
+    LAYER,
+    READ,
+    Room,
+    cost_ps,
+    overflow,
+    propose,
+    stripe_costs,
+    striped_ps,
+    unstriped,
+)
 from npusim.hardware.formats import FORMATS
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer
+
+# Schedules are proposed for these shares of the peak, not for the space at hand. More space then
+# only adds to the schedules to choose from, and can't make the choice worse.
+_LADDER = [2 ** (-rung / 2) for rung in range(1, 19)]
+
+
+class Move(NamedTuple):
+    """One layer's activation traffic, and the stripes that it runs in."""
+
+    input_bytes: int = 0
+    """Of the request itself, like the result."""
+    result_bytes: int = 0
+    spill_bytes: int = 0
+    stripes: int = 1
+
+
+_STILL = Move()
 
 
 class Activations:
     """The tensors of one pass. Each lives from its producer until its last reader."""
 
-    def __init__(self, plans: Sequence[LayerPlan], npu: Npu) -> None:
-        self._npu = npu
+    def __init__(self, plans: Sequence[LayerPlan], npu: Npu, batch: int = 1) -> None:
+        self._plans, self._npu, self._batch = plans, npu, batch
         self._layers = layers = [plan.layer for plan in plans]
         self._element_bytes = each = FORMATS[npu.formats.activations].bits / 8
         self._bytes = [0 if layer.on_chip else layer.output_elements * each for layer in layers]
@@ -32,57 +63,165 @@ class Activations:
             for live, plan in zip(accumulate(changes), plans, strict=False)
         ]
 
-    @property
+    @cached_property
     def peak_bytes(self) -> int:
         return round(max(self._live_bytes) + 0.49)
 
-    def traffic_bytes(self, budget: Budget) -> list[int]:
-        """Each layer's activation traffic.
+    def moves(self, budget: Budget) -> list[Move]:
+        """Under the best of the schedules, one of which has no stripes."""
+        io = self._inputs_and_results()
+        if self.peak_bytes <= budget.activation_bytes:
+            return io
+        table, ps_per_byte = self._table, self._npu.dram.ps_per_byte
+        chains = self._schedules(budget)
+        stripes = chains["stripes"]
+        compute_ps = striped_ps(
+            table["compute_ps"], table["restart_ps"], table["free_stripes"], stripes
+        )
+        # A chain's layers take turns, so its spills are spread over all of their compute.
+        time_share = compute_ps / _chain_totals(chains, compute_ps)
+        spilled = time_share * _chain_totals(chains, self._spill_bytes(chains, budget))
+        moved = spilled + [move.input_bytes + move.result_bytes for move in io]
+        reread_ps = (stripes - 1) * table["weight_bytes"] * ps_per_byte
+        best = cost_ps(compute_ps, moved * ps_per_byte, reread_ps).sum(axis=1).argmin()
+        chosen = zip(io, spilled[best].tolist(), stripes[best].tolist(), strict=True)
+        return [Move(move[0], move[1], round(size), count) for move, size, count in chosen]
 
-        Where the live tensors overflow, the same share of each goes to DRAM: it is written once
-        and read by every reader.
+    def _inputs_and_results(self) -> list[Move]:
+        moves = [_STILL] * len(self._layers)
+        for index, layer in enumerate(self._layers if self._npu.dram.holds_io else ()):
+            result_bytes = self._bytes[index] if self._last_reader[index] == index else 0
+            if result_bytes or layer.external_elements:
+                input_bytes = layer.external_elements * self._element_bytes
+                moves[index] = Move(ceil(input_bytes), ceil(result_bytes))
+        return moves
+
+    def _schedules(self, budget: Budget) -> np.ndarray:
+        """A row for each schedule, a column for each layer."""
+        table, ps_per_byte = self._table, self._npu.dram.ps_per_byte
+        found = [unstriped(table)]
+        if (np.minimum(table["rows"][1:], table["rows"][:-1]) > 1).any():
+            spaces = [share * self.peak_bytes for share in _LADDER]
+            spaces = [each for each in spaces if each < 2 * budget.activation_bytes] or spaces[-1:]
+            found += [
+                propose(table, self._reads, Room(space, streamed, ps_per_byte))
+                for streamed in ((1.0, 0.0) if budget.kept else (1.0,))
+                for space in spaces
+            ]
+        distinct = dict.fromkeys(each.tobytes() for each in found)
+        return np.frombuffer(b"".join(distinct), found[0].dtype).reshape(len(distinct), -1)
+
+    def _spill_bytes(self, chains: np.ndarray, budget: Budget) -> np.ndarray:
+        """Where the live tensors overflow, the same share of each goes to DRAM.
+
+        It is written once and read by every reader. A chain's own needs come first.
         """
-        space = budget.activation_bytes
-        overflow = [1 - space / live if live > space else 0.0 for live in self._live_bytes]
-        spilled = self._worst_while_live(overflow) if any(overflow) else overflow
-        holds_io, traffic = self._npu.dram.holds_io, []
-        for index, layer in enumerate(self._layers):
-            external = layer.external_elements * self._element_bytes
-            is_result = holds_io and self._last_reader[index] == index
-            moved = self._bytes[index] * (1 if is_result else spilled[index])
-            off_chip = external * overflow[index]
-            for source in layer.inputs:
-                off_chip += self._bytes[source] * spilled[source]
-            if off_chip:
-                moved += off_chip + self._reread_bytes(layer, off_chip, budget)
-            traffic.append(round(moved + external * (1 - overflow[index]) * holds_io))
-        return traffic
+        table, reads, space = self._table, self._reads, budget.activation_bytes
+        index, last = np.arange(len(table)), table["last_reader"]
+        carried_bytes = chains["line_bytes"] + chains["weight_bytes"] * (1 - budget.kept)
+        inner_bytes = chains["working_bytes"] + carried_bytes
+        inner = overflow(space, inner_bytes)
+        outer = overflow(space - inner_bytes, chains["outer_bytes"])
+        is_inner = (index < last) & (last < chains["stop"])
+        spilled = np.where(is_inner, inner, _worst_until(outer, last))
+        read = _totals(reads["reader"], spilled[:, reads["source"]] * reads["bytes"], len(table))
+        external = outer * table["external_bytes"]
+        moved = read + spilled * table["output_bytes"] * (index < last)
+        if not self._npu.dram.holds_io:
+            moved += external + spilled * table["output_bytes"] * (index == last)
+        passes, most_bytes = np.array([self._rereads(at, budget) for at in index.tolist()]).T
+        moved += (chains["stripes"] == 1) * np.minimum((read + external) * passes, most_bytes)
+        return moved + (index == chains["start"]) * inner * (chains["stripes"] - 1) * carried_bytes
 
-    def _worst_while_live(self, overflow: list[float]) -> list[float]:
-        """For each tensor, the largest overflow in its lifetime, in one sweep from the end."""
-        worst, peaks = [0.0] * len(overflow), list[int]()  # negated indices, of falling overflow
-        for index in reversed(range(len(overflow))):
-            while peaks and overflow[-peaks[-1]] <= overflow[index]:
-                peaks.pop()
-            peaks.append(-index)
-            worst[index] = overflow[-peaks[bisect_left(peaks, -self._last_reader[index])]]
-        return worst
+    def _rereads(self, index: int, budget: Budget) -> tuple[float, float]:
+        """What is read again when neither operand fits is the least of three loop orders.
 
-    def _reread_bytes(self, layer: Layer, off_chip_bytes: float, budget: Budget) -> float:
-        """What is read again when neither operand fits: the least of three loop orders."""
-        formats = self._npu.formats
-        weight_elements = layer.weight_elements + layer.gathered_elements
-        weight_bytes = weight_elements * FORMATS[formats.weights].bits / 8
+        Gives the further passes over the spilled input in one, and the bytes of the other two.
+        """
+        layer, formats = self._layers[index], self._npu.formats
+        weight_bytes = self._weight_bytes(layer)
         weight_passes = weight_bytes / layer.groups / (budget.weight_buffer_bytes / 2)
-        if not layer.on_array or weight_passes <= 1:
-            return 0.0
+        if weight_passes <= 1 or not layer.on_array:
+            return 0.0, 0.0
         space = max(1.0, budget.activation_bytes)
-        input_bytes = layer.external_elements * self._element_bytes
-        input_bytes += sum(self._bytes[source] for source in layer.inputs)
+        input_bytes = layer.external_elements * self._element_bytes + sum(self._read_bytes(layer))
         block_side = sqrt(space / 2 / (FORMATS[formats.accumulator].bits / 8))
-        return min(
-            off_chip_bytes * (weight_passes - 1),
+        return weight_passes - 1, min(
             weight_bytes * max(0.0, input_bytes / layer.groups / space - 1),
             input_bytes * max(0.0, layer.n / block_side - 1)
             + weight_bytes * max(0.0, layer.m / block_side - 1),
         )
+
+    def _weight_bytes(self, layer: Layer) -> float:
+        elements = layer.weight_elements + layer.gathered_elements
+        return elements * FORMATS[self._npu.formats.weights].bits / 8
+
+    def _read_bytes(self, layer: Layer) -> list[float]:
+        """From each of its inputs. A layer can read a slice, or a trace's own size."""
+        sizes = [self._bytes[source] for source in layer.inputs]
+        total = sum(sizes)
+        wanted = layer.input_elements * self._element_bytes
+        if not wanted and layer.kind == "gemm":  # its operand, and a fused residual
+            operands = layer.groups * layer.m * layer.k + layer.output_elements
+            wanted = min(total, operands * self._element_bytes)
+        return [size * wanted / total for size in sizes] if wanted and total else sizes
+
+    @cached_property
+    def _reads(self) -> np.ndarray:
+        rows = [
+            (source, reader, size)
+            for reader, layer in enumerate(self._layers)
+            for source, size in zip(layer.inputs, self._read_bytes(layer), strict=True)
+        ]
+        return np.array(rows, READ)
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        plans, layers, reads = self._plans, self._layers, self._reads
+        table = np.zeros(len(layers), LAYER)
+        table["output_bytes"], table["live_bytes"] = self._bytes, self._live_bytes
+        table["external_bytes"] = [each.external_elements * self._element_bytes for each in layers]
+        own_bytes = table["output_bytes"] + table["external_bytes"]
+        table["waiting_bytes"] = table["live_bytes"] - own_bytes - [p.scratch_bytes for p in plans]
+        table["weight_bytes"] = list(map(self._weight_bytes, layers))
+        table["last_reader"] = self._last_reader
+        bounds = np.searchsorted(reads["reader"], np.arange(len(layers) + 1))
+        table["first_read"], table["stop_read"] = bounds[:-1], bounds[1:]
+        table["compute_ps"] = [max(1, sum([step.duration_ps for step in p.steps])) for p in plans]
+        table["restart_ps"], table["free_stripes"], table["rows"], shared = zip(
+            *map(self._slide, plans), strict=True
+        )
+        # A tensor waits in a line buffer for every window between its producer and its reader.
+        lag = np.cumsum(shared)
+        waits = np.minimum(1, lag[reads["reader"]] - lag[reads["source"]])
+        lines = np.bincount(reads["reader"], waits * reads["bytes"], len(layers))
+        table["line_bytes"] = (lines + table["external_bytes"] * shared) / self._batch
+        return table
+
+    def _slide(self, plan: LayerPlan) -> tuple[float, float, int, float]:
+        """Its costs of stripes, its rows, and the share of an image that two stripes both read."""
+        window = plan.layer.window
+        if window is None or plan.layer.given_ps:
+            return 0.0, 1.0, 0, 0.0
+        shared = max(0, window.kernel_rows - window.stride) / window.input_rows
+        return *stripe_costs(plan, self._npu), window.output_rows * self._batch, shared
+
+
+def _totals(columns: np.ndarray, values: np.ndarray, width: int) -> np.ndarray:
+    """Each row's values, added up into these columns."""
+    cells = columns + width * np.arange(len(values))[:, None]
+    return np.bincount(cells.ravel(), values.ravel(), len(values) * width).reshape(-1, width)
+
+
+def _chain_totals(chains: np.ndarray, values: np.ndarray) -> np.ndarray:
+    totals = _totals(chains["start"], values, values.shape[1])
+    return np.take_along_axis(totals, chains["start"], axis=1)
+
+
+def _worst_until(values: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """For each column, the largest value from there to column `last`, by doubling spans."""
+    worst, lengths, span = values.copy(), last - np.arange(len(last)) + 1, 1
+    while (longer := np.flatnonzero(lengths > span)).size:
+        worst[:, longer] = np.maximum(values[:, longer], values[:, last[longer] - span + 1])
+        values, span = np.maximum(values[:, :-span], values[:, span:]), 2 * span
+    return worst

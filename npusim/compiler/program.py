@@ -11,7 +11,7 @@ import numpy as np
 
 from npusim.compiler.buffers import Budget
 from npusim.compiler.placement import ceil_div
-from npusim.compiler.plan import Engine, Guard, LayerPlan, Step
+from npusim.compiler.plan import Engine, Guard, LayerPlan, Purpose, Step
 from npusim.errors import check_limit
 from npusim.hardware.npu import Dram
 from npusim.networks.layer import Repeat
@@ -68,12 +68,15 @@ class Demand(NamedTuple):
         return Demand(*(weights @ np.array(demands, dtype=float)).tolist())
 
 
+Shape = tuple[int, int, int, bool, bool]
+"""Steps in a tile, tiles, rows in the table, and whether a transfer goes before, and one after."""
+
+
 class Tiling(NamedTuple):
-    """One layer's distinct tasks: its first tile, every later tile, then retries."""
+    """One layer's distinct tasks: its first tile, every later tile, retries, then transfers."""
 
     packed_tasks: bytes
-    shape: tuple[int, int, int]
-    """Steps in a tile, tiles, and rows in the table."""
+    shape: Shape
     demand: Demand
     largest_fetch_ps: int
     guard: Guard | None
@@ -82,6 +85,10 @@ class Tiling(NamedTuple):
 class Traffic(NamedTuple):
     fetch_bytes: int
     spill_bytes: int
+    before_bytes: int = 0
+    """Activations that must arrive before the layer can start."""
+    after_bytes: int = 0
+    """Those that can leave only once it has ended."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +119,7 @@ def tile(
     longest_ps: int | None,
 ) -> Tiling:
     """Cuts a layer into equal tiles, each within the tile size and `longest_ps`."""
-    tiles = _count_tiles(plan, traffic.fetch_bytes, budget, longest_ps)
+    tiles = _count_tiles(plan, traffic, budget, dram, longest_ps)
     unsettled = [_per_tile(odds, tiles) for odds in plan.guard.unsettled] if plan.guard else []
     steps, kinds = plan.steps, min(tiles, 2)
     retry = plan.guard.retry if plan.guard else ()
@@ -159,22 +166,43 @@ def tile(
     for kind in range(kinds):
         tasks_of(steps, 0, kind, kinds * len(steps))
     demand = _demand(rows, len(steps), tiles, transfer_ps(budget.streaming_bytes, dram))
-    check_limit("seconds for one layer", max(demand) / PS_PER_S, MAX_TIME_S)
     for attempt in range(1, len(unsettled)):
         tasks_of(retry, attempt, 0, len(rows) + len(retry))
+    for size_bytes in filter(None, (traffic.before_bytes, traffic.after_bytes)):
+        rows.append(_transfer(size_bytes, label, dram))
+        demand = Demand.total([demand, _demand(rows[-1:], 1, 1, 0)])
+    check_limit("seconds for one layer", max(demand) / PS_PER_S, MAX_TIME_S)
     packed = b"".join([_PACKING.pack(*row) for row in rows])
-    largest_fetch_ps = transfer_ps(fetch_bytes, dram)
-    return Tiling(packed, (len(steps), tiles, len(rows)), demand, largest_fetch_ps, plan.guard)
+    shape = len(steps), tiles, len(rows), traffic.before_bytes > 0, traffic.after_bytes > 0
+    return Tiling(packed, shape, demand, transfer_ps(fetch_bytes, dram), plan.guard)
 
 
-def _count_tiles(plan: LayerPlan, fetch_bytes: int, budget: Budget, longest_ps: int | None) -> int:
+def _transfer(size_bytes: int, label: int, dram: Dram) -> Task:
+    """A task that only moves activations. It leaves the array to other requests meanwhile."""
+    return Task(*[0] * len(Task._fields))._replace(  # type: ignore[arg-type]
+        engine=Engine.VECTOR,
+        spill_ps=max(1, transfer_ps(size_bytes, dram)),
+        releases=True,
+        purpose=Purpose.SPILL,
+        layer=label,
+        spill_bytes=size_bytes,
+        sram_bytes=size_bytes,
+    )
+
+
+def _count_tiles(
+    plan: LayerPlan, traffic: Traffic, budget: Budget, dram: Dram, longest_ps: int | None
+) -> int:
+    fetch_bytes = traffic.fetch_bytes
     stays_whole = (
         plan.layer.kind == "profiled"
         and fetch_bytes <= budget.streaming_bytes - budget.withheld_bytes
     )
     tiles = 1 if stays_whole else max(1, ceil_div(fetch_bytes, budget.tile_bytes))
     if longest_ps:
-        tiles = max(tiles, ceil_div(max(step.duration_ps for step in plan.steps), longest_ps))
+        spill_ps = transfer_ps(traffic.spill_bytes, dram)
+        held_ps = max(spill_ps, *(step.duration_ps for step in plan.steps))
+        tiles = max(tiles, ceil_div(held_ps, longest_ps))
     check_limit("tasks in one pass", tiles, MAX_TASKS_PER_PASS)
     return tiles
 
@@ -219,18 +247,21 @@ def odds_of_any(events: Iterable[tuple[float, int]]) -> float:
 
 
 @lru_cache(maxsize=16)
-def _order(shapes: tuple[tuple[int, int, int], ...], repeats: tuple[Repeat, ...]) -> np.ndarray:
+def _order(shapes: tuple[Shape, ...], repeats: tuple[Repeat, ...]) -> np.ndarray:
     """Passes that differ only in their tasks' durations share one order."""
-    steps, tiles, rows = np.array(shapes).T
-    lengths = steps * tiles
+    steps, tiles, rows, before, after = np.array(shapes).T
+    lengths = before + steps * tiles + after
     bounds = np.concatenate([[0], np.cumsum(lengths)])
 
     def for_each_task(values: np.ndarray) -> np.ndarray:
         return np.repeat(values.astype(np.int32), lengths)
 
     within, width = np.arange(bounds[-1], dtype=np.int32), for_each_task(steps)
-    within -= for_each_task(bounds[:-1])
-    once = for_each_task(np.cumsum(rows) - rows) + within % width + width * (within >= width)
+    within -= for_each_task(bounds[:-1] + before)
+    ends = np.cumsum(rows)
+    once = for_each_task(ends - rows) + within % width + width * (within >= width)
+    once[bounds[:-1][before > 0]] = (ends - after - 1)[before > 0]
+    once[bounds[1:][after > 0] - 1] = (ends - 1)[after > 0]
     pieces, done = [], 0
     for start, stop, count in repeats:
         pieces += [once[done : bounds[start]], np.tile(once[bounds[start] : bounds[stop]], count)]

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import repeat
 
-from npusim.compiler.activations import Activations
+from npusim.compiler.activations import Activations, Move
 from npusim.compiler.buffers import Budget, Need
 from npusim.compiler.odds import unprotected_guard
+from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.compiler.program import Program, Tiling, Traffic, assemble, tile
 from npusim.compiler.protection import Protection
+from npusim.compiler.stripes import in_stripes
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Model
@@ -43,7 +45,8 @@ class Lowering:
     def _lower(self, groups: tuple[Group, ...]) -> tuple[Network, list[LayerPlan], Activations]:
         network = self.model.network(*groups)
         plans = [self.plan(layer, is_decoding(groups)) for layer in network.layers]
-        return network, plans, Activations(plans, self.target.npu)
+        batch = sum(group.batch for group in groups)
+        return network, plans, Activations(plans, self.target.npu, batch)
 
     def weight_bytes(self, layer: Layer) -> int:
         return size_bytes(layer.weight_elements, self.target.formats.weights) + layer.given_bytes
@@ -104,20 +107,36 @@ class Workload:
 
     def _program(self, *groups: Group) -> Program:
         network, _, activations = self.lowering.lower(groups)
-        decoding, moved = is_decoding(groups), activations.traffic_bytes(self.budget)
+        decoding, moved = is_decoding(groups), activations.moves(self.budget)
         tilings = list(map(self._tiling, network.layers, moved, repeat(decoding)))
         return assemble(tilings, network.repeats, network.counts)
 
-    def _tile(self, layer: Layer, activation_bytes: int, decoding: bool) -> Tiling:
+    def _tile(self, layer: Layer, move: Move, decoding: bool) -> Tiling:
         lowering = self.lowering
         streamed_bytes = int(lowering.weight_bytes(layer) * (1 - self.budget.kept))
         reused_bytes = size_bytes(layer.reused_elements, self.npu.formats.weights)
         held_bytes = self.budget.streaming_bytes // 2
         streamed_bytes += max(0, int(reused_bytes * (1 - self.budget.kept)) - held_bytes)
+        before_bytes = move.input_bytes and self._piece_bytes(layer, move.input_bytes)
+        after_bytes = move.result_bytes and self._piece_bytes(layer, move.result_bytes)
+        beside_bytes = move.input_bytes - before_bytes + move.result_bytes - after_bytes
         traffic = Traffic(
             fetch_bytes=streamed_bytes + lowering.transient_bytes(layer),
-            spill_bytes=activation_bytes + lowering.kv_write_bytes(layer),
+            spill_bytes=beside_bytes + move.spill_bytes + lowering.kv_write_bytes(layer),
+            before_bytes=before_bytes,
+            after_bytes=after_bytes,
         )
         label = self.labels.setdefault(layer.name, len(self.labels))
-        plan = lowering.plan(layer, decoding)
+        plan = in_stripes(lowering.plan(layer, decoding), move.stripes, self.npu)
         return tile(plan, label, traffic, self.budget, self.npu.dram, self.longest_ps)
+
+    def _piece_bytes(self, layer: Layer, whole_bytes: int) -> int:
+        """The part of a request's input or result that no compute can hide: one tile's share.
+
+        It follows `buffer.tile` and not the budget, so that more buffer never makes it larger.
+        """
+        tiled_bytes = max(whole_bytes, self.lowering.weight_bytes(layer))
+        piece_bytes = whole_bytes // ceil_div(tiled_bytes, self.npu.buffer.tile or tiled_bytes)
+        if self.longest_ps:
+            return min(piece_bytes, int(self.longest_ps / self.npu.dram.ps_per_byte))
+        return piece_bytes

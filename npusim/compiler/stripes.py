@@ -1,0 +1,195 @@
+"""Chains of convolutions that run a few rows at a time, so that their tensors stay on chip.
+
+A stripe passes through the whole chain before the next begins. Nothing is computed twice: the
+rows that two stripes share wait in line buffers. Those and the chain's weights take activation
+space for as long as the chain runs.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.extending import register_jitable
+
+from npusim.compiler.plan import Engine, LayerPlan
+from npusim.hardware.formats import size_bytes
+from npusim.hardware.npu import Npu
+from npusim.units import to_ps
+
+LONGEST_CHAIN = 16
+# Traffic that hides behind compute still costs energy, so it settles ties in time.
+_TRAFFIC_WEIGHT = 1e-3
+# Reading a weight again from SRAM, in bytes of DRAM traffic.
+_SRAM_WEIGHT = 1 / 32
+
+LAYER = np.dtype(
+    [
+        ("output_bytes", float),
+        ("external_bytes", float),
+        ("live_bytes", float),  # while it runs whole
+        ("waiting_bytes", float),  # earlier outputs that it or a later layer reads
+        ("weight_bytes", float),
+        ("line_bytes", float),
+        ("compute_ps", float),
+        ("restart_ps", float),
+        ("free_stripes", float),
+        ("rows", np.int64),  # of the whole batch; 0 if it can't join a chain
+        ("last_reader", np.int64),
+        ("first_read", np.int64),  # its entries in the array of READ
+        ("stop_read", np.int64),
+    ]
+)
+READ = np.dtype([("source", np.int64), ("reader", np.int64), ("bytes", float)])
+CHAIN = np.dtype(
+    [
+        ("start", np.int64),
+        ("stop", np.int64),
+        ("stripes", np.int64),
+        ("working_bytes", float),  # one stripe of the tensors that live together
+        ("line_bytes", float),
+        ("weight_bytes", float),
+        ("outer_bytes", float),  # whole tensors that enter, leave or pass by
+    ]
+)
+
+
+def stripe_costs(plan: LayerPlan, npu: Npu) -> tuple[float, float]:
+    """The time that each further stripe adds, and how many stripes still keep every fold full."""
+    launch_ps, placement = to_ps(npu.launch), plan.placement
+    if placement is None:
+        return launch_ps, np.inf
+    array = placement.array
+    if array.dataflow != "ws":
+        return launch_ps, placement.col_folds if array.dataflow == "is" else placement.row_folds
+    stream = placement.extents[2] / placement.macs_per_cycle
+    least = array.pad_to * placement.depth / placement.macs_per_cycle
+    if array.overlap:  # a stripe's folds load behind the last stripe's, as within a layer
+        least = max(least, array.rows / array.load_rate if array.load_rate else 0)
+        return launch_ps, max(1.0, stream / least)
+    fill_and_drain = 2 * array.rows + array.cols - 2
+    matrix_ps = sum(step.duration_ps for step in plan.steps if step.engine == Engine.MATRIX)
+    restart_ps = matrix_ps * fill_and_drain / (stream + fill_and_drain)
+    return launch_ps + restart_ps, max(1.0, stream / least)
+
+
+@register_jitable
+def striped_ps(whole_ps: Any, restart_ps: Any, free_stripes: Any, stripes: Any) -> Any:
+    """A layer's time in stripes. Takes numbers or arrays."""
+    return whole_ps * np.maximum(1.0, stripes / free_stripes) + restart_ps * (stripes - 1)
+
+
+def in_stripes(plan: LayerPlan, stripes: int, npu: Npu) -> LayerPlan:
+    """The plan with the time and the reads of weights that stripes add, on its first step."""
+    if stripes == 1:
+        return plan
+    whole_ps = sum(step.duration_ps for step in plan.steps)
+    added_ps = round(striped_ps(whole_ps, *stripe_costs(plan, npu), stripes)) - whole_ps
+    holds_weights = npu.array.dataflow == "ws"  # the others read them for every fold anyway
+    reread_bytes = holds_weights * size_bytes(plan.layer.weight_elements, npu.formats.weights)
+    first, *others = plan.steps
+    first = first._replace(
+        duration_ps=first.duration_ps + added_ps,
+        sram_bytes=first.sram_bytes + (stripes - 1) * reread_bytes,
+    )
+    return plan._replace(steps=(first, *others))
+
+
+def unstriped(layers: np.ndarray) -> np.ndarray:
+    """The schedule in which every layer is a chain of its own."""
+    schedule = np.zeros(len(layers), CHAIN)
+    schedule["start"] = np.arange(len(layers))
+    schedule["stop"], schedule["stripes"] = schedule["start"] + 1, 1
+    schedule["outer_bytes"] = layers["live_bytes"]
+    return schedule
+
+
+@register_jitable
+def overflow(space_bytes: Any, wanted_bytes: Any) -> Any:
+    """The share that doesn't fit. Takes numbers or arrays."""
+    return np.maximum(0.0, wanted_bytes - np.maximum(0.0, space_bytes)) / np.maximum(
+        1.0, wanted_bytes
+    )
+
+
+@register_jitable
+def cost_ps(compute_ps: Any, spill_ps: Any, sram_ps: Any) -> Any:
+    """What a choice of stripes minimises. `sram_ps` is DRAM's time for the weights read again."""
+    return np.maximum(compute_ps, spill_ps) + _TRAFFIC_WEIGHT * (spill_ps + _SRAM_WEIGHT * sram_ps)
+
+
+class Room(NamedTuple):
+    space_bytes: float
+    streamed: float
+    """The share of the weights that isn't on chip already."""
+    ps_per_byte: float
+
+
+def propose(layers: np.ndarray, reads: np.ndarray, room: Room) -> np.ndarray:
+    """A good schedule for this room: for each layer, the chain that it runs in.
+
+    Dynamic programming over the cuts, which judges each chain as if its neighbours spilled no
+    more than it does.
+    """
+    schedule = unstriped(layers)
+    _choose(layers, reads, room, schedule, np.full(len(layers) + 1, np.inf))
+    return schedule
+
+
+@numba.njit(cache=True, error_model="numpy", _nrt=False)
+def _choose(layers: Any, reads: Any, room: Room, chains: Any, best_ps: Any) -> None:
+    """While it searches, `chains[i]` is the last chain of the best way to run layers 0 to i."""
+    best_ps[0] = 0.0
+    for start in range(len(layers)):
+        first, stripes = layers[start], 1
+        _try_chains(layers, reads, room, chains, best_ps, start, stripes)
+        while stripes < first.rows and first.live_bytes > room.space_bytes / 2:
+            stripes = min(first.rows, max(stripes + 1, stripes * 3 // 2))
+            _try_chains(layers, reads, room, chains, best_ps, start, stripes)
+    for index in range(len(layers) - 2, -1, -1):
+        if chains[index + 1].start <= index:
+            chains[index] = chains[index + 1]
+
+
+@register_jitable(error_model="numpy", _nrt=False)
+def _try_chains(
+    layers: Any, reads: Any, room: Room, chains: Any, best_ps: Any, start: int, stripes: int
+) -> None:
+    """Lengthens a chain from `start` layer by layer. With one stripe, it stays a lone layer."""
+    rows, outer_bytes = layers[start].rows, layers[start].waiting_bytes
+    compute_ps = live_bytes = line_bytes = weight_bytes = inner_moved = outer_moved = 0.0
+    for index in range(start, min(len(layers), start + (LONGEST_CHAIN if stripes > 1 else 1))):
+        layer = layers[index]
+        rows, working_bytes = min(rows, layer.rows), 0.0
+        if stripes > 1:
+            if rows < stripes:
+                return
+            live_bytes = max(live_bytes, layer.live_bytes)
+            working_bytes = live_bytes * np.ceil(rows / stripes) / rows
+            line_bytes += layer.line_bytes
+            weight_bytes += layer.weight_bytes
+            outer_bytes += layer.external_bytes + layer.output_bytes
+        else:
+            outer_bytes = layer.live_bytes
+        outer_moved += layer.output_bytes
+        for at in range(layer.first_read, layer.stop_read):
+            source = layers[reads[at].source]
+            if reads[at].source >= start and source.last_reader == index:
+                outer_bytes -= source.output_bytes
+                outer_moved -= source.output_bytes
+                inner_moved += source.output_bytes + reads[at].bytes
+            else:
+                outer_moved += reads[at].bytes
+        compute_ps += striped_ps(layer.compute_ps, layer.restart_ps, layer.free_stripes, stripes)
+        carried_bytes = line_bytes + weight_bytes * room.streamed
+        inner_bytes = working_bytes + carried_bytes
+        moved = overflow(room.space_bytes, inner_bytes) * (
+            inner_moved + (stripes - 1) * carried_bytes
+        )
+        moved += overflow(room.space_bytes - inner_bytes, outer_bytes) * outer_moved
+        reread_ps = (stripes - 1) * weight_bytes * room.ps_per_byte
+        total_ps = best_ps[start] + cost_ps(compute_ps, moved * room.ps_per_byte, reread_ps)
+        if total_ps < best_ps[index + 1] and (stripes == 1 or index > start):
+            best_ps[index + 1], chain = total_ps, chains[index]
+            chain.start, chain.stop, chain.stripes = start, index + 1, stripes
+            chain.working_bytes, chain.line_bytes = working_bytes, line_bytes
+            chain.weight_bytes, chain.outer_bytes = weight_bytes, outer_bytes
