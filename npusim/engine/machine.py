@@ -115,8 +115,7 @@ class Machine:
 
     def _engine(self, engine: int, queue: list[Any], until_ps: int) -> Process:
         for order, awaited, ended, spilled in queue:
-            for event in [*awaited, self._running[engine]]:
-                yield event
+            yield self._env.all_of([*awaited, self._running[engine]])
             if self._env.now >= until_ps:
                 return
             self._running[engine] = self._lanes[order.lane].running = ended

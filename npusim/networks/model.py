@@ -34,6 +34,9 @@ class Model(ABC):
     generates: bool = False
     """A request is a prompt pass and then a pass for each further token."""
     kv_elements_per_token: int = 0
+    source: Any = None
+    """What it was read from, and by which reader: real inference goes back there for weights."""
+    reader: "Reader | None" = None
 
     @abstractmethod
     def network(self, *groups: Group) -> Network:

@@ -13,7 +13,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
 # numba notices a change only in a function's own file, and would run stale code after one in
 # these, which others inline. So the cache folder is named after their contents.
-_INLINED = ["state.py", "predictor.py", "picks.py", "kernel.py", "../compiler/program.py"]
+_INLINED = ["state.py", "predictor.py", "picks.py", "kernel.py"]
 _SOURCES = b"".join((Path(__file__).parent / name).read_bytes() for name in _INLINED)
 _CACHE = cache_folder("kernels") / sha256(_SOURCES).hexdigest()[:16]
 

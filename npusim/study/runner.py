@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from npusim.accuracy.campaign import Assessment
+from npusim.networks.model import Model
 from npusim.results.layers import layer_rows
 from npusim.results.run import Run
 from npusim.results.summary import summarise
@@ -15,7 +16,7 @@ from npusim.study.comparisons import comparison_rows
 from npusim.study.result import Result
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
-from npusim.study.tenants import Tenant, prepare_tenants
+from npusim.study.tenants import Tenant, prepare_tenants, read_models
 
 _RUN_TABLES = ("requests", "tasks", "fetches", "buffers", "purposes")
 
@@ -24,12 +25,12 @@ def run_study(study: Study) -> Result:
     if study.chips:
         from npusim.study.chips import run_chips
 
-        return run_chips(study, run_chip)
+        return run_chips(study, partial(run_chip, models=read_models(study)))
     return run_chip(study, 0)
 
 
-def run_chip(study: Study, chip: int) -> Result:
-    tenants = prepare_tenants(study, chip)
+def run_chip(study: Study, chip: int, models: Sequence[Model] = ()) -> Result:
+    tenants = prepare_tenants(study, chip, models)
     run = simulate(study, tenants)
     return gather(study, tenants, run, assess(tenants))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from npusim.accuracy.campaign import Campaign, open_campaign
+from npusim.accuracy.campaign import Campaign, open_campaign, reader_from_data
 from npusim.compiler.odds import check_fault_layers, check_faults
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen
@@ -49,23 +49,33 @@ class Tenant:
 
 def read_model(stream: Stream) -> Model:
     try:
-        reader = stream.reader or reader_for(stream.model)
-        return reader.read(stream.model, Lengths(stream.seq, stream.new_tokens))
+        source = stream.model
+        reader = stream.reader or reader_from_data(source, stream.accuracy) or reader_for(source)
+        model = reader.read(source, Lengths(stream.seq, stream.new_tokens))
     except InputError as error:
         if error.file is None and not error.key:
             error.key = ("model",)
         raise
+    model.source, model.reader = source, reader
+    return model
 
 
-def check_tenants(study: Study, chip: int = 0) -> list[Tenant]:
-    """Everything that can be refused before any long work. Protections aren't prepared yet."""
-    tenants = []
+def read_models(study: Study) -> list[Model]:
+    models = []
     for index, stream in enumerate(study.streams):
+        with under_key("streams", index):
+            models.append(read_model(stream))
+    return models
+
+
+def check_tenants(study: Study, chip: int = 0, models: Sequence[Model] = ()) -> list[Tenant]:
+    """Everything that can be refused before any long work. Protections aren't prepared yet."""
+    tenants, models = [], models or read_models(study)
+    for index, (stream, model) in enumerate(zip(study.streams, models, strict=True)):
         npu = study.npu
         if stream.formats:
             npu = npu.model_copy(update={"formats": npu.formats.overridden_by(stream.formats)})
         with under_key("streams", index):
-            model = read_model(stream)
             tenant = Tenant(stream, stream.name or model.name, model, Target(npu, chip, study.seed))
             layers = tenant.layers
             for at, protection in enumerate(stream.protections):
@@ -86,8 +96,8 @@ def check_tenants(study: Study, chip: int = 0) -> list[Tenant]:
     return tenants
 
 
-def prepare_tenants(study: Study, chip: int = 0) -> list[Tenant]:
-    tenants = check_tenants(study, chip)
+def prepare_tenants(study: Study, chip: int = 0, models: Sequence[Model] = ()) -> list[Tenant]:
+    tenants = check_tenants(study, chip, models)
     for index, tenant in enumerate(tenants):
         if tenant.stream.protections:
             with under_key("streams", index):
