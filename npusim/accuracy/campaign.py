@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from npusim.accuracy.settings import Accuracy
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
+from npusim.errors import require, under_key
 from npusim.networks.layer import Layer
-from npusim.networks.model import Group, Model
+from npusim.networks.model import Group, Model, Reader
+from npusim.networks.torch_reader import TorchReader
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -44,4 +48,27 @@ def open_campaign(
     model: Model, settings: Accuracy | None, protections: Sequence[Protection], target: Target
 ) -> Campaign | None:
     """Checks the input quickly, and leaves long work for `evaluator` and `assess`."""
-    return None
+    if settings is None:
+        return None
+    with under_key("accuracy"):
+        for module in ("torch", "safetensors"):
+            require(module, "accuracy")
+    if model.generates:
+        from npusim.accuracy.language.campaign import open_language_campaign
+
+        return open_language_campaign(model, settings, protections, target)
+    from npusim.accuracy.classifier import ClassifierCampaign
+
+    return ClassifierCampaign(model, settings, target)
+
+
+def reader_from_data(source: Any, settings: Accuracy | None) -> Reader | None:
+    """For a module that comes with data: a reader that has the shape of the first sample."""
+    if settings is None or settings.data is None or not hasattr(source, "named_modules"):
+        return None
+    from npusim.accuracy.data import open_data
+    from npusim.accuracy.samples import Intake
+
+    with under_key("accuracy", "data"):
+        first, _ = open_data(settings.data, Intake()).test.load(np.arange(1))
+    return TorchReader(inputs=list(first.shape))

@@ -12,7 +12,7 @@ from npusim.accuracy.bits import flip_bits, round_to
 from npusim.accuracy.hooks import NO_ERRORS, Errors, Flips, Numerics, Requests
 from npusim.accuracy.precision import Computed, Precision
 from npusim.accuracy.products import Product
-from npusim.compiler.odds import flaws_on
+from npusim.compiler.odds import flaws_on, reaching
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
@@ -133,14 +133,17 @@ class Route:
 
 
 class Datapath:
-    """The matrix engine of one die. Without `standing`, only a trial's flips are injected."""
+    """The matrix engine of one die.
+
+    `standing` is True for the die's own faults, False for none but a trial's flips, or others.
+    """
 
     def __init__(
         self,
         precision: Precision,
         target: Target,
         hooks: Sequence[Hook] = (),
-        standing: bool = True,
+        standing: bool | Sequence[Flaw] = True,
     ) -> None:
         self.precision, self.target, self.hooks, self.standing = precision, target, hooks, standing
         self._routes: dict[tuple[Layer, bool], Route] = {}
@@ -183,6 +186,11 @@ class Datapath:
             output = check.output(run, output)
         return output
 
+    def _flaws(self, layer: Layer) -> tuple[Flaw, ...]:
+        if isinstance(self.standing, bool):
+            return flaws_on(layer, self.target) if self.standing else ()
+        return reaching(self.standing, layer)
+
     def _route(self, layer: Layer, decoding: bool) -> Route:
         hooks = [hook for hook in self.hooks if hook[0].covers(layer, decoding)]
         placement = place(layer, self.target.npu.array, self.target.formats)
@@ -193,7 +201,7 @@ class Datapath:
             kinds = " and ".join(protection.kind for protection, _ in executors)
             raise InputError(f"{kinds} both repeat layer {layer.name!r}; give each its own layers")
         return Route(
-            flaws_on(layer, self.target) if self.standing else (),
+            self._flaws(layer),
             placement,
             executors[0][1] if executors else Numerics(),
             tuple(numerics for _, numerics in _overriding(hooks, "output")),

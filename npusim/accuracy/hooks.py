@@ -15,6 +15,7 @@ import numpy as np
 from npusim.compiler.placement import Placement
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError
+from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 
 if TYPE_CHECKING:
@@ -117,10 +118,10 @@ class Evaluator(ABC):
     def observe(self, protection: Protection, numerics: Numerics) -> None:
         """Run without faults, with `numerics` on the layers that `protection` covers."""
 
-    def accuracy(self, protection: Protection) -> float:
-        """Under the die's standing faults, with this prepared protection."""
+    def accuracy(self, protections: Sequence[Protection]) -> list[float]:
+        """Under the die's standing faults, with each of these prepared protections in turn."""
         raise InputError("a search for accuracy needs a classifier")
 
-    def sensitivity(self, layer: Layer) -> np.ndarray | None:
-        """For each of the layer's N outputs, the harm that one hit in it is expected to do."""
+    def sensitivities(self, wanted: Sequence[tuple[Layer, Flaw]]) -> list[np.ndarray] | None:
+        """For each layer and flaw, the harm that one hit is expected to do in each of N rows."""
         return None

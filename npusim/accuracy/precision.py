@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch.nn import Parameter
 
 from npusim.accuracy.bits import largest_integer, round_to
 from npusim.accuracy.products import Product
@@ -96,8 +95,6 @@ class Precision:
             scale = 1.0 if FORMATS[name].is_float else (_peak(weights) or 1) / largest_integer(name)
             rounded = round_to(weights, name, scale)
             rounded = weights if torch.equal(rounded, weights) else rounded
-            if not isinstance(weights if weights._base is None else weights._base, Parameter):
-                return rounded, scale  # made anew in each pass, as under weight normalisation
             self._weights[key] = weights, rounded, scale  # held, so that its address stays taken
         return self._weights[key][1:]
 

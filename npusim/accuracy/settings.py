@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from npusim.errors import InputError
-from npusim.spec import Count, Fraction, Spec, as_list, resolve_path
+from npusim.spec import Count, Fraction, Spec, Whole, as_list, resolve_path
 
 MAX_SAMPLES = 10_000_000
 MAX_TRIALS = 10_000_000
@@ -35,6 +35,8 @@ class Accuracy(Spec):
     fewer. With `trials`, the samples that the trials take turns on."""
     trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
     """Inferences with exactly one fault each, in place of the standing faults."""
+    first_trial: Annotated[Whole, Field(le=10**12)] = 0
+    """The first trial's number. With `trials: 1`, this replays one row of the table."""
     fault_model: FaultModel = "1-bit"
     """What a trial flips in a layer's output: any one bit, any two, or one of the exponent."""
     layers: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
@@ -54,7 +56,7 @@ class Accuracy(Spec):
 
     @model_validator(mode="after")
     def _trial_keys_need_trials(self) -> Self:
-        for key in ("fault_model", "layers", "interval"):
+        for key in ("first_trial", "fault_model", "layers", "interval"):
             if self.trials is None and getattr(self, key) != type(self).model_fields[key].default:
                 raise InputError("this applies to single faults: set `trials` too", key=(key,))
         return self

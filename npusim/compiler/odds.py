@@ -46,13 +46,11 @@ def die_of(target: Target) -> Die:
 
 def flaws_on(layer: Layer, target: Target) -> tuple[Flaw, ...]:
     """The die's faults that reach this layer."""
-    if not layer.on_array:
-        return ()
-    return tuple(
-        flaw
-        for flaw in die_of(target).flaws
-        if flaw.profile.layers is None or is_chosen(layer, flaw.profile.layers)
-    )
+    return reaching(die_of(target).flaws, layer) if layer.on_array else ()
+
+
+def reaching(flaws: Iterable[Flaw], layer: Layer) -> tuple[Flaw, ...]:
+    return tuple(f for f in flaws if f.profile.layers is None or is_chosen(layer, f.profile.layers))
 
 
 def check_faults(target: Target) -> None:

@@ -1,0 +1,128 @@
+"""A classifier's accuracy on one die, with and without its protections."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from npusim.accuracy.bench import Bench, Chunk
+from npusim.accuracy.campaign import Assessment, Campaign, Exposure
+from npusim.accuracy.datapath import Datapath, hooks_of
+from npusim.accuracy.hooks import Evaluator, Numerics, Requests
+from npusim.accuracy.intervals import rate_with_interval
+from npusim.accuracy.runner import answers
+from npusim.accuracy.sensitivity import sensitivities
+from npusim.accuracy.settings import Accuracy
+from npusim.compiler.odds import flaws_on
+from npusim.compiler.plan import Target
+from npusim.compiler.protection import Protection, check_chosen, is_chosen
+from npusim.errors import InputError, under_key
+from npusim.hardware.die import Flaw
+from npusim.networks.layer import Layer
+from npusim.networks.model import Model
+
+_EVENTS = ("hits", "retries", "failed")
+_benches: WeakKeyDictionary[Model, tuple[Any, Bench]] = WeakKeyDictionary()
+
+
+class Outcomes(NamedTuple):
+    """One entry for each sample."""
+
+    answer: np.ndarray
+    is_right: np.ndarray
+    hits: np.ndarray
+    retries: np.ndarray
+    failed: np.ndarray
+
+
+def run_samples(
+    bench: Bench, chunks: Iterable[Chunk], datapaths: Sequence[Datapath]
+) -> list[Outcomes]:
+    """The outcomes on each datapath. They share each chunk's clean pass."""
+    parts: list[list[Outcomes]] = [[] for _ in datapaths]
+    for chunk in chunks:
+        for datapath, outcomes in zip(datapaths, parts, strict=True):
+            requests = Requests.new(chunk.ids)
+            answer = answers(bench.runner.faulty(chunk.clean, datapath, requests), requests)
+            is_right = (answer == chunk.truth) & (answer >= 0)
+            outcomes.append(Outcomes(answer, is_right, *(requests.tally[each] for each in _EVENTS)))
+    return [Outcomes(*map(np.concatenate, zip(*outcomes, strict=True))) for outcomes in parts]
+
+
+class ClassifierCampaign(Campaign, Evaluator):
+    def __init__(self, model: Model, settings: Accuracy, target: Target) -> None:
+        self.target, self.evaluator = target, self
+        for key in ("prompts", "template"):
+            if getattr(settings, key) is not None:
+                raise InputError("this is for language models", key=("accuracy", key))
+        with under_key("accuracy"):
+            check_chosen(settings.layers or (), model.network(*model.passes(1)).layers)
+        key = id(settings), target.formats  # the bench holds the settings, and so their id
+        if _benches.get(model, (None,))[0] != key:
+            _benches[model] = key, Bench(model, settings, target.formats)
+        self.bench = _benches[model][1]
+        self._refuse_unplaced_layers()
+
+    def _refuse_unplaced_layers(self) -> None:
+        settings, names = self.bench.settings, []
+        for layer in (
+            each for each in self.bench.network.layers if each.name in self.bench.unplaced
+        ):
+            is_reached = bool(flaws_on(layer, self.target))
+            if settings.trials:
+                is_reached |= not self.target.npu.faults
+                is_reached &= settings.layers is None or is_chosen(layer, settings.layers)
+            names += [layer.name] if is_reached else []
+        if names:
+            more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+            raise InputError(
+                f"faults can't be injected into {', '.join(names[:8])}{more}: only convolutions, "
+                "linear layers and products of two activations can be placed on PEs with real "
+                "values; name the other layers under `layers` to leave these fault-free",
+                key=("model",),
+            )
+
+    def datapath(self, protections: Sequence[Protection] = (), standing: Any = True) -> Datapath:
+        return Datapath(self.bench.precision, self.target, hooks_of(protections), standing)
+
+    def observe(self, protection: Protection, numerics: Numerics) -> None:
+        datapath = Datapath(self.bench.precision, self.target, [(protection, numerics)], False)
+        run_samples(self.bench, self.bench.searched("Profiling"), [datapath])
+
+    def accuracy(self, protections: Sequence[Protection]) -> list[float]:
+        datapaths = [self.datapath([each]) for each in protections]
+        outcomes = run_samples(self.bench, self.bench.searched("Trying mappings of"), datapaths)
+        return [float(each.is_right.mean()) for each in outcomes]
+
+    def sensitivities(self, wanted: Sequence[tuple[Layer, Flaw]]) -> list[np.ndarray]:
+        return sensitivities(self.bench, self.target, wanted)
+
+    def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
+        if self.bench.settings.trials:
+            from npusim.accuracy.trials import assess_trials
+
+            return assess_trials(self.bench, self.target, protections, exposure)
+        import pandas as pd
+
+        datapaths = [self.datapath(standing=False), self.datapath()]
+        datapaths += [self.datapath(protections)] if protections else []
+        outcomes = run_samples(self.bench, self.bench.scored("Scoring"), datapaths)
+        named = {"clean": outcomes[0], "unprotected": outcomes[1], "protected": outcomes[-1]}
+        table = {"sample": self.bench.scored_ids}
+        for name, each in named.items():
+            table |= {name: each.answer, f"{name}_right": each.is_right}
+        table |= {"hits": outcomes[1].hits, "retries": outcomes[-1].retries}
+        return Assessment(self._summary(named), {"samples": pd.DataFrame(table)})
+
+    def _summary(self, named: dict[str, Outcomes]) -> dict[str, Any]:
+        samples, protected = len(named["clean"].answer), named["protected"]
+        summary: dict[str, Any] = {"samples": samples}
+        for name, each in named.items():
+            summary |= rate_with_interval(name, each.is_right.sum(), samples)
+        return summary | {
+            "measure": "accuracy" if self.bench.has_labels else "agreement",
+            "hits": int(named["unprotected"].hits.sum()),
+            "retries": int(protected.retries.sum()),
+            "failed": int(np.count_nonzero(protected.failed)),
+        }

@@ -1,0 +1,1 @@
+"""FAWS: seats sensitive rows of weights on reliable PEs."""

@@ -1,0 +1,210 @@
+"""FAWS as a protection: finds each layer's seating, and schedules the reordering that it needs."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
+
+from npusim.accuracy.hooks import Evaluator, Numerics
+from npusim.compiler.odds import flaws_on
+from npusim.compiler.placement import Placement, place
+from npusim.compiler.plan import LayerPlan, Purpose, Target
+from npusim.compiler.protection import Protection, is_chosen
+from npusim.compiler.region import Seating
+from npusim.errors import InputError, require
+from npusim.hardware.formats import size_bytes
+from npusim.networks.layer import Layer
+from npusim.networks.model import Model
+from npusim.protections.faws.mapping import fits, load_mapping, save_mapping
+from npusim.protections.faws.matching import match
+from npusim.protections.faws.order import foldable_layers
+from npusim.spec import Count, resolve_path
+
+if TYPE_CHECKING:
+    from npusim.protections.faws.genetic import Generation
+
+MAX_POPULATION = 10_000
+MAX_GENERATIONS = 100_000
+_SEARCH_STREAM = 0xFA35
+
+MappingPath = Annotated[Path, AfterValidator(resolve_path)]
+
+
+@dataclass(eq=False)
+class Seats(Numerics):
+    """One model's mapping on one die."""
+
+    target: Target
+    chooses_units: bool
+    foldable: set[str]
+    placements: dict[str, Placement] = field(default_factory=dict)
+    """Seated, for a request of one sample, by layer."""
+    sensitivity: dict[str, np.ndarray] = field(default_factory=dict)
+    """By flaw and row, for the layers that were matched."""
+    history: dict[str, list["Generation"]] = field(default_factory=dict)
+    _matched: dict[tuple[str, Placement], Placement] = field(default_factory=dict)
+
+    def place(self, layer: Layer, placement: Placement) -> Placement:
+        """Another batch folds in another way, and retired lines leave other PEs."""
+        known = self.placements.get(layer.name)
+        if known is None or known.seating is None or known.seated(None) == placement:
+            return known or placement
+        if layer.name in self.sensitivity:
+            key = layer.name, replace(placement, m=1) if _ignores_m(placement) else placement
+            if key not in self._matched:
+                self._matched[key] = self.matched(layer, placement)
+            return placement.seated(self._matched[key].seating)
+        if known.pes != placement.pes:
+            raise InputError("after `retire`, faws must use `search: match`", key=("protections",))
+        units = known.seating.fold_units
+        return placement.seated(
+            Seating(known.seating.slots, units if units and fits(units, placement) else None)
+        )
+
+    def matched(self, layer: Layer, placement: Placement) -> Placement:
+        flaws, sensitivity = flaws_on(layer, self.target), self.sensitivity[layer.name]
+        return placement.seated(match(placement, flaws, sensitivity, self.chooses_units))
+
+
+def _ignores_m(placement: Placement) -> bool:
+    return placement.array.dataflow == "ws"
+
+
+class Faws(Protection):
+    """Reorders the rows of each weight matrix, so that the sensitive ones get reliable PEs."""
+
+    kind: str = "faws"
+    stage: ClassVar[int] = 0
+
+    search: Literal["match", "ga", "random"] = "match"
+    """Match measured sensitivities to the PEs, run the paper's genetic algorithm, or shuffle."""
+    units: bool = True
+    """Whether `match` also chooses each fold's unit."""
+    population: Annotated[Count, Field(ge=2, le=MAX_POPULATION)] = 20
+    """Of the genetic algorithm."""
+    generations: Annotated[Count, Field(le=MAX_GENERATIONS)] = 100
+    """Of the genetic algorithm, for each layer."""
+    save: MappingPath | None = None
+    """A file to write the mapping to. `{chip}` in its name stands for the die's number."""
+    load: MappingPath | None = None
+    """A saved mapping to use, in place of a search."""
+
+    _seats: Seats | None = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.load and self.search != "match":
+            raise InputError("give `search` or `load`, but not both", key=("load",))
+        return self
+
+    def suits(self, layer: Layer) -> bool:
+        return layer.kind in ("conv", "gemm") and layer.groups == 1
+
+    @property
+    def seats(self) -> Seats:
+        assert self._seats, "it must be prepared first"
+        return self._seats
+
+    def prepare(self, model: Model, target: Target, evaluator: Evaluator | None) -> "Faws":
+        network = model.network(model.passes(1)[0])
+        self._check(network.layers, target, evaluator)
+        suited = [layer for layer in network.layers if self.suits(layer)]
+        plain = {each.name: place(each, target.npu.array, target.formats) for each in suited}
+        chosen = [each for each in suited if self.layers is None or is_chosen(each, self.layers)]
+        seats = Seats(target, self.units, foldable_layers(network))
+        seeds = np.random.SeedSequence(target.seed, spawn_key=(_SEARCH_STREAM, target.chip))
+        random, reached = np.random.default_rng(seeds), [x for x in chosen if flaws_on(x, target)]
+        if self.load:
+            loaded = load_mapping(_of_chip(self.load, target), model.name, target, plain)
+            seats.placements = {name: plain[name].seated(each) for name, each in loaded.items()}
+        elif self.search == "random":
+            seats.placements = {
+                x.name: _in_order(plain[x.name], random.permutation(x.n)) for x in chosen
+            }
+        elif self.search == "match":
+            seats.sensitivity = _sensitivities(reached, target, evaluator)
+            seats.placements = {
+                each.name: seats.matched(each, plain[each.name]) for each in reached
+            }
+        elif evaluator:
+            for layer in reached:
+                self._evolve(seats, layer.name, plain[layer.name], evaluator, random)
+        if self.save and (target.chip == 0 or "{chip}" in str(self.save)):
+            save_mapping(_of_chip(self.save, target), model.name, target, seats.placements)
+        return self._holding(seats)
+
+    def rewrite(self, plan: LayerPlan, target: Target, decoding: bool) -> LayerPlan:
+        layer, steps = plan.layer, plan.steps
+        if plan.placement is None or layer.name not in self.seats.placements:
+            return plan
+        if layer.name not in self.seats.foldable:
+            moved_bytes = size_bytes(2 * layer.m * layer.n, target.formats.activations)
+            steps += (target.vector_step(layer.m * layer.n, moved_bytes, Purpose.REORDER),)
+        return plan._replace(placement=self.seats.place(layer, plan.placement), steps=steps)
+
+    def numerics(self) -> Numerics:
+        return self.seats
+
+    def _holding(self, seats: Seats) -> "Faws":
+        prepared = self.model_copy()
+        prepared._seats = seats
+        return prepared
+
+    def _check(
+        self, layers: tuple[Layer, ...], target: Target, evaluator: Evaluator | None
+    ) -> None:
+        if target.npu.array.dataflow == "is":
+            raise InputError(
+                "with dataflow `is`, all rows of weights stream through the same PEs, so their "
+                "order changes nothing; use `ws` or `os`, or the protection `retire`"
+            )
+        for layer in (each for each in layers if self.layers and self.covers(each)):
+            if not self.suits(layer) and layer.name in (self.layers or ()):
+                cause = f"layer {layer.name!r} has no single matrix of weights to reorder"
+                raise InputError(cause, key=("layers",))
+        if self.search == "ga":
+            if evaluator is None:
+                cause = (
+                    "the genetic algorithm searches on real accuracy: set the stream's `accuracy`"
+                )
+                raise InputError(cause, key=("search",))
+            require("pymoo", "accuracy")
+
+    def _evolve(
+        self,
+        seats: Seats,
+        name: str,
+        placement: Placement,
+        evaluator: Evaluator,
+        random: np.random.Generator,
+    ) -> None:
+        """One layer, with the earlier ones already in their best order."""
+        from npusim.protections.faws.genetic import evolve
+
+        def fitness(orders: np.ndarray) -> list[float]:
+            tried = (seats.placements | {name: _in_order(placement, each)} for each in orders)
+            return evaluator.accuracy([self._holding(replace(seats, placements=x)) for x in tried])
+
+        budget = self.population, self.generations, int(random.integers(2**31))
+        best, seats.history[name] = evolve(placement.n, fitness, *budget, f"Evolving {name}")
+        seats.placements[name] = _in_order(placement, best)
+
+
+def _in_order(placement: Placement, slots: np.ndarray) -> Placement:
+    return placement.seated(Seating(tuple(slots.tolist())))
+
+
+def _of_chip(path: Path, target: Target) -> Path:
+    return Path(str(path).replace("{chip}", str(target.chip)))
+
+
+def _sensitivities(
+    layers: list[Layer], target: Target, evaluator: Evaluator | None
+) -> dict[str, np.ndarray]:
+    """Where they can't be measured, all rows count alike, and matching lowers the hits."""
+    wanted = [(layer, flaw) for layer in layers for flaw in flaws_on(layer, target)]
+    measured = evaluator.sensitivities(wanted) if evaluator else None
+    rows = iter(measured or [np.ones(layer.n) for layer, _ in wanted])
+    return {x.name: np.stack([next(rows) for _ in flaws_on(x, target)]) for x in layers}

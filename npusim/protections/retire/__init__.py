@@ -1,0 +1,1 @@
+"""Stops using the worst rows and columns of the array."""
