@@ -106,6 +106,8 @@ class Buffer(Spec):
     """The most that one task fetches. Half of the weight buffer caps it."""
     keep_weights: bool = True
     """Weights that fit stay on chip between requests."""
+    stripes: bool = True
+    """Chains of convolutions run a few rows at a time where that saves DRAM traffic."""
 
     @model_validator(mode="after")
     def _one_layout(self) -> Self:
