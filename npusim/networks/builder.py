@@ -36,15 +36,13 @@ class Builder:
 
     def __init__(self) -> None:
         self._nodes: list[Node] = []
-        self._inputs: dict[int, int] = {}
         self._counted: set[Hashable] = set()
         self._connections = 0
         self.parameters = 0
 
     def input(self, *shape: int) -> Tensor:
         check_size(shape)
-        self._inputs[len(self._nodes)] = prod(shape)
-        self._nodes.append(Node(Layer("", "vector"), is_input=True))
+        self._nodes.append(Node(Layer("", "vector", output_elements=prod(shape)), {}, True))
         return Tensor(shape, (len(self._nodes) - 1,))
 
     def weight(self, *shape: int, key: Hashable = None, trained: bool = True) -> Tensor:
@@ -180,23 +178,18 @@ class Builder:
         if not prod(shape) or (layer.on_array and not layer.macs):  # such as an idle expert
             return self.view(shape, *inputs)
         check_limit("operators", len(self._nodes), MAX_LAYERS)
-        sources = _sources(inputs)
-        self._connect(len(sources))
-        parameters = weights = external = 0
+        reads: dict[int, int] = {}
+        parameters = weights = 0
         for each in inputs:
             weights += each.stored
             if each.parameters:
                 parameters += self._first_uses(each)
-            if not self._inputs.keys().isdisjoint(each.sources):
-                external += min(each.elements, sum(self._inputs.get(at, 0) for at in each.sources))
+            if each.sources:
+                self._note_reads(each, reads)
         layer = layer._replace(
-            parameters=parameters,
-            weight_elements=weights,
-            external_elements=external,
-            output_elements=prod(shape),
-            inputs=sources,
+            parameters=parameters, weight_elements=weights, output_elements=prod(shape)
         )
-        self._nodes.append(Node(layer, False, operator, hosts))
+        self._nodes.append(Node(layer, reads, False, operator, hosts))
         return Tensor(shape, (len(self._nodes) - 1,))
 
     def finish(self, *outputs: Tensor, unused_parameters: int = 0) -> Fused:
@@ -205,6 +198,14 @@ class Builder:
     def _connect(self, count: int) -> None:
         self._connections += count
         check_limit("connections between operators", self._connections, MAX_CONNECTIONS)
+
+    def _note_reads(self, tensor: Tensor, reads: dict[int, int]) -> None:
+        """A slice of a concatenation is taken as the same share of every part."""
+        self._connect(len(tensor.sources))
+        sizes = [self._nodes[source].layer.output_elements for source in tensor.sources]
+        wanted, total = tensor.elements, max(1, sum(sizes))
+        for source, size in zip(tensor.sources, sizes, strict=True):
+            reads[source] = reads.get(source, 0) - (-size * wanted // total)
 
     def _first_uses(self, tensor: Tensor) -> int:
         self._connect(len(tensor.parameters))

@@ -135,7 +135,7 @@ def recur(
 def _step_product(net: Builder, name: str, state: Tensor, weights: Tensor, step: int) -> Tensor:
     (n, k), m = weights.shape, state.shape[0]
     if step:
-        return net.add(Layer(name, "gemm", m, n, k), (m, n), [state])
+        return net.add(Layer(name, "gemm", m, n, k, reused_elements=n * k), (m, n), [state])
     return net.add(Layer(name, "gemm", m, n, k), (m, n), [state, weights])
 
 

@@ -6,7 +6,7 @@
 3. The scores and the softmax between two products of activations stay on chip.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from npusim.networks.model import Model, OnePassModel
 
 
 class Node(NamedTuple):
-    """One operator, as a layer whose `inputs` are nodes."""
+    """One operator, or one input of the network."""
 
     layer: Layer
+    reads: dict[int, int]
+    """How many elements it reads from each earlier node."""
     is_input: bool = False
     operator: str = ""
     hosts: tuple[int, ...] = ()
@@ -53,6 +55,7 @@ def _batched(layer: Layer, batch: int) -> Layer:
         groups=layer.groups if shares_weights else layer.groups * batch,
         vector_ops=layer.vector_ops * batch,
         gathered_elements=layer.gathered_elements * batch,
+        input_elements=layer.input_elements * batch,
         external_elements=layer.external_elements * batch,
         output_elements=layer.output_elements * batch,
         given_ps=layer.given_ps * batch,
@@ -60,10 +63,10 @@ def _batched(layer: Layer, batch: int) -> Layer:
 
 
 class _Group:
-    """A layer in the making. Groups refer to each other by the node that began them."""
+    """A layer in the making. Its `reads` are of other groups, by their `index`, and of inputs."""
 
-    def __init__(self, index: int, node: Node, inputs: set[int], per_request: bool) -> None:
-        self.index, self.layer, self.inputs = index, node.layer, inputs
+    def __init__(self, index: int, node: Node, reads: dict[int, int], per_request: bool) -> None:
+        self.index, self.layer, self.reads = index, node.layer, reads
         self.per_request, self.largest_part = per_request, node.layer.vector_ops
         self.has_bias, self.has_softmax = False, node.operator == "softmax"
         self.chains = bool(node.operator)  # of the table: neither a pooling nor of a given time
@@ -74,13 +77,13 @@ class _Group:
             vector_ops=0 if mine.on_array else mine.vector_ops + theirs.vector_ops,
             parameters=mine.parameters + theirs.parameters,
             weight_elements=mine.weight_elements + self._unfolded(theirs.weight_elements, operator),
-            external_elements=mine.external_elements + theirs.external_elements,
             output_elements=theirs.output_elements,
             window=None if self.chains and not theirs.window else mine.window,
         )
-        smaller, self.inputs = sorted((self.inputs, later.inputs), key=len)
-        self.inputs |= smaller
-        self.inputs.discard(self.index)
+        fewer, self.reads = sorted((self.reads, later.reads), key=len)
+        for source, elements in fewer.items():
+            self.reads[source] = self.reads.get(source, 0) + elements
+        self.reads.pop(self.index, None)
         self.per_request |= later.per_request
         self.has_softmax |= later.has_softmax
 
@@ -102,32 +105,49 @@ def fuse(nodes: list[Node], outputs: set[int], unused_parameters: int = 0) -> Fu
     _keep_attention_on_chip(groups, kept)
     position = {group.index: place for place, group in enumerate(groups)}
     layers = tuple(
-        group.layer._replace(
-            name=name, inputs=tuple(sorted(map(position.__getitem__, group.inputs)))
-        )
+        _wired(group, name, groups, position, nodes)
         for group, name in zip(groups, _unique_names(groups), strict=True)
     )
     return Fused(layers, tuple(group.per_request for group in groups), unused_parameters)
 
 
+def _wired(
+    group: _Group, name: str, groups: list[_Group], position: dict[int, int], nodes: list[Node]
+) -> Layer:
+    inputs, external, read, whole = [], 0, 0, 0
+    for source, elements in group.reads.items():
+        size = nodes[source].layer.output_elements
+        if nodes[source].is_input:
+            external += min(size, elements)
+            continue
+        inputs.append(position[source])
+        if not groups[inputs[-1]].layer.on_chip:
+            read, whole = read + min(size, elements), whole + size
+    return group.layer._replace(
+        name=name,
+        inputs=tuple(sorted(inputs)),
+        input_elements=read if read < whole else 0,
+        external_elements=external,
+    )
+
+
 def _join_producers(nodes: list[Node], outputs: set[int]) -> tuple[list[_Group], set[int]]:
-    readers = Counter(source for node in nodes for source in node.layer.inputs)
+    readers = Counter(source for node in nodes for source in node.reads)
     readers.update(outputs)
     home: dict[int, _Group] = {}
     groups = []
     for index, node in enumerate(nodes):
         if node.is_input:
             continue
-        sources = node.layer.inputs
-        per_request = any(each not in home or home[each].per_request for each in sources)
-        inputs = {home[each].index for each in sources if each in home}
-        group = _Group(index, node, inputs, per_request)
+        per_request = any(each not in home or home[each].per_request for each in node.reads)
+        reads = {home[at].index if at in home else at: size for at, size in node.reads.items()}
+        group = _Group(index, node, reads, per_request)
         for candidate in node.hosts:
             host = home.get(candidate)
             if (
                 host is not None
                 and readers[candidate] == 1
-                and host.index == max(inputs)  # the other operands are ready by then
+                and all(at <= host.index or at not in home for at in reads)  # the rest are ready
                 and host.per_request == per_request
                 and host.layer.output_elements == node.layer.output_elements
                 and not host.layer.given_ps
@@ -142,7 +162,7 @@ def _join_producers(nodes: list[Node], outputs: set[int]) -> tuple[list[_Group],
 
 
 def _join_vector_chains(groups: list[_Group], kept: set[int]) -> list[_Group]:
-    last_reader = {source: group.index for group in groups for source in group.inputs}
+    last_reader = {source: group.index for group in groups for source in group.reads}
     joined: list[_Group] = []
     for group in groups:
         while group.chains and joined and joined[-1].chains:
@@ -161,9 +181,9 @@ def _join_vector_chains(groups: list[_Group], kept: set[int]) -> list[_Group]:
 
 
 def _keep_attention_on_chip(groups: list[_Group], kept: set[int]) -> None:
-    readers: dict[int, list[_Group]] = {group.index: [] for group in groups}
+    readers: defaultdict[int, list[_Group]] = defaultdict(list)
     for group in groups:
-        for source in group.inputs:
+        for source in group.reads:
             readers[source].append(group)
     for group in reversed(groups):
         if group.index in kept or len(readers[group.index]) != 1:

@@ -50,7 +50,7 @@ def bert(blocks: int, width: int, seq: int) -> Fused:
             for part in ("query", "key", "value")
         )
         y = net.attend(heads, net.scores(f"{heads}.scores", q, k), v)
-        y = net.dense(f"{out}.dense", y, width, role="out")
+        y = net.dense(f"{out}.dense", y, width, role="o")
         x = net.norm(f"{out}.LayerNorm", net.apply("add", out, y, x))
         up, down = f"{name}.intermediate", f"{name}.output"
         y = net.feed_forward(x, f"{up}.dense", f"{up}.gelu", f"{down}.dense")
@@ -76,7 +76,7 @@ def xlnet(blocks: int, width: int, seq: int) -> Fused:
             "add", f"{name}.softmax", by_content, net.view(by_content.shape, by_place)
         )
         scores = net.apply("multiply", f"{name}.softmax", scores, Tensor(()))
-        y = net.dense(f"{name}.o", net.attend(name, scores, v), width, False, "out")
+        y = net.dense(f"{name}.o", net.attend(name, scores, v), width, False, "o")
         x = net.norm(f"{name}.layer_norm", net.apply("add", name, y, x))
         y = net.feed_forward(x, f"{ff}.layer_1", f"{ff}.gelu", f"{ff}.layer_2")
         x = net.norm(f"{ff}.layer_norm", y)

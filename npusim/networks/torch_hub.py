@@ -3,13 +3,13 @@
 import inspect
 import re
 import warnings
-from typing import Any
-
-import torch
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError, check_limit, require, unknown_name
 from npusim.networks.torch_examples import Example
+
+if TYPE_CHECKING:
+    from torch import nn
 
 MAX_BLOCKS = 1024
 
@@ -20,12 +20,12 @@ _PRETRAINING_HEADS = ("ForMaskedLM", "ForPreTraining")
 _IMAGE_SIDE = 224
 
 
-def build_on_meta(values: dict[str, Any], architecture: str | None) -> nn.Module:
-    transformers = require("transformers", "accuracy")
+def build_on_meta(values: dict[str, Any], architecture: str | None) -> "nn.Module":
     values = _checked(values)
     kind = values.get("model_type")
     if not isinstance(kind, str):
         raise InputError("it has no model_type, so it isn't a transformers model's configuration")
+    torch, transformers = require("torch", "accuracy"), require("transformers", "accuracy")
     if kind not in transformers.CONFIG_MAPPING:
         cause = unknown_name("model_type", kind, transformers.CONFIG_MAPPING.keys())
         raise InputError(f"{cause} (a model's own code is never run)")
@@ -60,7 +60,7 @@ def _checked(value: Any, key: str = "") -> Any:
     return value
 
 
-def usual_inputs(module: nn.Module) -> dict[str, Any]:
+def usual_inputs(module: "nn.Module") -> dict[str, Any]:
     """One request's inputs, for a transformers model of text, images or speech."""
     main, config = getattr(module, "main_input_name", None), getattr(module, "config", None)
     vision = getattr(config, "vision_config", None)

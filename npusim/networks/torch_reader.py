@@ -7,13 +7,14 @@ from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError, require, under_key
+from npusim.errors import InputError, under_key
 from npusim.networks.builder import check_size
 from npusim.networks.built_in import DEFAULT_SEQ, refuse_lengths
 from npusim.networks.graph_reader import GraphReader
 from npusim.networks.hub import find_config
 from npusim.networks.model import Lengths, Model
 from npusim.networks.torch_examples import Example, Examples, map_examples
+from npusim.networks.torch_hub import build_on_meta, usual_inputs
 
 if TYPE_CHECKING:
     from torch import nn
@@ -53,7 +54,6 @@ class TorchReader(GraphReader):
             raise
 
     def read_module(self, name: str, module: "nn.Module", lengths: Lengths) -> Model:
-        from npusim.networks.torch_hub import usual_inputs
         from npusim.networks.torch_trace import trace
 
         with under_key("reader", "inputs"):
@@ -82,9 +82,6 @@ def _is_module(source: Any) -> bool:
 
 @lru_cache(maxsize=64)
 def _read_configured(reader: TorchReader, name: str, values: str, lengths: Lengths) -> Model:
-    require("torch", "accuracy")
-    from npusim.networks.torch_hub import build_on_meta
-
     return reader.read_module(name, build_on_meta(json.loads(values), reader.architecture), lengths)
 
 

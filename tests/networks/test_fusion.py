@@ -61,6 +61,24 @@ def test_only_elementwise_chains_can_run_in_stripes(last, window):
     assert [layer.window for layer in net.finish(y).layers] == [window]
 
 
+def test_a_layer_reads_only_its_slice_and_each_element_once():
+    net = Builder()
+    x = net.input(4, 8)
+    gated = net.apply("multiply", "gate", x, net.apply("elementwise", "gate", x))
+    gate, fc = net.finish(net.dense("fc", net.view((1, 8), gated), 2)).network(batch=3).layers
+    assert (gate.external_elements, fc.input_elements) == (3 * 32, 3 * 8)
+
+
+def test_recurrent_weights_are_fetched_once_and_then_reused():
+    net = Builder()
+    cell = composites.Cell("lstm_cell", net.weight(24, 3), net.weight(24, 6))
+    states = composites.recur(net, "lstm", cell, net.input(5, 2, 3), 5, [])
+    network = net.finish(states[-1]).network()
+    assert network.total("weight_elements") == 24 * (3 + 6)
+    assert network.total("reused_elements") == 4 * 24 * 6
+    assert network.layers[-2].input_elements == 2 * 6 + 2 * 24  # its state, and its step's input
+
+
 def test_shared_weights_count_once_and_are_fetched_at_each_use():
     net = Builder()
     weights, x = net.weight(8, 8), net.input(4, 8)
