@@ -23,6 +23,37 @@ class Accesses(NamedTuple):
     output_writes: int
 
 
+class Folding(NamedTuple):
+    cycles: int
+    """Of the busiest unit."""
+    extents: tuple[int, int, int]
+    """One group's share for one team: PE rows, PE columns and MACs streamed by each PE."""
+    groups_per_fold: int
+    folds: int
+    """Of one team."""
+
+
+def _fold(
+    array: Array, m: int, n: int, k: int, groups: int, depth: int, speed: float, m_ways: int
+) -> Folding:
+    rows, cols, pad, m = array.rows, array.cols, array.pad_to, -(-m // m_ways)
+    if array.dataflow == "os":
+        down, across, macs, fill_and_drain = m, n, -(-k // pad) * pad, rows + cols - 2
+    else:
+        across, streamed = (n, m) if array.dataflow == "ws" else (m, n)
+        down, macs = -(-k // depth), -(-streamed // pad) * pad * min(depth, k)
+        fill_and_drain = 2 * rows + cols - 2
+    packed = max(1, min(rows // down, cols // across, groups)) if array.pack_groups else 1
+    folds = -(-groups // packed) * -(-down // rows) * -(-across // cols)
+    busiest, stream = -(-folds // (array.units // m_ways)), ceil(macs / speed)
+    if array.overlap:
+        load = rows / array.load_rate if array.load_rate else 0
+        cycles = ceil(busiest * max(stream, load)) + fill_and_drain
+    else:
+        cycles = busiest * (stream + fill_and_drain)
+    return Folding(cycles, (down, across, macs), packed, folds)
+
+
 @dataclass(frozen=True)
 class Placement:
     """`groups` GEMMs of M × K by K × N, cut into folds of one array's size.
@@ -54,20 +85,17 @@ class Placement:
         return self.array.units // self.m_ways
 
     @cached_property
+    def folding(self) -> Folding:
+        work = self.m, self.n, self.k, self.groups, self.depth, self.macs_per_cycle
+        return _fold(self.array, *work, self.m_ways)
+
+    @property
     def extents(self) -> tuple[int, int, int]:
-        """One group's share for one team: PE rows, PE columns and MACs streamed by each PE."""
-        m, pad = ceil_div(self.m, self.m_ways), self.array.pad_to
-        if self.array.dataflow == "os":
-            return m, self.n, ceil_div(self.k, pad) * pad
-        across, streamed = (self.n, m) if self.array.dataflow == "ws" else (m, self.n)
-        padded = ceil_div(streamed, pad) * pad
-        return ceil_div(self.k, self.depth), across, padded * min(self.depth, self.k)
+        return self.folding.extents
 
     @property
     def groups_per_fold(self) -> int:
-        down, across, _ = self.extents
-        fitting = min(self.array.rows // down, self.array.cols // across, self.groups)
-        return max(1, fitting) if self.array.pack_groups else 1
+        return self.folding.groups_per_fold
 
     @property
     def row_folds(self) -> int:
@@ -77,21 +105,13 @@ class Placement:
     def col_folds(self) -> int:
         return ceil_div(self.extents[1], self.array.cols)
 
-    @cached_property
+    @property
     def folds(self) -> int:
-        """Of one team."""
-        return ceil_div(self.groups, self.groups_per_fold) * self.row_folds * self.col_folds
+        return self.folding.folds
 
-    @cached_property
+    @property
     def cycles(self) -> int:
-        """Of the busiest unit."""
-        array, folds = self.array, ceil_div(self.folds, self.team_units)
-        stream = ceil(self.extents[2] / self.macs_per_cycle)
-        fill_and_drain = array.rows * (1 if array.dataflow == "os" else 2) + array.cols - 2
-        if not array.overlap:
-            return folds * (stream + fill_and_drain)
-        load = array.rows / array.load_rate if array.load_rate else 0
-        return ceil(folds * max(stream, load)) + fill_and_drain
+        return self.folding.cycles
 
     @property
     def mapping_efficiency(self) -> float:
@@ -99,7 +119,7 @@ class Placement:
         down, across, _ = self.extents
         return self.groups * down * across / (self.folds * self.array.rows * self.array.cols)
 
-    @cached_property
+    @property
     def accesses(self) -> Accesses:
         inputs, weights, outputs = self.m * self.k, self.k * self.n, self.m * self.n
         match self.array.dataflow:
@@ -184,8 +204,14 @@ def _fastest(
     array: Array, m: int, n: int, k: int, groups: int, depth: int, speed: float
 ) -> Placement:
     options = {"m": [array.units], "tiles": [1]}.get(array.split) or _divisors(array.units)
-    placements = (Placement(array, m, n, k, groups, depth, speed, ways) for ways in options)
-    return min(placements, key=lambda placement: placement.cycles)
+    work, best, m_ways = (array, m, n, k, groups, depth, speed), None, 1
+    for ways in options:
+        folding = _fold(*work, ways)
+        if best is None or folding.cycles < best.cycles:
+            best, m_ways = folding, ways
+    placement = Placement(*work, m_ways)
+    vars(placement)["folding"] = best  # a language model places new layers for every token
+    return placement
 
 
 @lru_cache(maxsize=64)
