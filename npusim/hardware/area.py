@@ -1,0 +1,42 @@
+"""A first-order model of die area."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field
+
+from npusim.spec import Spec
+
+if TYPE_CHECKING:
+    from npusim.hardware.npu import Npu
+
+_Size = Annotated[float, Field(ge=0, strict=True)]
+_UM2_PER_MM2 = 1e6
+_REFERENCE_PE_BITS = 16
+
+
+class Area(Spec):
+    """What each part of the chip takes up. Defaults are at 7 nm."""
+
+    pe_um2: _Size = 671
+    """One 16-bit PE: TPUv4i's 65,536 take 11% of a die of at most 400 mm² (Jouppi et al., ISCA
+    2021). We assume that it grows with the square of `pe_bits`."""
+    lane_um2: _Size = 3230
+    """One vector lane: LLMCompass's fp32 unit and int32 ALU (Zhang et al., ISCA 2024)."""
+    megabyte_mm2: _Size = 0.875
+    """1 MB of buffer: TPUv4i's 128 MB take 28% of the same die."""
+    gigabyte_per_s_mm2: _Size = 0.0395
+    """1 GB/s of DRAM interface: LLMCompass's HBM2e PHY and controller, 16.2 mm² for 410 GB/s."""
+    other_mm2: _Size = 0
+    """All that the description leaves out: control, interconnect, host and chip-to-chip links."""
+
+    def total_mm2(self, npu: "Npu") -> float:
+        """Spare PEs count. Unlimited activation space doesn't."""
+        array = npu.array
+        pes = array.units * (array.rows + array.spare_rows) * (array.cols + array.spare_cols)
+        pe_um2 = self.pe_um2 * (array.pe_bits / _REFERENCE_PE_BITS) ** 2
+        return (
+            (pes * pe_um2 + npu.vector.lanes * self.lane_um2) / _UM2_PER_MM2
+            + self.megabyte_mm2 * npu.buffer.total_bytes / 1e6
+            + self.gigabyte_per_s_mm2 * npu.dram.bandwidth / 1e9
+            + self.other_mm2
+        )
