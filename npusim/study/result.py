@@ -1,7 +1,13 @@
-"""What `npusim.run` returns."""
+"""What `npusim.run` and `npusim.load` return."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from types import MethodType
 from typing import TYPE_CHECKING, Any
+
+from npusim.errors import InputError, unknown_name
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -11,9 +17,18 @@ class LazyTables(Mapping[str, "DataFrame"]):
     """Each table is made when it is first asked for."""
 
     def __init__(self, makers: Mapping[str, Callable[[], "DataFrame"]]) -> None:
-        self._makers, self._made = makers, dict[str, "DataFrame"]()
+        self._makers, self._made = dict(makers), dict[str, "DataFrame"]()
+
+    def add(self, name: str, table: Any) -> None:
+        """Adds or replaces a DataFrame, or a function that makes one. It is saved as NAME.csv."""
+        if not re.fullmatch(r"\w[\w-]*", name):
+            raise InputError(f"a table's name is letters, digits, _ and -, not {name!r}")
+        self._makers[name] = table if callable(table) else lambda: table
+        self._made.pop(name, None)
 
     def __getitem__(self, name: str) -> "DataFrame":
+        if name not in self._makers:
+            raise KeyError(unknown_name("table", name, self))
         if name not in self._made:
             self._made[name] = self._makers[name]()
         return self._made[name]
@@ -27,9 +42,16 @@ class LazyTables(Mapping[str, "DataFrame"]):
     def __len__(self) -> int:
         return len(self._makers)
 
+    def __repr__(self) -> str:
+        return f"<tables: {', '.join(self)}>"
+
 
 class Result:
-    """One run's figures, tables and plots."""
+    """One run's figures, tables and plots.
+
+    Each figure of the report is a method, such as `plot_timeline()`, that returns a matplotlib
+    `Figure`. `dir(result)` lists them.
+    """
 
     def __init__(
         self,
@@ -41,16 +63,61 @@ class Result:
         self.summary = summary
         """The dict that `--json` prints."""
         self.tables = LazyTables(tables)
+        """Every table, by name, as a DataFrame."""
 
-    @property
+    @cached_property
     def study(self) -> dict[str, Any]:
         """The resolved study, with every default filled in."""
         return self._study()
 
     @property
     def requests(self) -> "DataFrame":
+        """One row for each request that completed or failed."""
         return self.tables["requests"]
 
     @property
     def tasks(self) -> "DataFrame":
+        """One row for each of the first `recorded_tasks` tasks."""
         return self.tables["tasks"]
+
+    def has(self, table: str) -> bool:
+        """Whether this table exists and has rows."""
+        return table in self.tables and not self.tables[table].empty
+
+    def save(self, folder: str | Path, force: bool = False) -> Path:
+        """Writes a results folder. `force` replaces older results there, and nothing else."""
+        from npusim.study.saved import save
+
+        return save(self, Path(folder), force)
+
+    def save_report(self, path: str | Path) -> None:
+        """Writes the report alone, as one HTML file."""
+        from npusim.report.run_page import run_page
+        from npusim.storage import write_text
+
+        write_text(path, run_page(self))
+
+    def save_trace(self, path: str | Path) -> None:
+        """Writes the recorded tasks as JSON that Perfetto opens."""
+        from npusim.report.perfetto import write_trace
+
+        write_trace(self, Path(path))
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("plot_"):
+            raise AttributeError(f"a Result has no attribute {name!r}")
+        from npusim.report.catalogue import plots
+
+        if name not in plots():
+            raise AttributeError(unknown_name("plot", name, plots()))
+        return MethodType(plots()[name], self)
+
+    def __dir__(self) -> list[str]:
+        from npusim.report.catalogue import plots
+
+        return [*super().__dir__(), *plots()]
+
+    def __repr__(self) -> str:
+        from npusim.report.text import summary_text
+
+        return summary_text(self.summary)

@@ -1,0 +1,43 @@
+"""npusim run"""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from npusim.cli.options import ForceOption, JsonOption, SetOption, settings_of
+
+
+def command(
+    study: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[STUDY]", help="A study file or a bundled example; by default, the first."
+        ),
+    ] = None,
+    settings: SetOption = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The results folder; by default, a new one here."),
+    ] = None,
+    as_json: JsonOption = False,
+    force: ForceOption = False,
+) -> None:
+    """Run a study, and write its tables and report."""
+    from npusim.report.text import summary_text
+    from npusim.results.folder import REPORT, check_destination, fresh_folder, to_json
+
+    if out is not None:
+        check_destination(out, force)
+    from npusim.study.api import run
+
+    result = run(study, settings_of(settings))
+    try:
+        typer.echo(to_json(result.summary) if as_json else summary_text(result.summary))
+    finally:  # a closed pipe must not lose the results
+        if out is not None or not as_json:
+            with fresh_folder() if out is None else nullcontext(out) as folder:
+                result.save(folder, force)
+    if not as_json:
+        typer.echo(f"\nReport: {folder / REPORT}")

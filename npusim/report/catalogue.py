@@ -1,0 +1,77 @@
+"""Finds the figures and report sections that the modules of `report/sections` declare.
+
+Both are drawn from `result.study`, `result.summary` and `result.tables` alone, so that a saved
+folder gives the same ones as the run did.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, wraps
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from npusim.errors import InputError
+from npusim.report import sections as section_modules
+from npusim.report.page import Block
+from npusim.report.style import Figure, styled
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+Plot = Callable[..., Figure]
+Blocks = Callable[["Result"], Iterable[Block]]
+
+
+class Declared(NamedTuple):
+    order: int
+    title: str
+    needs: tuple[str, ...]
+    blocks: Blocks
+
+
+_plots: dict[str, Plot] = {}
+_sections: list[Declared] = []
+
+
+def plot(*needs: str) -> Callable[[Plot], Plot]:
+    """Makes `plot_NAME(result, ...)` a method of `Result`. It needs the tables named."""
+
+    def declare(draw: Plot) -> Plot:
+        @wraps(draw)
+        def in_style(result: "Result", *args: Any, **options: Any) -> Figure:
+            for table in needs:
+                if not result.has(table):
+                    raise InputError(f"{draw.__name__} needs a `{table}` table; this run has none")
+            with styled():
+                return draw(result, *args, **options)
+
+        _plots[draw.__name__] = in_style
+        return in_style
+
+    return declare
+
+
+def section(title: str, order: int, needs: Iterable[str] = ()) -> Callable[[Blocks], Blocks]:
+    """Adds a section, which is left out if a table is missing or empty, or if it yields nothing."""
+
+    def declare(blocks: Blocks) -> Blocks:
+        _sections.append(Declared(order, title, tuple(needs), blocks))
+        return blocks
+
+    return declare
+
+
+@cache
+def _discover() -> None:
+    for module in iter_modules(section_modules.__path__):
+        import_module(f"{section_modules.__name__}.{module.name}")
+
+
+def plots() -> dict[str, Plot]:
+    _discover()
+    return _plots
+
+
+def sections() -> list[Declared]:
+    _discover()
+    return sorted(_sections, key=lambda each: (each.order, each.title))

@@ -1,0 +1,152 @@
+"""One look for every figure: safe for colour-blind readers and greyscale, with real text."""
+
+import re
+from contextlib import AbstractContextManager
+from io import BytesIO
+from typing import Any
+
+import matplotlib
+from cycler import cycler
+from matplotlib import figure, ticker
+from matplotlib.axis import Axis
+
+# Okabe and Ito's hues and a few of Paul Tol's, ordered so that neighbours differ in lightness.
+COLOURS = (
+    "#00629e", "#f0b040", "#009e73", "#8fd0f5", "#a8420a", "#e2a9c9", "#332288", "#ddd670",
+)  # fmt: skip
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
+DASHES = ("-", "--", "-.", ":")
+HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx", "||||")
+INK, GREY, FAINT = "#1c2430", "#6b7480", "#e3e6ea"
+WIDTH_IN = 8.4
+
+_LINE_STYLES = (
+    cycler(color=COLOURS) + cycler(linestyle=DASHES * 2)  # type: ignore[operator]
+)
+_SETTINGS: Any = {
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "font.size": 9,
+    "text.parse_math": False,
+    "text.usetex": False,
+    "text.color": INK,
+    "axes.prop_cycle": _LINE_STYLES,
+    "axes.formatter.use_mathtext": False,
+    "axes.formatter.useoffset": False,
+    "axes.edgecolor": GREY,
+    "axes.labelcolor": INK,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.titlesize": 9,
+    "axes.titleweight": "bold",
+    "axes.titlelocation": "left",
+    "grid.color": FAINT,
+    "hatch.linewidth": 0.5,
+    "image.cmap": "cividis",
+    "legend.frameon": False,
+    "lines.markersize": 4.5,
+    "xtick.color": GREY,
+    "ytick.color": GREY,
+    "xtick.labelcolor": INK,
+    "ytick.labelcolor": INK,
+    "savefig.dpi": 200,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "npusim",
+    "pdf.fonttype": 42,
+    "ps.fonttype": 42,
+}
+
+
+def styled() -> AbstractContextManager[None]:
+    """Figures are built inside this. The user's own matplotlib settings are left as they were."""
+    return matplotlib.rc_context(_SETTINGS)
+
+
+class Figure(figure.Figure):
+    """Keeps its style when it is saved later, and shows itself in a notebook."""
+
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with styled():
+            self._drop_mathtext()
+            super().savefig(*args, **kwargs)
+
+    def draw(self, renderer: Any) -> None:
+        with styled():
+            self._drop_mathtext()
+            super().draw(renderer)
+
+    def _drop_mathtext(self) -> None:
+        """Log axes label their ticks in mathtext, which is off."""
+        for axis in (axis for axes in self.axes for axis in (axes.xaxis, axes.yaxis)):
+            if isinstance(axis.get_major_formatter(), ticker.LogFormatter):
+                axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+            if isinstance(axis.get_minor_formatter(), ticker.LogFormatter):
+                axis.set_minor_formatter(ticker.NullFormatter())
+                low, high = sorted(axis.get_view_interval())
+                if axis.get_scale() == "log" and high < 100 * low:
+                    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(image := BytesIO(), format="png", dpi=110)
+        return image.getvalue()
+
+
+def subplots(
+    rows: int = 1, cols: int = 1, height_in: float = 3.0, **options: Any
+) -> tuple[Figure, Any]:
+    """Like `pyplot.subplots`, at the page's width, and without pyplot's global state."""
+    made = Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
+    return made, made.subplots(rows, cols, **options)
+
+
+def fill(index: int) -> dict[str, Any]:
+    """Keywords for the bars or areas of a series, such as the stream at this index."""
+    hatch = HATCHES[(index // len(COLOURS) + (index % len(COLOURS)) // 2) % len(HATCHES)]
+    colour = COLOURS[index % len(COLOURS)]
+    return {"facecolor": colour, "hatch": hatch, "edgecolor": _hatch_ink(index), "linewidth": 0}
+
+
+def _hatch_ink(index: int) -> str:
+    return GREY if index % 2 else "white"
+
+
+def line(index: int) -> dict[str, Any]:
+    """Keywords for `Axes.plot`."""
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": DASHES[(index + index // len(COLOURS)) % len(DASHES)],
+        "marker": MARKERS[index % len(MARKERS)],
+    }
+
+
+def label(text: object, most: int = 28) -> str:
+    """A user's name for something, fit for a tick or a legend."""
+    name = re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", str(text))
+    if len(name) > most:
+        name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
+    # A legend leaves out labels that start with an underscore.
+    return f"\u200b{name}" if name.startswith("_") else name
+
+
+def legend(made: figure.Figure, handles: Any = None) -> None:
+    """One legend under the figure, which grows to hold it. By default, of all labelled artists."""
+    if handles is None:
+        handles = [each for axes in made.axes for each in axes.get_legend_handles_labels()[0]]
+    by_label = {handle.get_label(): handle for handle in handles}
+    if not by_label:
+        return
+    column_in = 0.6 + 0.075 * max(map(len, by_label))
+    columns = min(len(by_label), max(1, int(made.get_figwidth() / column_in)))
+    made.set_figheight(made.get_figheight() + 0.1 + 0.19 * -(-len(by_label) // columns))
+    made.legend(
+        by_label.values(), by_label, loc="outside lower center", ncols=columns, columnspacing=1.4
+    )
+
+
+def quantity_axis(axis: Axis, unit: str) -> None:
+    """Ticks such as `2 ms` or `48 MB`, from values in the base unit. `%` takes fractions."""
+    if unit == "%":
+        axis.set_major_formatter(lambda value, _: f"{value * 100:.6g}%")
+    else:
+        axis.set_major_formatter(ticker.EngFormatter(unit, useMathText=False))

@@ -1,0 +1,93 @@
+"""Tables as CSV files, whose text no spreadsheet takes for a formula, and which read back alike.
+
+Text that starts like a formula is written after an apostrophe, and so is text that starts with an
+apostrophe, so that reading can always take one off.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from npusim.errors import InputError
+from npusim.progress import progress
+from npusim.storage import atomic_file
+
+_RISKY_START = re.compile(r"\s*[=+\-@]|['\t\r\n]")
+_ROWS_AT_A_TIME = 20_000
+_TEXT, _TEXT_WITH_GAPS, _ANY = "text", "text or missing", "any"
+
+
+def guarded(cell: Any) -> Any:
+    """One cell as it is written. Anything but text is left alone."""
+    return f"'{cell}" if isinstance(cell, str) and _RISKY_START.match(cell) else cell
+
+
+def unguarded(cell: Any) -> Any:
+    return cell.removeprefix("'") if isinstance(cell, str) else cell
+
+
+def csv_text(frame: pd.DataFrame, header: bool = True) -> str:
+    # With this line ending, the writer quotes a cell that holds either character.
+    return str(_with_text(frame, guarded).to_csv(index=False, header=header, lineterminator="\r\n"))
+
+
+def write_csv(path: str | Path, frame: pd.DataFrame) -> dict[str, str]:
+    """Writes atomically. Returns the columns' types, for `read_csv`."""
+    with (
+        atomic_file(path) as draft,
+        draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        progress(f"Writing {draft.name}", len(frame)) as report,
+    ):
+        for start in range(0, max(1, len(frame)), _ROWS_AT_A_TIME):
+            report(start)
+            file.write(csv_text(frame.iloc[start : start + _ROWS_AT_A_TIME], header=not start))
+    return {str(name): _type_of(column) for name, column in frame.items()}
+
+
+def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> pd.DataFrame:
+    """Reads what `write_csv` wrote. Without `types`, text that looks like a number becomes one."""
+    if types is not None and not types:
+        return pd.DataFrame()
+    known = {guarded(name): kind for name, kind in (types or {}).items()}
+    texts = {_TEXT: "str", _TEXT_WITH_GAPS: "str"}
+    gaps = {name: [""] for name, kind in known.items() if kind not in (_TEXT, "category")}
+    try:
+        frame = pd.read_csv(
+            path,
+            dtype={name: texts.get(kind, kind) for name, kind in known.items() if kind != _ANY},
+            keep_default_na=False,
+            na_values=gaps if known else [""],
+            float_precision="round_trip",
+            skip_blank_lines=False,
+            low_memory=False,
+        )
+    except OSError as error:
+        raise InputError(f"can't read it: {error.strerror}", path) from None
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"this is not the table that npusim wrote: {error}", path) from None
+    if missing := [name for name in known if name not in frame]:
+        raise InputError(f"the column {missing[0]!r} is missing", path, 1)
+    return _with_text(frame, unguarded)
+
+
+def _with_text(frame: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFrame:
+    frame = frame.copy(deep=False)
+    for name, column in frame.items():
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            frame[name] = column.cat.rename_categories(change)
+        elif column.dtype.kind == "O":
+            cells = [change(cell) for cell in column.tolist()]
+            frame[name] = pd.Series(cells, column.index, column.dtype)
+    return frame.rename(columns=change)
+
+
+def _type_of(column: pd.Series) -> str:
+    if column.dtype.kind in "biuf":
+        return str(column.dtype)
+    is_category = isinstance(column.dtype, pd.CategoricalDtype)
+    if pd.api.types.infer_dtype(column.cat.categories if is_category else column) != "string":
+        return _ANY
+    return _TEXT_WITH_GAPS if column.hasnans else "category" if is_category else _TEXT

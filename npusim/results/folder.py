@@ -1,0 +1,158 @@
+"""The results folder: what it holds, and when it may be replaced."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
+from os import W_OK, access
+from pathlib import Path
+from typing import Any
+
+from npusim import __version__
+from npusim.errors import InputError
+from npusim.storage import _staging as staging
+from npusim.storage import atomic_folder, read_text
+
+FORMAT_VERSION = 1
+MANIFEST, STUDY, SUMMARY = "manifest.json", "study.yaml", "summary.json"
+REPORT, TRACE = "report.html", "trace.json"
+DEFAULT_NAME = "npusim-results"
+MAX_JSON_BYTES = 50_000_000
+_FORMAT = "npusim-results"
+_SCRATCH_PREFIX = ".npusim-"
+
+
+def to_json(data: Any) -> str:
+    """Strict JSON: NumPy's numbers become plain, and NaN and infinity become null."""
+    loose = json.dumps(data, default=lambda value: value.tolist())
+    return json.dumps(json.loads(loose, parse_constant=lambda _: None), indent=2)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(read_text(path, MAX_JSON_BYTES))
+    except (json.JSONDecodeError, RecursionError) as error:
+        cause, line = getattr(error, "msg", "it nests too deeply"), getattr(error, "lineno", None)
+        raise InputError(f"bad JSON: {cause}", path, line) from None
+    if not isinstance(data, dict):
+        raise InputError("expected keys and values", path, 1)
+    return data
+
+
+def manifest(files: list[str], tables: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+    return {
+        "format": _FORMAT,
+        "format_version": FORMAT_VERSION,
+        "npusim_version": __version__,
+        "files": files,
+        "tables": tables,
+    }
+
+
+def is_results_folder(folder: Path) -> bool:
+    with suppress(InputError):
+        return read_json(folder / MANIFEST).get("format") == _FORMAT
+    return False
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    if not path.is_file():
+        is_there = folder.exists()
+        raise InputError(
+            f"this is not a results folder: it has no {MANIFEST}" if is_there else "no such folder",
+            folder,
+        )
+    found = read_json(path)
+    version, files, tables = (found.get(key) for key in ("format_version", "files", "tables"))
+    if found.get("format") != _FORMAT or not isinstance(version, int):
+        raise InputError("this is not the manifest of a run's results", path)
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"these results are in format {version}, from npusim {found.get('npusim_version')}; "
+            f"npusim {__version__} reads formats up to {FORMAT_VERSION}, so upgrade it",
+            path,
+        )
+    if not (
+        isinstance(files, list)
+        and isinstance(tables, dict)
+        and all(isinstance(types, dict) for types in tables.values())
+        and all(isinstance(name, str) and Path(name).name == name for name in [*files, *tables])
+    ):
+        raise InputError("`files` and `tables` must name files of this folder", path)
+    return found
+
+
+def check_destination(folder: Path, force: bool) -> list[str]:
+    """Refuses a folder that results can't go to. Returns the old results' files, if any."""
+    try:
+        nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        if not nearest.is_dir():
+            raise InputError("this is a file, and results go into a folder", nearest)
+        if not access(nearest, W_OK):
+            raise InputError("can't write there: permission denied", nearest)
+        held = folder.iterdir() if nearest == folder else ()
+        if all(each.name.startswith(_SCRATCH_PREFIX) for each in held):
+            return []
+    except OSError as error:
+        raise InputError(f"can't write there: {error.strerror}", folder) from None
+    if not is_results_folder(folder):
+        raise InputError(
+            "this folder holds files that are not a run's results; name another", folder
+        )
+    if not force:
+        raise InputError("this folder holds results; name another, or pass --force", folder)
+    return [*read_manifest(folder)["files"], MANIFEST]
+
+
+@contextmanager
+def fresh_folder() -> Iterator[Path]:
+    """Claims the first free `npusim-results[-N]` here, and gives it up if nothing is written."""
+    for attempt in count(1):
+        folder = Path(DEFAULT_NAME if attempt == 1 else f"{DEFAULT_NAME}-{attempt}")
+        try:
+            folder.mkdir()
+            break
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise InputError(f"can't write it: {error.strerror}", folder) from None
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+@contextmanager
+def writing(folder: Path, force: bool) -> Iterator[Path]:
+    """Yields an empty folder, whose files become `folder`'s results if the block ends well."""
+    check_destination(folder, force)
+    if not folder.exists():
+        with atomic_folder(folder) as draft:
+            yield draft
+            if folder.exists():
+                raise InputError("another program made this folder meanwhile; name another", folder)
+        return
+    # The folder itself stays: it may be someone's working directory, or hold their notes.
+    with staging(folder / MANIFEST) as draft:
+        yield draft
+        old = check_destination(folder, force)
+        for new in draft.iterdir():
+            if new.name not in old and (folder / new.name).exists():
+                raise InputError("npusim didn't write this, so won't replace it", folder / new.name)
+        obsolete = [name for name in old if not (draft / name).exists()]
+        try:
+            _move_in(draft, folder, obsolete)
+        except KeyboardInterrupt:
+            _move_in(draft, folder, obsolete)  # only renames are left, so finish them
+            raise
+
+
+def _move_in(draft: Path, folder: Path, obsolete: list[str]) -> None:
+    """The manifest goes first and comes back last, so that no reader takes a mixture as whole."""
+    if (draft / MANIFEST).exists():
+        for name in (MANIFEST, *obsolete):
+            (folder / name).unlink(missing_ok=True)
+    for new in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
+        new.replace(folder / new.name)
