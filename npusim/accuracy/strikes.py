@@ -1,6 +1,7 @@
 """Draws the one fault of a trial: its moment, layer, element and bits. Imports no torch."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,18 @@ class Strike(NamedTuple):
         return sum(1 << bit for bit in self.bits)
 
 
+class Volley(NamedTuple):
+    """The strikes of consecutive trials, with an entry for each in every array."""
+
+    at: np.ndarray
+    """The place in `Strikes.layers`."""
+    group: np.ndarray
+    m: np.ndarray
+    n: np.ndarray
+    masks: np.ndarray
+    moments_ps: np.ndarray
+
+
 def flippable_bits(fault_model: FaultModel, name: FormatName) -> range:
     number = FORMATS[name]
     if fault_model != "exp":
@@ -51,7 +64,8 @@ class Strikes:
 
     A trial's fault depends only on the seed and its number, so every protection meets the same
     ones. Where the NPU has fault profiles, they weigh the PEs, and so the elements. Layers that
-    no faulty PE computes, or that `layers` doesn't name, are passed over.
+    no faulty PE computes, or that `layers` doesn't name, are passed over. Faults are drawn
+    `together` at a time, and that number is part of the seed.
     """
 
     def __init__(
@@ -60,36 +74,53 @@ class Strikes:
         target: Target,
         fault_model: FaultModel,
         layers: Sequence[str] | None = None,
+        together: int = 4096,
     ) -> None:
+        self._together, self._drawn = together, lru_cache(1)(self._draw_together)
         self._target, self._bit_count = target, 2 if fault_model == "2-bit" else 1
         self._bits = flippable_bits(fault_model, target.formats.activations)
-        self._layers = [layer for timeline in passes for layer, _ in timeline]
+        self.layers = [layer for timeline in passes for layer, _ in timeline]
+        """Every run of a layer, over all the passes."""
         self._pass_starts = np.cumsum([0, *map(len, passes)])
         exposed = {
             layer: (layers is None or is_chosen(layer, layers)) and _is_reached(layer, target)
-            for layer in set(self._layers)
+            for layer in set(self.layers)
         }
         times_ps = np.array([time_ps for timeline in passes for _, time_ps in timeline], np.int64)
         self._ends_ps = np.cumsum(times_ps)
-        self._exposed_ends_ps = np.cumsum(times_ps * [exposed[each] for each in self._layers])
-        if not self._layers or not self._exposed_ends_ps[-1]:
+        self._exposed_ends_ps = np.cumsum(times_ps * [exposed[each] for each in self.layers])
+        if not self.layers or not self._exposed_ends_ps[-1]:
             raise InputError("no fault can strike: no faulty PE computes any of the chosen layers")
 
     def draw(self, trial: int) -> Strike:
-        seeds = np.random.SeedSequence(
-            self._target.seed, spawn_key=(_STRIKE_STREAM, self._target.chip, trial)
-        )
-        random = np.random.default_rng(seeds)
-        exposed_ps = random.integers(self._exposed_ends_ps[-1])
-        at = int(np.searchsorted(self._exposed_ends_ps, exposed_ps, side="right"))
+        at, group, m, n, mask, moment_ps = (int(x[0]) for x in self.volley(range(trial, trial + 1)))
         pass_index = int(np.searchsorted(self._pass_starts, at, side="right")) - 1
-        layer = self._layers[at]
-        occurrence = self._layers[self._pass_starts[pass_index] : at].count(layer)
-        (group,), (m,), (n,) = draw_elements(*_placed(layer, self._target), random, 1)
-        element = int(group), int(m), int(n)
-        bits = sorted(random.choice(self._bits, self._bit_count, replace=False).tolist())
-        moment_ps = int(self._ends_ps[at] - self._exposed_ends_ps[at] + exposed_ps)
-        return Strike(pass_index, layer, occurrence, element, tuple(bits), moment_ps)
+        occurrence = self.layers[self._pass_starts[pass_index] : at].count(self.layers[at])
+        bits = tuple(bit for bit in self._bits if mask >> bit & 1)
+        return Strike(pass_index, self.layers[at], occurrence, (group, m, n), bits, moment_ps)
+
+    def volley(self, trials: range) -> Volley:
+        first, skipped = divmod(trials.start, self._together)
+        lots = range(first, (trials.stop - 1) // self._together + 1)
+        return Volley(*np.hstack([self._drawn(lot) for lot in lots])[:, skipped:][:, : len(trials)])
+
+    def _draw_together(self, lot: int) -> np.ndarray:
+        target, count = self._target, self._together
+        seeds = np.random.SeedSequence(target.seed, spawn_key=(_STRIKE_STREAM, target.chip, lot))
+        random = np.random.default_rng(seeds)
+        exposed_ps = random.integers(self._exposed_ends_ps[-1], size=count)
+        at = np.searchsorted(self._exposed_ends_ps, exposed_ps, side="right")
+        choices = len(self._bits)
+        bits = random.integers(choices, size=count)
+        others = (bits + random.integers(1, choices, size=count)) % choices
+        masks = (1 << bits | (self._bit_count == 2) << others) << self._bits.start
+        elements = np.empty((3, count), np.int64)
+        for place_at in np.unique(at):
+            struck = np.flatnonzero(at == place_at)
+            placed = _placed(self.layers[place_at], target)
+            elements[:, struck] = draw_elements(*placed, random, len(struck))
+        moments_ps = self._ends_ps[at] - self._exposed_ends_ps[at] + exposed_ps
+        return np.vstack((at, elements, masks, moments_ps))
 
 
 def _placed(layer: Layer, target: Target) -> tuple[Layer, Placement, Target]:

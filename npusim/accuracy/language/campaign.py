@@ -15,7 +15,7 @@ from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.strikes import flippable_bits
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen
-from npusim.errors import InputError, require
+from npusim.errors import InputError, require, under_key
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.decoder import Decoder
 from npusim.networks.model import Group, Model
@@ -32,16 +32,21 @@ _ORDER_STREAM = 0x0DE2
 
 
 def open_language_campaign(
-    model: Model, settings: Accuracy | None, protections: Sequence[Protection], target: Target
-) -> "LanguageCampaign | None":
-    if settings is None:
-        return None
+    model: Model, settings: Accuracy, protections: Sequence[Protection], target: Target
+) -> "LanguageCampaign":
     if not isinstance(model, Decoder) or model.weights is None:
         raise InputError(
             f"{model.name} has only shapes, and so no accuracy: name a hub model, or a folder "
-            "with safetensors weights"
+            "with safetensors weights",
+            key=("accuracy",),
         )
-    _check_formats(target.formats)
+    with under_key("formats"):
+        _check_formats(target.formats)
+    with under_key("accuracy"):
+        return LanguageCampaign(model, settings, target, _checked_prompts(model, settings, target))
+
+
+def _checked_prompts(model: Decoder, settings: Accuracy, target: Target) -> list[Prompt]:
     flippable_bits(settings.fault_model, target.formats.activations)
     check_chosen(settings.layers or (), model.network(Group(1)).layers)
     if settings.device.startswith("cuda"):
@@ -52,15 +57,14 @@ def open_language_campaign(
         cause = "name a file of prompts: SQuAD's JSON, GSM8K's JSON lines, or plain lines"
         missing = f"no such file: {settings.data}; " if isinstance(settings.data, str) else ""
         raise InputError(missing + cause, key=("data",))
-    return LanguageCampaign(model, settings, target, read_prompts(Path(settings.data)))
+    return read_prompts(Path(settings.data))
 
 
 def _check_formats(formats: Formats) -> None:
     if formats.activations not in ("fp16", "bf16", "fp32") or formats.accumulator != "fp32":
         raise InputError(
             "a language model's campaign needs fp16, bf16 or fp32 activations and an fp32 "
-            f"accumulator, not {formats.activations} and {formats.accumulator}: set the stream's "
-            "`formats`"
+            f"accumulator, not {formats.activations} and {formats.accumulator}"
         )
     weights = FORMATS[formats.weights]
     if weights.is_float and weights.mantissa_bits > FORMATS[formats.activations].mantissa_bits:
@@ -88,7 +92,6 @@ class LanguageCampaign(Campaign, Evaluator):
 
     @cached_property
     def bench(self) -> "Bench":
-        require("torch", "accuracy")
         require("transformers", "accuracy")
         from npusim.accuracy.language.bench import Bench
 
@@ -123,13 +126,14 @@ class LanguageCampaign(Campaign, Evaluator):
         from pandas import DataFrame, concat
 
         trials, total = self.trials(protections, exposure), self._settings.trials or 0
+        numbers = range(self._settings.first_trial, self._settings.first_trial + total)
         counts, batches = Counts(["unprotected", *protections]), []
         with progress("Trials", total) as report:
             for start in range(0, total, trials.batch_size):
-                rows = trials.run(range(start, min(total, start + trials.batch_size)))
+                rows = trials.run(numbers[start : start + trials.batch_size])
                 counts.add(rows)
                 batches.append(DataFrame(rows))
-                report(start + trials.batch_size)
+                report(min(total, start + trials.batch_size))
                 if counts.widest_interval() <= (self._settings.interval or 0):
                     break
         trials.journal.discard()

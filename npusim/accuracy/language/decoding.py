@@ -41,7 +41,7 @@ class Request:
     ) -> None:
         self.prompt, self.hook, self.moment, self.clean = prompt, hook, moment, clean
         self.answer: list[int] = []
-        self.ranges = Ranges(0)
+        self.ranges = Ranges(0, 0)
         self.caches: dict[int, KvCache] = {}
         self.hidden: Tensor | None = None
         """Of a run that others may lean on: each block's input, and the last one's output."""
@@ -71,7 +71,7 @@ class Decoding:
     def generate(self, requests: Sequence[Request], keep: bool = False) -> None:
         """Answers each from the start. With `keep`, faulty runs can then lean on them."""
         for request in requests:
-            request.ranges = Ranges(len(self._limits.sites.names))
+            request.ranges = Ranges(len(self._limits.sites.names), len(request.prompt))
             size = self._shape.blocks + 1, self._length(request), self._shape.hidden
             request.hidden = torch.empty(size, dtype=self._transformer.dtype) if keep else None
         for some in _batches(requests, lambda request: len(request.prompt)):
@@ -146,14 +146,14 @@ class Decoding:
         return len(request.prompt) + self._new_tokens - 1
 
     def _span(self, request: Request, start: int, count: int) -> Span:
-        def cache(block: int) -> KvCache:
+        def open_cache(block: int, split: int) -> KvCache:
             if block not in request.caches:
-                shared = _clean(request).caches[block] if start else None
+                shared = _clean(request).caches[block] if split else None
                 sizes = self._shape.kv_heads, self._shape.head_size, self._length(request)
-                request.caches[block] = KvCache(*sizes, start, shared)
+                request.caches[block] = KvCache(*sizes, split, shared)
             return request.caches[block]
 
-        return Span(start, count, cache)
+        return Span(start, count, open_cache)
 
     def _forward(self, requests: list[Request], spans: list[Span], first: int) -> list[list[int]]:
         """Each span's next tokens, from block `first` on; -1 starts from the embedding.
@@ -170,7 +170,7 @@ class Decoding:
             step.keep(block, hidden)
             hidden = transformer.block(block, hidden, step.batch)
             if block == first:
-                hidden = step.drop_rejoined(block, hidden)
+                hidden = step.drop_clean(block, hidden)
                 if not len(hidden):
                     return list(answers.values())
         step.keep(self._shape.blocks, hidden)
@@ -204,11 +204,11 @@ class _Pass:
         self._ranges = [request.ranges for request in requests]
         counts = [span.count for span in spans]
         self._check = self._limits.checker(self._ranges, counts, self._decoding)
-        self._seen = Notebook() if self._notes else None
+        self._seen = Notebook(self._decoding) if self._notes else None
 
     def close(self) -> None:
         if self._seen is not None:
-            self._seen.hand_over(self._ranges, self.batch.rows, self._decoding)
+            self._seen.hand_over(self._ranges, self.batch)
 
     def _tap(self, block: int, role: str, output: Tensor, gemms: Gemms) -> None:
         for index in (*self._hooked[None], *self._hooked.get((block, role), ())):
@@ -218,7 +218,7 @@ class _Pass:
         site = self._sites.index[block, role]
         self._check(site, output)
         if self._seen is not None:
-            self._seen.note(site, output, self._decoding)
+            self._seen.note(site, output)
 
     def each(self) -> Iterator[tuple[Request, slice, slice]]:
         """Each request, its positions, and its rows of the batch."""
@@ -237,24 +237,29 @@ class _Pass:
             for request, at, rows in self.each():
                 request.hidden[block, at] = hidden[rows]
 
-    def drop_rejoined(self, block: int, hidden: Tensor) -> Tensor:
-        """Leaves out the runs whose whole state is the clean one again."""
+    def drop_clean(self, block: int, hidden: Tensor) -> Tensor:
+        """After the struck block, leaves out the runs whose whole state is the clean one again,
+        and the tokens of a prompt that come before the first wrong one."""
         self.close()
-        apart = []
-        for index, (request, at, rows) in enumerate(self.each()):
-            clean, is_struck_here = _clean(request), request.moment[0] == len(request.answer)
-            if not (
-                is_struck_here
-                and torch.equal(hidden[rows], clean.hidden[block + 1, at])
+        requests, spans, kept = [], [], []
+        for span, (request, at, rows) in zip(self.batch.spans, self.each(), strict=True):
+            clean = _clean(request)
+            wrong = (hidden[rows] != clean.hidden[block + 1, at]).any(1).nonzero()
+            if (
+                not len(wrong)
+                and request.moment[0] == len(request.answer)
                 and request.caches[block].agrees_with(clean.caches[block], at.stop)
                 and request.ranges.starts_like(clean.ranges)
             ):
-                apart.append(index)
-        rows, spans = self.batch.rows, self.batch.spans
-        if not apart:
+                continue
+            sound = 0 if self._decoding else int(wrong[0]) if len(wrong) else span.count - 1
+            requests.append(request)
+            spans.append(Span(span.start + sound, span.count - sound, span.open_cache))
+            kept.append(hidden[rows][sound:])
+        if not kept:
             return hidden[:0]
-        self._open([self._requests[i] for i in apart], [spans[i] for i in apart])
-        return torch.cat([hidden[rows[i]] for i in apart])
+        self._open(requests, spans)
+        return torch.cat(kept)
 
     def narrow_to_outputs(self, hidden: Tensor) -> Tensor:
         """Of a prompt, only the last token goes on to the head."""
@@ -262,7 +267,7 @@ class _Pass:
             return hidden
         self.close()
         last = [rows.stop - 1 for rows in self.batch.rows]
-        self._open(self._requests, [Span(s.count - 1, 1, s.cache) for s in self.batch.spans])
+        self._open(self._requests, [Span(s.count - 1, 1, s.open_cache) for s in self.batch.spans])
         return hidden[last]
 
 

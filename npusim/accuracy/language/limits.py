@@ -4,16 +4,20 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from npusim.accuracy.language.transformer import Batch
 from npusim.accuracy.ranges import RangeCheck, restrict, site_name
 from npusim.networks.decoder import Decoder
 from npusim.networks.model import Group
 
 if TYPE_CHECKING:
     from npusim.compiler.protection import Protection
+
+_SAME_WIDTH = {2: torch.int16, 4: torch.int32}
 
 
 class Sites:
@@ -37,57 +41,78 @@ class Sites:
 class Ranges:
     """One request's least and greatest output at each site. A range always includes 0."""
 
-    def __init__(self, sites: int) -> None:
+    def __init__(self, sites: int, prompt_tokens: int) -> None:
         self.first = np.zeros((sites, 2), np.float32)
         """Of the finite values, while the first token was generated."""
         self.seen = np.zeros((2, sites, 2), np.float32)
         """Of all that this run itself computed, in its prompt pass and in the later ones."""
+        self._by_token = np.zeros((prompt_tokens, sites, 2), np.float32)
+        self._is_fork = False
 
     def for_a_fork(self) -> "Ranges":
+        """For a run that takes over this one's values up to some token and block."""
         fork = copy(self)
-        fork.first, fork.seen = self.first.copy(), np.zeros_like(self.seen)
+        fork.first, fork.seen, fork._is_fork = self.first.copy(), np.zeros_like(self.seen), True
         return fork
 
     def starts_like(self, other: "Ranges") -> bool:
         return np.array_equal(self.first, other.first)
 
+    def see(self, sites: list[int], rows: np.ndarray, decoding: bool) -> None:
+        seen = self.seen[int(decoding)]
+        seen[sites] = _spanning(np.concatenate((seen[None, sites], rows)))
+
+    def record(self, sites: list[int], rows: np.ndarray, start: int) -> None:
+        """The finite ranges of the prompt's tokens from `start` on."""
+        self.first[sites] = _spanning(np.concatenate((self._by_token[:start, sites], rows)))
+        if not self._is_fork:
+            self._by_token[start:, sites] = rows
+
+
+def _spanning(ranges: np.ndarray) -> np.ndarray:
+    return np.stack((ranges[..., 0].min(0), ranges[..., 1].max(0)), -1)
+
 
 class Notebook:
     """The range of each row of a batch, site by site."""
 
-    def __init__(self) -> None:
-        self._noted: dict[int, Tensor] = {}
-        self._finite: dict[int, Tensor] = {}
+    def __init__(self, decoding: bool) -> None:
+        self._decoding = decoding
+        self._noted: dict[int, np.ndarray] = {}
+        self._finite: dict[int, np.ndarray] = {}
 
-    def note(self, site: int, output: Tensor, decoding: bool) -> None:
-        self._noted[site] = self._finite[site] = _row_ranges(output)
-        if not decoding and not self._noted[site].isfinite().all():
-            self._finite[site] = _row_ranges(output.nan_to_num(0, 0, 0))
+    def note(self, site: int, output: Tensor) -> None:
+        self._noted[site] = self._finite[site] = row_ranges(output)
+        if not self._decoding and not np.isfinite(self._noted[site]).all():
+            self._finite[site] = row_ranges(output.nan_to_num(0, 0, 0))
 
-    def hand_over(self, ranges: Sequence[Ranges], rows: Sequence[slice], decoding: bool) -> None:
-        sites = list(self._noted)
-        if not sites:
+    def hand_over(self, ranges: Sequence[Ranges], batch: Batch) -> None:
+        if not (sites := list(self._noted)):
             return
-        for each, found in zip(ranges, _by_request(self._noted, rows), strict=True):
-            seen = each.seen[int(decoding)]
-            seen[sites, 0] = np.minimum(seen[sites, 0], found[:, 0])
-            seen[sites, 1] = np.maximum(seen[sites, 1], found[:, 1])
-        if not decoding:
-            for each, found in zip(ranges, _by_request(self._finite, rows), strict=True):
-                each.first[sites] = found
+        noted, finite = (np.stack(list(x.values()), 1) for x in (self._noted, self._finite))
+        for each, span, rows in zip(ranges, batch.spans, batch.rows, strict=True):
+            each.see(sites, noted[rows], self._decoding)
+            if not self._decoding:
+                each.record(sites, finite[rows], span.start)
 
 
-def _row_ranges(output: Tensor) -> Tensor:
-    rows = output.flatten(1)
-    return torch.stack((rows.amin(1), rows.amax(1)))
+def row_ranges(output: Tensor) -> np.ndarray:
+    """Each row's least and greatest value, and 0. A NaN shows at one end or the other."""
+    bits = output.view(len(output), -1).view(_SAME_WIDTH[output.element_size()]).numpy()
+    ends = torch.from_numpy(_widest_bits(bits, np.iinfo(bits.dtype).min))
+    return ends.view(output.dtype).float().numpy()
 
 
-def _by_request(noted: dict[int, Tensor], rows: Sequence[slice]) -> np.ndarray:
-    """Indexed by request, site and end."""
-    lows, highs = torch.stack(list(noted.values()), -1).float().numpy()
-    starts = [each.start for each in rows]
-    ends = np.minimum.reduceat(lows, starts).clip(max=0), np.maximum.reduceat(highs, starts).clip(0)
-    return np.stack(ends, -1)
+@numba.njit(cache=True)
+def _widest_bits(bits: np.ndarray, sign: int) -> np.ndarray:
+    """Floats of one sign are ordered as their bits are, and integers compare much faster."""
+    ends, narrow = np.empty((len(bits), 2), bits.dtype), bits.dtype.type
+    for index, row in enumerate(bits):
+        low = high = narrow(0)
+        for column in range(len(row)):
+            low, high = max(low, narrow(row[column] ^ sign)), max(high, row[column])
+        ends[index, 0], ends[index, 1] = low ^ sign, high
+    return ends
 
 
 class Limits:
@@ -111,7 +136,9 @@ class Limits:
                 first = np.stack([each.first for each in ranges]).astype(float)
                 bounds = torch.from_numpy(check.bounds(self.sites.names, first))
                 stored = bounds.clamp(-largest, largest).to(self._dtype)
-                found.append((check, covered[int(decoding)], stored.expand(first.shape)))
+                found.append(
+                    (check, covered[int(decoding)], stored.float().expand(first.shape).numpy())
+                )
         return found
 
     def checker(
@@ -119,15 +146,16 @@ class Limits:
     ) -> Callable[[int, Tensor], None]:
         """What checks a site's output in place, for requests with `counts` rows each."""
         checks = [
-            (check, guarded, bounds.repeat_interleave(torch.tensor(counts), 0)[..., None])
+            (check, guarded, np.repeat(bounds.swapaxes(0, 1), counts, 1))
             for check, guarded, bounds in self._bounds(ranges, decoding)
         ]
 
         def apply(site: int, output: Tensor) -> None:
             for check, guarded, bounds in checks:
-                if guarded[site]:
-                    low, high = bounds[:, site].unbind(1)
-                    restrict(output.view(len(output), -1), low, high, check.action)
+                if guarded[site] and (outside := _outside(row_ranges(output), bounds[site])).any():
+                    rows, flat = np.flatnonzero(outside), output.view(len(output), -1)
+                    low, high = torch.from_numpy(bounds[site, rows].T[..., None]).to(self._dtype)
+                    flat[rows] = restrict(flat[rows], low, high, check.action)
 
         return apply
 
@@ -137,7 +165,9 @@ class Limits:
         for decoding in (False, True):
             for _, guarded, bounds in self._bounds(ranges, decoding) if ranges else ():
                 seen = np.stack([each.seen[int(decoding)] for each in ranges])
-                low, high = bounds.float().numpy().transpose(2, 0, 1)
-                inside = (seen[..., 0] >= low) & (seen[..., 1] <= high)
-                tripped |= ~inside[:, guarded].all(1)
+                tripped |= _outside(seen, bounds)[:, guarded].any(1)
         return tripped
+
+
+def _outside(ranges: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    return ~((ranges[..., 0] >= bounds[..., 0]) & (ranges[..., 1] <= bounds[..., 1]))

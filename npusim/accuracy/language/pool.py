@@ -44,7 +44,7 @@ class Pool:
                 f"{self._speaker.model.name} answers none of the {self._wrong_in_a_row} prompts "
                 "tried correctly, even without faults; try more `new_tokens`, a `template`, or "
                 "plain lines, which need no answers",
-                key=("data",),
+                key=("accuracy", "data"),
             )
         return [self.correct[turn % len(self.correct)] for turn in turns]
 

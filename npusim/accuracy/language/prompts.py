@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
 
 def _words(text: str) -> str:
     """SQuAD's normal form, without case, marks or articles, and with a space at each end."""
-    words = re.findall(r"\w+", re.sub(r"(?<=\d),(?=\d{3})", "", text.casefold()))
+    words = re.findall(r"\d+(?:\.\d+)+|\w+", re.sub(r"(?<=\d),(?=\d{3})", "", text.casefold()))
     return f" {' '.join([w for w in words if w not in ('a', 'an', 'the')] or words)} "
 
 

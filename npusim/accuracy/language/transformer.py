@@ -23,8 +23,8 @@ class Span:
 
     start: int
     count: int
-    cache: Callable[[int], KvCache]
-    """For a block."""
+    open_cache: Callable[[int, int], KvCache]
+    """A block's cache. A new one holds the tokens from the given position on."""
 
     @property
     def first_pass_count(self) -> int:
@@ -120,7 +120,10 @@ class Transformer:
         )
         if self.shape.rotary:
             q, k = self._rotated(q, batch), self._rotated(k, batch)
-        caches = [span.cache(index) for span in batch.spans]
+        scaling = block.scaling
+        if self.shape.family == "opt":  # scales its queries, where the others scale their scores
+            q, scaling = q * scaling, 1
+        caches = [span.open_cache(index, span.start) for span in batch.spans]
         masked = self._masked(batch)
 
         scores = np.zeros((*q.shape[:2], masked.shape[-1]), np.float32)
@@ -130,7 +133,7 @@ class Transformer:
             add_scores(scores[rows], queries[rows], keys[rows], span.start, *stored)
         rounded = torch.from_numpy(scores).to(self.dtype)
         batch.tap(index, "scores", rounded, partial(_scores_gemm, q, rounded, caches, batch))
-        odds = rounded.mul_(block.scaling).masked_fill_(masked, -torch.inf).softmax(-1)
+        odds = rounded.mul_(scaling).masked_fill_(masked, -torch.inf).softmax(-1)
 
         context = np.zeros(q.shape, np.float32)
         weights, values = _floats(odds), _floats(self._cached(v))

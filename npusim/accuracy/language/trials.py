@@ -65,7 +65,8 @@ class Trials:
         settings, clean = self._bench.settings, runs[UNPROTECTED]
         passes = self._speaker.model.passes(1, Lengths(len(clean.prompt), len(clean.answer)))
         timelines = [self._exposure(group) for group in passes]
-        return Strikes(timelines, self._bench.target, settings.fault_model, settings.layers)
+        asked = settings.fault_model, settings.layers
+        return Strikes(timelines, self._bench.target, *asked, together=TRIALS_PER_TURN)
 
     def _clean_row(self, number: int, runs: CleanRuns, name: str) -> dict[str, Any]:
         prompt, ending = self._prompts[number], Ending(runs[name].answer, 0, False)

@@ -1,0 +1,116 @@
+"""Language models: one design point beside GenZ, and fault trials beside a hook with `generate`.
+
+**Design point.** Llama 2 7B on a TPU v4, 128 new tokens, in a warm process. Each repeat has a
+prompt length that no earlier one had. npusim runs all 128 passes; GenZ evaluates its roofline for
+the prompt and for one later token. GenZ runs only if a variable names a Python that holds it:
+
+    python -m venv genz-env && genz-env/bin/pip install genz-llm==0.0.16
+    GENZ_PYTHON=genz-env/bin/python python -m benchmarks.language
+
+**Trials.** SmolLM2-135M-Instruct in bf16, on the first XQuAD prompts that it answers correctly,
+32 new tokens, `exp` faults, unprotected, one thread. Both sides have the model loaded and the
+clean answers known. The hook repeats an even sample of the same faults.
+
+**Memory.** The peak resident size of a new process that generates a million tokens, beside one
+that generates a tenth of that. It takes a minute or more, so it runs only when named.
+
+Figures are CPU time. Name parts to run only those: `design`, `trials` or `memory`.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import npusim
+from benchmarks.harness import Row, show
+
+_PROMPT_LENGTHS = (128, 400, 700, 1000, 1300, 1600)
+_TRIALS, _HOOKED_TRIALS = 240, 8
+_GENZ = f"""
+import time
+from GenZ import decode_moddeling, prefill_moddeling
+chip = dict(Flops=275, Memory_size=32, Memory_BW=1200, ICN=100, real_values=True)
+for seq in {_PROMPT_LENGTHS}:
+    point = dict(model="meta-llama/Llama-2-7B", input_tokens=seq, system_name=chip, bits="bf16")
+    start = time.process_time()
+    prefill_moddeling(**point)
+    decode_moddeling(**point, output_tokens=128, Bb=1)
+    print(time.process_time() - start)
+"""
+_GENERATE = """
+import resource, sys, npusim
+stream = {"model": "qwen2-1.5b", "seq": 128, "new_tokens": 1000}
+summary = npusim.run({"npu": "tpu-v4", "streams": [stream], "requests": int(sys.argv[1])}).summary
+print(summary["tasks"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+
+
+def _cpu_seconds(work: Callable[..., object], *arguments: object) -> float:
+    start = time.process_time()
+    work(*arguments)
+    return time.process_time() - start
+
+
+def _printed(*command: str) -> list[float]:
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return [float(word) for word in done.stdout.split()]
+
+
+def design() -> list[Row]:
+    def point(seq: int) -> None:
+        stream = {"model": "llama2-7b", "seq": seq, "new_tokens": 128}
+        npusim.run({"npu": "tpu-v4", "streams": [stream], "requests": 1})
+
+    ours = min(_cpu_seconds(point, seq) for seq in _PROMPT_LENGTHS)
+    row = Row("A 7B model's design point, 128 new tokens", f"{ours * 1e3:.0f} ms", target="2×")
+    if "GENZ_PYTHON" not in os.environ:
+        return [row._replace(peer="GenZ: set GENZ_PYTHON to run it")]
+    peer = min(_printed(os.environ["GENZ_PYTHON"], "-c", _GENZ))
+    return [row._replace(peer=f"GenZ: {peer * 1e3:.0f} ms", ratio=peer / ours)]
+
+
+def trials() -> list[Row]:
+    import torch
+
+    from benchmarks.hooked_generate import HookedModel
+    from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
+    from npusim.accuracy.language.prompts import read_prompts
+    from npusim.accuracy.language.weights import load_pretrained
+
+    what, data = "Fault trials a second, SmolLM2", PROMPTS / "xquad.en.json"
+    if not data.exists():
+        return [Row(what, f"not run: {data} is absent")]
+    torch.set_num_threads(1)
+    setup = Setup(SMOLLM2, data, trials=_TRIALS, fault_model="exp", prompts=4, resume=False)
+    campaign, rows = setup.campaign.trials({}, setup.exposure), []
+    campaign.draw(range(_TRIALS))  # finds the clean answers
+    ours = _TRIALS / _cpu_seconds(lambda: rows.extend(campaign.run(range(_TRIALS))))
+
+    hooked, prompts = HookedModel(*load_pretrained(SMOLLM2, "bf16")), read_prompts(data)
+    sample, texts = rows[:: _TRIALS // _HOOKED_TRIALS], []
+    asked = [(setup.campaign.bench.speaker.tokens(prompts[r["prompt"]]), 32, r) for r in sample]
+    peer = len(sample) / _cpu_seconds(lambda: texts.extend(hooked.text(*each) for each in asked))
+    same = sum(text == row["text"] for text, row in zip(texts, sample, strict=True))
+    label = f"hook with `generate`: {peer:.2f} (same text in {same} of {len(sample)})"
+    return [Row(what, f"{ours:.1f}", label, ours / peer, "20×")]
+
+
+def memory() -> list[Row]:
+    (_, small), (tasks, large) = (
+        _printed(sys.executable, "-c", _GENERATE, requests) for requests in ("100", "1000")
+    )
+    what = f"Peak memory for a million tokens ({tasks / 1e6:,.0f} million tasks)"
+    return [
+        Row(what, f"{large / 1024:.0f} MiB; {small / 1024:.0f} MiB for a tenth", target="bounded")
+    ]
+
+
+def measure() -> list[Row]:
+    return design() + trials()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (design, trials, memory)}
+    show([row for name in sys.argv[1:] for row in parts[name]()] or measure())

@@ -1,0 +1,54 @@
+"""A language model's campaign outside a study, so that many protections can share its faults."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pandas import DataFrame
+
+from npusim.accuracy.campaign import Assessment
+from npusim.accuracy.language.campaign import open_language_campaign
+from npusim.accuracy.settings import Accuracy
+from npusim.compiler.plan import Target
+from npusim.compiler.protection import Protection
+from npusim.compiler.workload import Lowering
+from npusim.engine.alone import exposure, workload_alone
+from npusim.hardware.presets import resolve_npu
+from npusim.networks.language_model import LanguageModelReader
+from npusim.networks.model import Group, Lengths
+from npusim.registry import build
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = Path(__file__).parents[2] / "shared" / "data" / "prompts"
+
+
+class Setup:
+    def __init__(
+        self,
+        source: str | Path,
+        data: Path,
+        dtype: str = "bf16",
+        new_tokens: int = 32,
+        npu: dict[str, Any] | None = None,
+        **accuracy: Any,
+    ) -> None:
+        formats = {"weights": dtype, "activations": dtype}
+        chip = {"base": "memory-centric", "formats": formats, **(npu or {})}
+        self.data, self.target = data, Target(resolve_npu(chip))
+        self.model = LanguageModelReader().read(source, Lengths(None, new_tokens))
+        settings = Accuracy(data=data, **accuracy)
+        self.campaign = open_language_campaign(self.model, settings, [], self.target)
+        workload = workload_alone(Lowering(self.model, self.target), [Group(1)])
+        self.exposure = partial(exposure, workload)
+
+    def prepared(self, *protections: Any) -> list[Protection]:
+        built = (build("protections", each) for each in protections)
+        return [each.prepare(self.model, self.target, self.campaign.evaluator) for each in built]
+
+    def assess(self, *protections: Any) -> Assessment:
+        return self.campaign.assess(self.prepared(*protections), self.exposure)
+
+    def compare(self, **arms: list[Any]) -> DataFrame:
+        """The trials' table, with a row for each named list of protections."""
+        prepared = {name: self.prepared(*each) for name, each in arms.items()}
+        return self.campaign.compare(prepared, self.exposure).tables["language_trials"]

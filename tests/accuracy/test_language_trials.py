@@ -1,0 +1,93 @@
+"""The fast campaign against `transformers`' own `generate`, and against itself run slowly."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from tiny_language_models import CONFIGS, save_tiny
+
+from benchmarks.hooked_generate import HookedModel
+from benchmarks.language_setup import Setup
+from npusim.accuracy.language import decoding
+from npusim.accuracy.language.prompts import read_prompts
+from npusim.accuracy.language.weights import load_pretrained
+from npusim.accuracy.strikes import Strike
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name)))
+    return lambda name, **keys: Setup(
+        folder(name), folder(name) / "prompts.txt", **{"dtype": "fp32", "new_tokens": 8, **keys}
+    )
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path / "cache"))
+
+
+def hooked_texts(setup, rows, dtype="fp32", ft2_on=()):
+    hooked = HookedModel(*load_pretrained(setup.model.weights, dtype))
+    prompts = read_prompts(setup.data)
+    speaker, new_tokens = setup.campaign.bench.speaker, setup.model.new_tokens
+    return [
+        hooked.text(
+            speaker.tokens(prompts[row["prompt"]]), new_tokens, "mask" in row and row, ft2_on
+        )
+        for row in rows.to_dict("records")
+    ]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_fault_free_answers_are_those_of_generate(tiny, name):
+    setup = tiny(name, samples=4)
+    answers = setup.assess().tables["answers"].query("protection == 'clean'")
+    assert answers.text.nunique() > 1
+    assert list(answers.text) == hooked_texts(setup, answers)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gptj", "opt", "llama"])
+def test_faults_give_the_text_of_a_hook_with_generate(tiny, name):
+    setup = tiny(name, trials=60, fault_model="exp")
+    table = setup.compare(ft2=["ft2"])
+    plain, guarded = (table[table.protection == each] for each in ("unprotected", "ft2"))
+    assert 5 < (plain.outcome == "sdc").sum() < 55
+    assert list(plain.text) != list(guarded.text)
+    assert list(plain.text) == hooked_texts(setup, plain)
+    assert list(guarded.text) == hooked_texts(
+        setup, guarded, ft2_on=setup.model.shape.critical_roles
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
+def test_with_no_fault_no_trial_counts_as_changed(tiny, monkeypatch, dtype):
+    monkeypatch.setattr(Strike, "mask", 0)
+    # Without the shortcut for runs that rejoin, every trial is computed to its end.
+    monkeypatch.setattr(decoding.KvCache, "agrees_with", lambda *_: False)
+    table = tiny("llama", dtype=dtype, trials=160).compare()
+    assert set(table.phase) == {"prompt", "decode"}
+    assert set(table.outcome) == {"unchanged"}
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "mixtral", "opt-350m"])
+def test_shortcuts_change_no_text(tiny, monkeypatch, name):
+    arms = {
+        "ft2": [{"kind": "ft2", "scale": 1.2}],
+        "ranger": [{"kind": "ranger", "scale": 1.5, "action": "zero"}],
+        "both": ["ft2-plus", "ft2"],
+    }
+    keys = {"dtype": "bf16", "trials": 60, "fault_model": "exp", "npu": {"clock": "70 MHz"}}
+    fast = tiny(name, **keys).compare(**arms)
+
+    def from_the_start(self, requests):
+        for request in requests:
+            request.clean = None
+        self.generate(requests)
+
+    monkeypatch.setattr(decoding.Decoding, "resume", from_the_start)
+    monkeypatch.setattr(decoding.Limits, "trips", lambda _, ranges: np.ones(len(ranges), bool))
+    slow = tiny(name, **keys).compare(**arms)
+    order = ["trial", "protection"]
+    assert list(fast.sort_values(order).text) == list(slow.sort_values(order).text)
+    assert fast.groupby("trial").text.nunique().max() > 2
