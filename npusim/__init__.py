@@ -20,6 +20,8 @@ _HOMES = {
     "sweep": "explore.sweep",
     "search": "explore.search",
     "plan": "explore.planner",
+    "capacity": "explore.capacity",
+    "mlperf": "explore.mlperf",
     "calibrate": "explore.calibration",
 }
 __all__ = list(_HOMES)

@@ -1,7 +1,7 @@
 """Runs one validated study, and gathers what it gives."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from os import PathLike
@@ -13,6 +13,7 @@ from npusim.results.layers import layer_rows
 from npusim.results.run import Run
 from npusim.results.summary import summarise
 from npusim.study.comparisons import comparison_rows
+from npusim.study.frames import by_stream, frame
 from npusim.study.result import Result
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
@@ -42,8 +43,8 @@ def gather(
     tables: dict[str, Callable[[], Any]] = {
         name: partial(_table, name, run) for name in _RUN_TABLES
     }
-    tables["layers"] = lambda: _by_stream({each.name: _layers(each) for each in tenants})
-    tables["comparisons"] = lambda: _frame(comparison_rows(study, tenants, summary))
+    tables["layers"] = lambda: by_stream({each.name: _layers(each) for each in tenants})
+    tables["comparisons"] = lambda: frame(comparison_rows(study, tenants, summary))
     parts: dict[str, dict[str, Any]] = {}
     for stream, figures, assessment in zip(
         run.streams, summary["streams"], assessments, strict=True
@@ -54,7 +55,11 @@ def gather(
             stream.served.tables | (assessment.tables if assessment else {})
         ).items():
             parts.setdefault(name, {})[stream.name] = table
-    tables |= {name: partial(_by_stream, frames) for name, frames in parts.items()}
+    tables |= {name: partial(by_stream, frames) for name, frames in parts.items()}
+    if study.npu.faults:
+        from npusim.study.fault_tables import fault_tables
+
+        tables |= fault_tables(tenants)
     return Result(partial(resolved, study), summary, tables)
 
 
@@ -68,21 +73,8 @@ def _describe(value: Any) -> str:
 
 
 def _layers(tenant: Tenant) -> Any:
-    return _frame(layer_rows(tenant.baseline, tenant.model.passes(tenant.stream.batch)[0]))
+    return frame(layer_rows(tenant.baseline, tenant.model.passes(tenant.stream.batch)[0]))
 
 
 def _table(name: str, run: Run) -> Any:
     return getattr(import_module("npusim.results.tables"), f"{name}_table")(run)
-
-
-def _frame(rows: Any) -> Any:
-    import pandas as pd
-
-    return pd.DataFrame(rows)
-
-
-def _by_stream(frames: Mapping[str, Any]) -> Any:
-    import pandas as pd
-
-    joined = pd.concat({name: _frame(each) for name, each in frames.items()}, names=["stream"])
-    return joined.reset_index(level=0).reset_index(drop=True)

@@ -2,9 +2,16 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, SerializeAsAny, field_serializer
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SerializeAsAny,
+    field_serializer,
+    model_validator,
+)
 
 from npusim import registry
 from npusim.accuracy.settings import Accuracy
@@ -112,3 +119,11 @@ class Study(Spec):
     """The space, objectives and constraints of `npusim search`."""
     plan: dict[str, Any] | None = None
     """The goal of the protection planner."""
+
+    @model_validator(mode="after")
+    def _floor_needs_chips(self) -> Self:
+        if self.accuracy_floor is not None and not self.chips:
+            raise InputError(
+                "a floor gives a yield over dies: set `chips`", key=("accuracy_floor",)
+            )
+        return self
