@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from math import expm1, inf, log1p
 from typing import NamedTuple
 
 from npusim.compiler.placement import Placement, operand_formats, place
@@ -48,6 +49,12 @@ class Guard(NamedTuple):
     """That an error was put right, given that there was no alarm."""
     undetected: float = 0.0
     """That a wrong value goes on, given that the request doesn't fail here."""
+    hazards: tuple[float, ...] = ()
+    """−ln(1 − `unsettled`), if known. A layer's alarm may be all but certain, and a tile's not."""
+
+    def unsettled_in_tile(self, tiles: int) -> list[float]:
+        hazards = self.hazards or [-log1p(-odds) if odds < 1 else inf for odds in self.unsettled]
+        return [-expm1(-hazard / tiles) + 0.0 for hazard in hazards]
 
 
 class LayerPlan(NamedTuple):
@@ -61,6 +68,8 @@ class LayerPlan(NamedTuple):
     """None where no fault can reach the layer."""
     scratch_bytes: int = 0
     """Activation space needed beyond the layer's tensors, such as replicas' outputs."""
+    least_tiles: int = 1
+    """For `scratch_bytes` that hold one tile's results at a time."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,18 @@ class Target:
         duration_ps = self.npu.cycles_to_ps(placement.cycles)
         energy_j = macs * self.npu.energy.mac.of(wider)
         return Step(Engine.MATRIX, purpose, duration_ps, macs, energy_j, sram_bytes)
+
+    def rerun(self, plan: LayerPlan, placement: Placement, purpose: Purpose) -> Step:
+        """The plan's first step, placed otherwise. A measured time is scaled, and a launch kept."""
+        assert plan.placement
+        step, planned_ps = (
+            self.matrix_step(plan.layer, placement, purpose),
+            plan.steps[0].duration_ps,
+        )
+        computed_ps = self.npu.cycles_to_ps(plan.placement.cycles)
+        if plan.layer.given_ps:
+            return step._replace(duration_ps=round(planned_ps * step.duration_ps / computed_ps))
+        return step._replace(duration_ps=planned_ps - computed_ps + step.duration_ps)
 
     def vector_step(self, operations: int, sram_bytes: int, purpose: Purpose) -> Step:
         duration_ps = self.npu.cycles_to_ps(-(-operations // self.npu.vector.lanes))

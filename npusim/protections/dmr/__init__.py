@@ -1,0 +1,1 @@
+"""Dual modular redundancy: two replicas, and a third only on a mismatch."""

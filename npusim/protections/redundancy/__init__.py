@@ -1,0 +1,1 @@
+"""What TMR, DMR and ABFT share: layers that are checked, and run again on other PEs."""

@@ -1,0 +1,92 @@
+"""A protection that checks a layer's accumulators, and tries again when the check fails."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import expm1
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+
+from pydantic import Field
+
+from npusim.compiler.placement import ceil_div
+from npusim.compiler.plan import Guard, LayerPlan, Purpose, Step, Target
+from npusim.compiler.protection import Protection
+from npusim.errors import InputError
+from npusim.hardware.formats import FORMATS, size_bytes
+from npusim.networks.layer import Layer
+from npusim.networks.model import Model
+from npusim.spec import Whole
+from npusim.units import pretty, to_ps
+
+if TYPE_CHECKING:
+    from npusim.accuracy.hooks import Evaluator
+
+MAX_RETRIES = 100
+NEGLIGIBLE = 1e-12
+"""Odds below this count as none, which spares working out retries that never come."""
+_SCRATCH_SHARE = 1 / 8
+"""Of the activation space: so little that it seldom pushes a tensor out to DRAM."""
+
+
+class Redundancy(Protection, ABC):
+    executes: ClassVar[bool] = True
+
+    retries: Annotated[Whole, Field(le=MAX_RETRIES)] = 3
+    """How often a layer may run again after an alarm. One more alarm fails the request."""
+
+    def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> Self:
+        """Refuses what doesn't fit, before any long work."""
+        for layer in model.network(model.passes(1)[0]).layers:
+            if self.covers(layer) or self.covers(layer, decoding=model.generates):
+                self.check_fit(target.plan(layer), target)
+        return self
+
+    @abstractmethod
+    def check_fit(self, plan: LayerPlan, target: Target) -> None:
+        """Raises `InputError` if the array or the buffer is too small."""
+
+
+def room_for(layer: Layer, copies: int, target: Target) -> int:
+    """How many outputs are checked at a time, with `copies` of each one's accumulator on chip."""
+    buffer, outputs = target.npu.buffer, layer.groups * layer.m * layer.n
+    space_bytes = buffer.shared // 2 if buffer.shared else buffer.activations
+    if space_bytes is None:
+        return outputs
+    each_bytes = copies * FORMATS[target.formats.accumulator].bits / 8
+    fewest = min(outputs, target.npu.array.pes)
+    if fewest * each_bytes > space_bytes:
+        raise InputError(
+            f"layer {layer.name!r} needs {pretty(fewest * each_bytes, 'B')} for the accumulators "
+            f"that wait to be checked, and the buffer has {pretty(space_bytes, 'B')} for them"
+        )
+    return min(outputs, max(fewest, int(space_bytes * _SCRATCH_SHARE / each_bytes)))
+
+
+def with_room(plan: LayerPlan, tiles: int, copies: int, target: Target) -> LayerPlan:
+    """Cut into at least so many tiles, with space for `copies` of one tile's accumulators."""
+    layer = plan.layer
+    elements = copies * ceil_div(layer.groups * layer.m * layer.n, tiles)
+    return plan._replace(
+        scratch_bytes=plan.scratch_bytes + size_bytes(elements, target.formats.accumulator),
+        least_tiles=max(plan.least_tiles, tiles),
+    )
+
+
+def check_step(operations: int, sram_bytes: int, purpose: Purpose, target: Target) -> Step:
+    step = target.vector_step(operations, sram_bytes, purpose)
+    return step._replace(duration_ps=step.duration_ps + to_ps(target.npu.launch))
+
+
+NO_ALARM = Guard(unsettled=(0.0,))
+"""Even where no fault can reach, the weights stay until the check has passed."""
+
+
+def guard_of(
+    hazards: Sequence[float], retry: Sequence[Step], corrected: float, undetected: float
+) -> Guard:
+    return Guard(
+        unsettled=tuple(-expm1(-hazard) + 0.0 for hazard in hazards),
+        retry=tuple(step._replace(purpose=Purpose.RETRY) for step in retry),
+        corrected=corrected,
+        undetected=undetected,
+        hazards=tuple(hazards),
+    )

@@ -1,0 +1,1 @@
+"""Triple modular redundancy: three replicas and a vote."""
