@@ -144,7 +144,7 @@ class _Walk:
     ) -> list[Typed]:
         types = [each and each.typed for each in inputs]
         inferred = self._inference.outputs(node, types, node.op_type in EVALUATED)
-        outputs = []
+        outputs: list[Typed] = []
         for name, typed in zip(node.output, inferred, strict=True):
             if typed is None and name in self._declared:
                 typed = of_type(self._declared[name].type, self._sizes)

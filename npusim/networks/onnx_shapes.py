@@ -63,7 +63,7 @@ def of_tensor(tensor: TensorProto) -> Typed:
 def of_type(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Typed | None:
     """None unless it is a tensor with every size known."""
     tensor = kind.tensor_type
-    shape = [
+    shape: list[Any] = [
         dim.dim_value if dim.HasField("dim_value") else sizes.get(dim.dim_param)
         for dim in tensor.shape.dim
     ]

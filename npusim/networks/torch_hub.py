@@ -33,9 +33,13 @@ def build_on_meta(values: dict[str, Any], architecture: str | None) -> "nn.Modul
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             config = transformers.CONFIG_MAPPING[kind].from_dict(values)
-            return build(config, attn_implementation="eager")
+            module: nn.Module = build(config, attn_implementation="eager")
     except Exception as error:  # each architecture checks its sizes in its own way
         raise InputError(f"transformers can't build it: {str(error).strip():.300}") from error
+    for part in module.modules():  # this check looks at tokens, which the meta device hasn't
+        if isinstance(part, transformers.PreTrainedModel):
+            part.warn_if_padding_and_no_attention_mask = lambda *_: None
+    return module
 
 
 def _builder(transformers: Any, values: dict[str, Any], architecture: str | None) -> Any:
@@ -43,8 +47,8 @@ def _builder(transformers: Any, values: dict[str, Any], architecture: str | None
     name = architecture or (str(named[0]) if isinstance(named, list) and named else None)
     if name is None or (architecture is None and name.endswith(_PRETRAINING_HEADS)):
         return transformers.AutoModel.from_config
-    found = getattr(transformers, name, None)
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+    found: Any = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(found, "__mro__", ()):
         cause = unknown_name("architecture", name, dir(transformers))
         raise InputError(cause, key=("reader", "architecture") if architecture else ())
     return found._from_config
@@ -62,7 +66,8 @@ def _checked(value: Any, key: str = "") -> Any:
 
 def usual_inputs(module: "nn.Module") -> dict[str, Any]:
     """One request's inputs, for a transformers model of text, images or speech."""
-    main, config = getattr(module, "main_input_name", None), getattr(module, "config", None)
+    main = getattr(module, "main_input_name", None)
+    config: Any = getattr(module, "config", None)
     vision = getattr(config, "vision_config", None)
     tokens = Example((1, "seq"), "int64")
     inputs: dict[str, Any]
@@ -70,9 +75,13 @@ def usual_inputs(module: "nn.Module") -> dict[str, Any]:
         inputs = {main: tokens}
     elif main == "pixel_values":
         inputs = {main: _image(vision or getattr(config, "encoder", config))}
-    elif main == "input_features" and hasattr(config, "max_source_positions"):
-        frames = 2 * module.config.max_source_positions  # Whisper's second convolution strides
-        inputs = {main: Example((1, module.config.num_mel_bins, frames))}
+    elif (
+        main == "input_features"
+        and hasattr(config, "num_mel_bins")
+        and hasattr(config, "max_source_positions")
+    ):
+        frames = 2 * config.max_source_positions  # Whisper's second convolution strides
+        inputs = {main: Example((1, config.num_mel_bins, frames))}
     else:
         shape = f"{{{main}: [1, ...]}}" if main else "[1, 3, 224, 224]"
         raise InputError(

@@ -166,7 +166,8 @@ def _recurrent(call: Call) -> Tensor:
             own = weights[(layer * directions + direction) * count :][:count]
             cell = composites.Cell(
                 f"{call.operator.partition('_')[0]}_cell",
-                *own[:2],
+                own[0],
+                own[1],
                 biases=own[2:4] if has_biases else (),
                 projection=own[-1] if count % 2 else None,
             )

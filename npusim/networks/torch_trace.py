@@ -76,7 +76,8 @@ def _copy_with(module: nn.Module, stand_in: Any, device: str | None) -> nn.Modul
         own = (*part.parameters(False), *part.buffers(False), *vars(part).values())
         for tensor in own:
             if nn.parameter.is_lazy(tensor):
-                swaps[id(tensor)] = type(tensor)(False, device, tensor.dtype)
+                lazy: Any = type(tensor)
+                swaps[id(tensor)] = lazy(False, device, tensor.dtype)
             elif isinstance(tensor, torch.Tensor):
                 made = stand_in(tensor)
                 is_trained = isinstance(tensor, nn.Parameter)
