@@ -92,19 +92,16 @@ class Bench:
         """A fixed random choice, since data is often sorted by class."""
         self.precision  # noqa: B018 (its calibration may hold samples out)
         order = _shuffled(self._data.test)
-        return np.sort(
-            order[: len(order) - self._held_out][: self.settings.samples or DEFAULT_SAMPLES]
-        )
+        return order[: len(order) - self._held_out][: self.settings.samples or DEFAULT_SAMPLES]
 
     @property
     def search_count(self) -> int:
         return len(self._apart(self.settings.search_samples)[1])
 
-    def scored(self, label: str) -> Iterator[Chunk]:
+    def scored(self, label: str, most: int | None = None) -> Iterator[Chunk]:
         """The samples that results are reported on. `label` names the work in its progress."""
-        return self._chunks(
-            f"scored {len(self.scored_ids)}", self._data.test, self.scored_ids, label
-        )
+        ids = self.scored_ids[:most]
+        return self._chunks(f"scored {len(ids)}", self._data.test, ids, label)
 
     def searched(self, label: str) -> Iterator[Chunk]:
         """The samples that protections may search on, none of which is ever scored."""

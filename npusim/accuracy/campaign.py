@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from npusim.accuracy.hooks import Evaluator
 
+Rows = list[dict[str, Any]]
 Exposure = Callable[[Group], list[tuple[Layer, int]]]
 """For one unprotected pass, each layer on the array and the picoseconds that the array spends
 computing it or waiting for it. A repeated layer appears once for each time that it runs."""
@@ -29,8 +30,8 @@ computing it or waiting for it. A repeated layer appears once for each time that
 class Assessment:
     summary: dict[str, Any]
     """Becomes the stream's `accuracy` in the run's summary."""
-    tables: dict[str, "DataFrame"] = field(default_factory=dict)
-    """Saved as `NAME.csv`, with a `stream` column added."""
+    tables: dict[str, "DataFrame | dict[str, Any]"] = field(default_factory=dict)
+    """Frames, or their columns. Each is saved as `NAME.csv`, with a `stream` column added."""
 
 
 class Campaign(ABC):
@@ -42,6 +43,10 @@ class Campaign(ABC):
     @abstractmethod
     def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
         """Run with and without these prepared protections, which come sorted by stage."""
+
+    def comparisons(self, protections: Sequence[Protection]) -> dict[str, Callable[[], Rows]]:
+        """Makers of tables that take further runs, for when a report asks for them."""
+        return {}
 
 
 def open_campaign(

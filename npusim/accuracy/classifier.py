@@ -1,19 +1,20 @@
 """A classifier's accuracy on one die, with and without its protections."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from npusim.accuracy.bench import Bench, Chunk
-from npusim.accuracy.campaign import Assessment, Campaign, Exposure
+from npusim.accuracy.bench import Bench
+from npusim.accuracy.campaign import Assessment, Campaign, Exposure, Rows
 from npusim.accuracy.datapath import Datapath, hooks_of
-from npusim.accuracy.hooks import Evaluator, Numerics, Requests
+from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.accuracy.intervals import rate_with_interval
-from npusim.accuracy.runner import answers
+from npusim.accuracy.scoring import Outcomes, run_samples
 from npusim.accuracy.sensitivity import sensitivities
 from npusim.accuracy.settings import Accuracy
+from npusim.accuracy.vulnerability import Vulnerability
 from npusim.compiler.odds import flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, is_chosen
@@ -22,32 +23,8 @@ from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 
-_EVENTS = ("hits", "retries", "failed")
+_WATCHED_SAMPLES = 16
 _benches: WeakKeyDictionary[Model, tuple[Any, Bench]] = WeakKeyDictionary()
-
-
-class Outcomes(NamedTuple):
-    """One entry for each sample."""
-
-    answer: np.ndarray
-    is_right: np.ndarray
-    hits: np.ndarray
-    retries: np.ndarray
-    failed: np.ndarray
-
-
-def run_samples(
-    bench: Bench, chunks: Iterable[Chunk], datapaths: Sequence[Datapath]
-) -> list[Outcomes]:
-    """The outcomes on each datapath. They share each chunk's clean pass."""
-    parts: list[list[Outcomes]] = [[] for _ in datapaths]
-    for chunk in chunks:
-        for datapath, outcomes in zip(datapaths, parts, strict=True):
-            requests = Requests.new(chunk.ids)
-            answer = answers(bench.runner.faulty(chunk.clean, datapath, requests), requests)
-            is_right = (answer == chunk.truth) & (answer >= 0)
-            outcomes.append(Outcomes(answer, is_right, *(requests.tally[each] for each in _EVENTS)))
-    return [Outcomes(*map(np.concatenate, zip(*outcomes, strict=True))) for outcomes in parts]
 
 
 class ClassifierCampaign(Campaign, Evaluator):
@@ -90,6 +67,10 @@ class ClassifierCampaign(Campaign, Evaluator):
         datapath = Datapath(self.bench.precision, self.target, [(protection, numerics)], False)
         run_samples(self.bench, self.bench.searched("Profiling"), [datapath])
 
+    def watch(self, protection: Protection, numerics: Numerics) -> None:
+        datapath = Datapath(self.bench.precision, self.target, [(protection, numerics)], False)
+        run_samples(self.bench, self.bench.scored("Watching", _WATCHED_SAMPLES), [datapath])
+
     def accuracy(self, protections: Sequence[Protection]) -> list[float]:
         datapaths = [self.datapath([each]) for each in protections]
         outcomes = run_samples(self.bench, self.bench.searched("Trying mappings of"), datapaths)
@@ -103,8 +84,6 @@ class ClassifierCampaign(Campaign, Evaluator):
             from npusim.accuracy.trials import assess_trials
 
             return assess_trials(self.bench, self.target, protections, exposure)
-        import pandas as pd
-
         datapaths = [self.datapath(standing=False), self.datapath()]
         datapaths += [self.datapath(protections)] if protections else []
         outcomes = run_samples(self.bench, self.bench.scored("Scoring"), datapaths)
@@ -113,7 +92,12 @@ class ClassifierCampaign(Campaign, Evaluator):
         for name, each in named.items():
             table |= {name: each.answer, f"{name}_right": each.is_right}
         table |= {"hits": outcomes[1].hits, "retries": outcomes[-1].retries}
-        return Assessment(self._summary(named), {"samples": pd.DataFrame(table)})
+        return Assessment(self._summary(named), {"samples": table})
+
+    def comparisons(self, protections: Sequence[Protection]) -> dict[str, Callable[[], Rows]]:
+        if self.bench.settings.trials or not self.target.npu.faults:
+            return {}
+        return Vulnerability(self.bench, self.target, protections).tables()
 
     def _summary(self, named: dict[str, Outcomes]) -> dict[str, Any]:
         samples, protected = len(named["clean"].answer), named["protected"]

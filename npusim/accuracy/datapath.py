@@ -161,7 +161,8 @@ class Datapath:
         computed = self.precision.compute(layer, product, instance)
         run, route = self.start(computed, requests, np.arange(len(requests)), flips)
         errors = route.executor.execute(run, route.placement)
-        return self.finish(run, route, computed.accumulators, errors)
+        sums = computed.accumulators  # which a check may still ask `run.clean` for
+        return self.finish(run, route, sums.clone() if route.checks else sums, errors)
 
     def start(
         self, computed: Computed, requests: Requests, sources: np.ndarray, flips: Flips | None

@@ -118,6 +118,9 @@ class Evaluator(ABC):
     def observe(self, protection: Protection, numerics: Numerics) -> None:
         """Run without faults, with `numerics` on the layers that `protection` covers."""
 
+    def watch(self, protection: Protection, numerics: Numerics) -> None:  # noqa: B027
+        """Like `observe`, on a few scored samples, for estimates that don't affect accuracy."""
+
     def accuracy(self, protections: Sequence[Protection]) -> list[float]:
         """Under the die's standing faults, with each of these prepared protections in turn."""
         raise InputError("a search for accuracy needs a classifier")

@@ -58,22 +58,27 @@ def die_shape(array: Array) -> DieShape:
     return array.units, array.rows + array.spare_rows, array.cols + array.spare_cols
 
 
-def draw_die(npu: Npu, seed: int, chip: int) -> Die:
-    """Die number `chip` of those that `seed` draws. It is the same in every number format."""
+def draw_die(npu: Npu, seed: int, chip: int, scale: float = 1) -> Die:
+    """Die number `chip` of those that `seed` draws, with its rates times `scale`."""
     edits = tuple(each.rate.map.stat().st_mtime_ns for each in npu.faults if each.rate.map)
-    return _drawn(npu.faults, die_shape(npu.array), seed, chip, edits)
+    return _drawn(npu.faults, die_shape(npu.array), (seed, chip), scale, edits)
 
 
 @lru_cache(maxsize=8)
 def _drawn(
-    profiles: tuple[FaultProfile, ...], shape: DieShape, seed: int, chip: int, _edits: object
+    profiles: tuple[FaultProfile, ...],
+    shape: DieShape,
+    which: tuple[int, int],
+    scale: float,
+    _edits: object,
 ) -> Die:
+    seed, chip = which
     flaws = []
     for number, profile in enumerate(profiles):
         sequence = np.random.SeedSequence(seed, spawn_key=(_DIE_STREAM, chip, number))
         random = np.random.default_rng(sequence)
         with under_key("faults", number, "rate"):
-            rates, picks = profile.rate.draw(shape, random), None
+            rates, picks = np.minimum(scale * profile.rate.draw(shape, random), 1), None
         if profile.is_permanent:
             rates, picks = (random.random(shape) < rates).astype(float), random.random(shape)
         flaws.append(Flaw(profile, number, rates, picks))

@@ -14,7 +14,6 @@ from npusim.spec import Spec, Whole, as_list
 FaultKind = Literal["flip", "stuck-0", "stuck-1", "truncate", "zero", "dead"]
 BitField = Literal["all", "sign", "exponent", "mantissa"]
 _FIELDS = ("all", "sign", "exponent", "mantissa")
-_ON_ONE_BIT = ("flip", "stuck-0", "stuck-1")
 _WIDEST = max(each.bits for each in FORMATS.values())
 
 
@@ -90,11 +89,15 @@ class FaultProfile(Spec):
 
     @model_validator(mode="after")
     def _options_suit_the_kind(self) -> Self:
-        if self.bits != "all" and self.kind not in _ON_ONE_BIT:
+        if self.bits != "all" and not self.takes_one_bit:
             raise InputError(f"a {self.kind!r} fault has no choice of bits", key=("bits",))
         if self.keep is not None and self.kind != "truncate":
             raise InputError("only a 'truncate' fault keeps bits", key=("keep",))
         return self
+
+    @property
+    def takes_one_bit(self) -> bool:
+        return self.kind in ("flip", "stuck-0", "stuck-1")
 
     @property
     def is_permanent(self) -> bool:

@@ -1,8 +1,8 @@
 """FAWS as a protection: finds each layer's seating, and schedules the reordering that it needs."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
@@ -17,59 +17,16 @@ from npusim.errors import InputError, require
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
-from npusim.protections.faws.mapping import fits, load_mapping, save_mapping
-from npusim.protections.faws.matching import match
+from npusim.protections.faws.mapping import load_mapping, save_mapping
+from npusim.protections.faws.numerics import Seats
 from npusim.protections.faws.order import foldable_layers
 from npusim.spec import Count, resolve_path
-
-if TYPE_CHECKING:
-    from npusim.protections.faws.genetic import Generation
 
 MAX_POPULATION = 10_000
 MAX_GENERATIONS = 100_000
 _SEARCH_STREAM = 0xFA35
 
 MappingPath = Annotated[Path, AfterValidator(resolve_path)]
-
-
-@dataclass(eq=False)
-class Seats(Numerics):
-    """One model's mapping on one die."""
-
-    target: Target
-    chooses_units: bool
-    foldable: set[str]
-    placements: dict[str, Placement] = field(default_factory=dict)
-    """Seated, for a request of one sample, by layer."""
-    sensitivity: dict[str, np.ndarray] = field(default_factory=dict)
-    """By flaw and row, for the layers that were matched."""
-    history: dict[str, list["Generation"]] = field(default_factory=dict)
-    _matched: dict[tuple[str, Placement], Placement] = field(default_factory=dict)
-
-    def place(self, layer: Layer, placement: Placement) -> Placement:
-        """Another batch folds in another way, and retired lines leave other PEs."""
-        known = self.placements.get(layer.name)
-        if known is None or known.seating is None or known.seated(None) == placement:
-            return known or placement
-        if layer.name in self.sensitivity:
-            key = layer.name, replace(placement, m=1) if _ignores_m(placement) else placement
-            if key not in self._matched:
-                self._matched[key] = self.matched(layer, placement)
-            return placement.seated(self._matched[key].seating)
-        if known.pes != placement.pes:
-            raise InputError("after `retire`, faws must use `search: match`", key=("protections",))
-        units = known.seating.fold_units
-        return placement.seated(
-            Seating(known.seating.slots, units if units and fits(units, placement) else None)
-        )
-
-    def matched(self, layer: Layer, placement: Placement) -> Placement:
-        flaws, sensitivity = flaws_on(layer, self.target), self.sensitivity[layer.name]
-        return placement.seated(match(placement, flaws, sensitivity, self.chooses_units))
-
-
-def _ignores_m(placement: Placement) -> bool:
-    return placement.array.dataflow == "ws"
 
 
 class Faws(Protection):
@@ -113,7 +70,9 @@ class Faws(Protection):
         suited = [layer for layer in network.layers if self.suits(layer)]
         plain = {each.name: place(each, target.npu.array, target.formats) for each in suited}
         chosen = [each for each in suited if self.layers is None or is_chosen(each, self.layers)]
-        seats = Seats(target, self.units, foldable_layers(network))
+        seats = Seats(
+            target, self.units, foldable_layers(network), {x.name: x for x in suited}, evaluator
+        )
         seeds = np.random.SeedSequence(target.seed, spawn_key=(_SEARCH_STREAM, target.chip))
         random, reached = np.random.default_rng(seeds), [x for x in chosen if flaws_on(x, target)]
         if self.load:

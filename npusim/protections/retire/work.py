@@ -56,16 +56,7 @@ class Retire(Protection):
     def rewrite(self, plan: LayerPlan, target: Target, decoding: bool) -> LayerPlan:
         assert plan.placement and self._region
         placement = plan.placement.within(self._region)
-        before, after = (
-            target.matrix_step(plan.layer, each, Purpose.LAYER)
-            for each in (plan.placement, placement)
-        )
-        first, *rest = plan.steps
-        if plan.layer.given_ps:
-            duration_ps = round(first.duration_ps * after.duration_ps / before.duration_ps)
-        else:
-            duration_ps = first.duration_ps - before.duration_ps + after.duration_ps
-        steps = after._replace(duration_ps=duration_ps), *rest
+        steps = target.rerun(plan, placement, Purpose.LAYER), *plan.steps[1:]
         return plan._replace(placement=placement, steps=steps)
 
     def numerics(self) -> Numerics:
