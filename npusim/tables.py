@@ -150,7 +150,7 @@ class Sheet:
         if not readings:
             raise _misspelt(cells, blame)
         fitting = [each for each in readings.values() if not whole or (each == each.round()).all()]
-        if len(fitting) < 2 or np.array_equal(*fitting):
+        if len(fitting) < 2 or (fitting[0] == fitting[1]).all():
             return (fitting or list(readings.values()))[0]
         if self._decimal_mark:
             return readings[self._decimal_mark]

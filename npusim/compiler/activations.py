@@ -13,7 +13,7 @@ from npusim.compiler.plan import LayerPlan
 from npusim.compiler.stripes import (
     LAYER,
     READ,
-    Room,
+    Rooms,
     cost_ps,
     overflow,
     propose,
@@ -27,7 +27,7 @@ from npusim.networks.layer import Layer
 
 # Schedules are proposed for these shares of the peak, not for the space at hand. More space then
 # only adds to the schedules to choose from, and can't make the choice worse.
-_LADDER = [2 ** (-rung / 2) for rung in range(1, 19)]
+_LADDER = 0.5 ** (np.arange(1, 19) / 2)
 
 
 class Move(NamedTuple):
@@ -68,7 +68,7 @@ class Activations:
         return round(max(self._live_bytes) + 0.49)
 
     def moves(self, budget: Budget) -> list[Move]:
-        """Under the best of the schedules, one of which has no stripes."""
+        """Under the best schedule that costs no more time or traffic than having no stripes."""
         io = self._inputs_and_results()
         if self.peak_bytes <= budget.activation_bytes:
             return io
@@ -83,7 +83,10 @@ class Activations:
         spilled = time_share * _chain_totals(chains, self._spill_bytes(chains, budget))
         moved = spilled + [move.input_bytes + move.result_bytes for move in io]
         reread_ps = (stripes - 1) * table["weight_bytes"] * ps_per_byte
-        best = cost_ps(compute_ps, moved * ps_per_byte, reread_ps).sum(axis=1).argmin()
+        costs_ps = cost_ps(compute_ps, moved * ps_per_byte, reread_ps).sum(axis=1)
+        totals = np.array([np.maximum(compute_ps, moved * ps_per_byte), moved]).sum(axis=2)
+        is_no_worse = (totals <= totals[:, :1] * (1 + 1e-12)).all(axis=0)
+        best = np.where(is_no_worse, costs_ps, np.inf).argmin()
         chosen = zip(io, spilled[best].tolist(), stripes[best].tolist(), strict=True)
         return [Move(move[0], move[1], round(size), count) for move, size, count in chosen]
 
@@ -99,15 +102,12 @@ class Activations:
     def _schedules(self, budget: Budget) -> np.ndarray:
         """A row for each schedule, a column for each layer."""
         table, ps_per_byte = self._table, self._npu.dram.ps_per_byte
-        found = [unstriped(table)]
-        if (np.minimum(table["rows"][1:], table["rows"][:-1]) > 1).any():
-            spaces = [share * self.peak_bytes for share in _LADDER]
-            spaces = [each for each in spaces if each < 2 * budget.activation_bytes] or spaces[-1:]
-            found += [
-                propose(table, self._reads, Room(space, streamed, ps_per_byte))
-                for streamed in ((1.0, 0.0) if budget.kept else (1.0,))
-                for space in spaces
-            ]
+        found, rows = [unstriped(table)], table["rows"]
+        if self._npu.buffer.stripes and (np.minimum(rows[1:], rows[:-1]) > 1).any():
+            spaces = _LADDER * self.peak_bytes
+            spaces = spaces[spaces <= max(2 * budget.activation_bytes, spaces[-1])]
+            for streamed in (1.0, 0.0) if budget.kept > 0.5 else (1.0,):
+                found += list(propose(table, self._reads, Rooms(spaces, streamed, ps_per_byte)))
         distinct = dict.fromkeys(each.tobytes() for each in found)
         return np.frombuffer(b"".join(distinct), found[0].dtype).reshape(len(distinct), -1)
 

@@ -120,7 +120,7 @@ def tile(
 ) -> Tiling:
     """Cuts a layer into equal tiles, each within the tile size and `longest_ps`."""
     tiles = _count_tiles(plan, traffic, budget, dram, longest_ps)
-    unsettled = [_per_tile(odds, tiles) for odds in plan.guard.unsettled] if plan.guard else []
+    unsettled = plan.guard.unsettled_in_tile(tiles) if plan.guard else []
     steps, kinds = plan.steps, min(tiles, 2)
     retry = plan.guard.retry if plan.guard else ()
     last_user = max(
@@ -198,17 +198,13 @@ def _count_tiles(
         plan.layer.kind == "profiled"
         and fetch_bytes <= budget.streaming_bytes - budget.withheld_bytes
     )
-    tiles = 1 if stays_whole else max(1, ceil_div(fetch_bytes, budget.tile_bytes))
+    tiles = max(plan.least_tiles, 1 if stays_whole else ceil_div(fetch_bytes, budget.tile_bytes))
     if longest_ps:
         spill_ps = transfer_ps(traffic.spill_bytes, dram)
         held_ps = max(spill_ps, *(step.duration_ps for step in plan.steps))
         tiles = max(tiles, ceil_div(held_ps, longest_ps))
     check_limit("tasks in one pass", tiles, MAX_TASKS_PER_PASS)
     return tiles
-
-
-def _per_tile(layer_odds: float, tiles: int) -> float:
-    return 1.0 if layer_odds >= 1 else -expm1(log1p(-layer_odds) / tiles)
 
 
 def _demand(rows: Sequence[Task], steps: int, tiles: int, buffer_ps: int) -> Demand:

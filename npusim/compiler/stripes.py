@@ -18,7 +18,7 @@ from npusim.units import to_ps
 
 LONGEST_CHAIN = 16
 # Traffic that hides behind compute still costs energy, so it settles ties in time.
-_TRAFFIC_WEIGHT = 1e-3
+_TRAFFIC_WEIGHT = 0.01
 # Reading a weight again from SRAM, in bytes of DRAM traffic.
 _SRAM_WEIGHT = 1 / 32
 
@@ -68,7 +68,7 @@ def stripe_costs(plan: LayerPlan, npu: Npu) -> tuple[float, float]:
         return launch_ps, max(1.0, stream / least)
     fill_and_drain = 2 * array.rows + array.cols - 2
     matrix_ps = sum(step.duration_ps for step in plan.steps if step.engine == Engine.MATRIX)
-    restart_ps = matrix_ps * fill_and_drain / (stream + fill_and_drain)
+    restart_ps = max(0, matrix_ps - launch_ps) * fill_and_drain / (stream + fill_and_drain)
     return launch_ps + restart_ps, max(1.0, stream / least)
 
 
@@ -117,42 +117,52 @@ def cost_ps(compute_ps: Any, spill_ps: Any, sram_ps: Any) -> Any:
     return np.maximum(compute_ps, spill_ps) + _TRAFFIC_WEIGHT * (spill_ps + _SRAM_WEIGHT * sram_ps)
 
 
-class Room(NamedTuple):
-    space_bytes: float
+class Rooms(NamedTuple):
+    """The sizes of activation space to find schedules for, from the largest down."""
+
+    spaces_bytes: np.ndarray
     streamed: float
     """The share of the weights that isn't on chip already."""
     ps_per_byte: float
 
 
-def propose(layers: np.ndarray, reads: np.ndarray, room: Room) -> np.ndarray:
-    """A good schedule for this room: for each layer, the chain that it runs in.
+class _Search(NamedTuple):
+    """For each layer and room, the best way found to run up to there, and its last chain."""
+
+    costs_ps: np.ndarray
+    chains: np.ndarray
+
+
+def propose(layers: np.ndarray, reads: np.ndarray, rooms: Rooms) -> np.ndarray:
+    """A good schedule for each room, as a row that gives each layer's chain.
 
     Dynamic programming over the cuts, which judges each chain as if its neighbours spilled no
     more than it does.
     """
-    schedule = unstriped(layers)
-    _choose(layers, reads, room, schedule, np.full(len(layers) + 1, np.inf))
-    return schedule
+    costs_ps = np.full((len(layers) + 1, len(rooms.spaces_bytes)), np.inf)
+    costs_ps[0] = 0
+    search = _Search(costs_ps, np.zeros(costs_ps[1:].shape, CHAIN))
+    _choose(layers, reads, rooms, search)
+    return search.chains.T
 
 
 @numba.njit(cache=True, error_model="numpy", _nrt=False)
-def _choose(layers: Any, reads: Any, room: Room, chains: Any, best_ps: Any) -> None:
-    """While it searches, `chains[i]` is the last chain of the best way to run layers 0 to i."""
-    best_ps[0] = 0.0
+def _choose(layers: Any, reads: Any, rooms: Rooms, search: _Search) -> None:
     for start in range(len(layers)):
-        first, stripes = layers[start], 1
-        _try_chains(layers, reads, room, chains, best_ps, start, stripes)
-        while stripes < first.rows and first.live_bytes > room.space_bytes / 2:
-            stripes = min(first.rows, max(stripes + 1, stripes * 3 // 2))
-            _try_chains(layers, reads, room, chains, best_ps, start, stripes)
+        stripes = 0
+        while stripes < max(1, layers[start].rows):
+            stripes = min(max(1, layers[start].rows), max(stripes + 1, stripes * 3 // 2))
+            _try_chains(layers, reads, rooms, search, start, stripes)
+    chains = search.chains
     for index in range(len(layers) - 2, -1, -1):
-        if chains[index + 1].start <= index:
-            chains[index] = chains[index + 1]
+        for room in range(len(rooms.spaces_bytes)):
+            if chains[index + 1, room].start <= index:
+                chains[index, room] = chains[index + 1, room]
 
 
 @register_jitable(error_model="numpy", _nrt=False)
 def _try_chains(
-    layers: Any, reads: Any, room: Room, chains: Any, best_ps: Any, start: int, stripes: int
+    layers: Any, reads: Any, rooms: Rooms, search: _Search, start: int, stripes: int
 ) -> None:
     """Lengthens a chain from `start` layer by layer. With one stripe, it stays a lone layer."""
     rows, outer_bytes = layers[start].rows, layers[start].waiting_bytes
@@ -160,16 +170,16 @@ def _try_chains(
     for index in range(start, min(len(layers), start + (LONGEST_CHAIN if stripes > 1 else 1))):
         layer = layers[index]
         rows, working_bytes = min(rows, layer.rows), 0.0
-        if stripes > 1:
-            if rows < stripes:
-                return
+        if stripes == 1:
+            outer_bytes = layer.live_bytes
+        elif rows < stripes:
+            return
+        else:
             live_bytes = max(live_bytes, layer.live_bytes)
             working_bytes = live_bytes * np.ceil(rows / stripes) / rows
             line_bytes += layer.line_bytes
             weight_bytes += layer.weight_bytes
             outer_bytes += layer.external_bytes + layer.output_bytes
-        else:
-            outer_bytes = layer.live_bytes
         outer_moved += layer.output_bytes
         for at in range(layer.first_read, layer.stop_read):
             source = layers[reads[at].source]
@@ -180,16 +190,38 @@ def _try_chains(
             else:
                 outer_moved += reads[at].bytes
         compute_ps += striped_ps(layer.compute_ps, layer.restart_ps, layer.free_stripes, stripes)
-        carried_bytes = line_bytes + weight_bytes * room.streamed
-        inner_bytes = working_bytes + carried_bytes
-        moved = overflow(room.space_bytes, inner_bytes) * (
-            inner_moved + (stripes - 1) * carried_bytes
-        )
-        moved += overflow(room.space_bytes - inner_bytes, outer_bytes) * outer_moved
-        reread_ps = (stripes - 1) * weight_bytes * room.ps_per_byte
-        total_ps = best_ps[start] + cost_ps(compute_ps, moved * room.ps_per_byte, reread_ps)
-        if total_ps < best_ps[index + 1] and (stripes == 1 or index > start):
-            best_ps[index + 1], chain = total_ps, chains[index]
-            chain.start, chain.stop, chain.stripes = start, index + 1, stripes
-            chain.working_bytes, chain.line_bytes = working_bytes, line_bytes
-            chain.weight_bytes, chain.outer_bytes = weight_bytes, outer_bytes
+        if stripes == 1 or index > start:
+            chain = start, index + 1, stripes, working_bytes, line_bytes, weight_bytes, outer_bytes
+            _offer(rooms, search, chain, compute_ps, inner_moved, outer_moved)
+
+
+@register_jitable(error_model="numpy", _nrt=False, forceinline=True)
+def _offer(
+    rooms: Rooms,
+    search: _Search,
+    chain: tuple,
+    compute_ps: float,
+    inner_moved: float,
+    outer_moved: float,
+) -> None:
+    """Keeps a chain, given as the fields of CHAIN, for the rooms in which it is the best yet.
+
+    `inner_moved` and `outer_moved` are the traffic of its tensors if they spill wholly.
+    """
+    start, stop, stripes, working_bytes, line_bytes, weight_bytes, outer_bytes = chain
+    carried_bytes = line_bytes + weight_bytes * rooms.streamed
+    inner_bytes = working_bytes + carried_bytes
+    inner_moved += (stripes - 1) * carried_bytes
+    reread_ps = (stripes - 1) * weight_bytes * rooms.ps_per_byte
+    for room, space_bytes in enumerate(rooms.spaces_bytes):
+        if carried_bytes > space_bytes:  # and so in every later room
+            return
+        moved = overflow(space_bytes, inner_bytes) * inner_moved
+        moved += overflow(space_bytes - inner_bytes, outer_bytes) * outer_moved
+        total_ps = cost_ps(compute_ps, moved * rooms.ps_per_byte, reread_ps)
+        total_ps += search.costs_ps[start, room]
+        if total_ps < search.costs_ps[stop, room]:
+            search.costs_ps[stop, room], kept = total_ps, search.chains[stop - 1, room]
+            kept.start, kept.stop, kept.stripes = start, stop, stripes
+            kept.working_bytes, kept.line_bytes = working_bytes, line_bytes
+            kept.weight_bytes, kept.outer_bytes = weight_bytes, outer_bytes

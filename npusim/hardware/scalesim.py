@@ -103,7 +103,9 @@ def read_config(path: Path) -> Npu:
         "buffer": {
             "weights": f"{config.sram_kib('Filter')} KiB",
             "activations": f"{config.sram_kib('Ifmap') + config.sram_kib('Ofmap')} KiB",
+            "tile": f"{config.sram_kib('Filter') * 512} B",  # its buffers are double
             "keep_weights": False,
+            "stripes": False,
         },
         "dram": {"bandwidth": f"{bytes_per_cycle} GB/s"},
         "formats": {"weights": "int8", "activations": "int8", "accumulator": "int32"},

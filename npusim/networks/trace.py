@@ -20,7 +20,7 @@ Layout = Literal["auto", "gemm", "profiled", "scalesim"]
 _GEMM = ("m", "n", "k")
 _PROFILED = ("compute_us", "weight_bytes")
 _OPTIONAL = ("groups", "count", "has_weights", "inputs", "batch")
-_ALIASES = {
+ALIASES = {
     "layer": "name",
     "layer name": "name",
     "group": "groups",
@@ -61,7 +61,7 @@ def _read(sheet: Sheet, layout: Layout) -> Model:
         layers, table = read_topology(sheet)
         _check_rows(table)
     else:
-        table = read_table(sheet, _GEMM if layout == "gemm" else _PROFILED, aliases=_ALIASES)
+        table = read_table(sheet, _GEMM if layout == "gemm" else _PROFILED, aliases=ALIASES)
         _check_rows(table)
         if layout == "profiled":
             return OnePassModel(sheet.path.stem, partial(_as_profiled, sheet.path, _profile(table)))
@@ -71,7 +71,7 @@ def _read(sheet: Sheet, layout: Layout) -> Model:
 
 
 def _layout_of(sheet: Sheet) -> Layout:
-    gemm, profiled = (find_header(sheet, [each], _ALIASES) for each in (_GEMM, _PROFILED))
+    gemm, profiled = (find_header(sheet, [each], ALIASES) for each in (_GEMM, _PROFILED))
     if gemm and profiled:
         raise _ambiguous(sheet, gemm[0][0], "has both shapes and profiled times", "profiled")
     if profiled:
@@ -87,7 +87,7 @@ def _layout_of(sheet: Sheet) -> Layout:
             raise _ambiguous(sheet, line, "is not in SCALE-Sim's order of M, N, K", "scalesim")
         return "gemm"
     if not is_topology(sheet):
-        read_table(sheet, ("name", *_GEMM), ("name", *_PROFILED), aliases=_ALIASES)  # says why
+        read_table(sheet, ("name", *_GEMM), ("name", *_PROFILED), aliases=ALIASES)  # says why
     return "scalesim"
 
 
@@ -126,14 +126,19 @@ def _texts(table: Table, column: str) -> list[str]:
     return table.texts(column) if column in table else [""] * len(table)
 
 
-def _gemms(table: Table) -> list[Layer]:
+def gemm_sizes(table: Table) -> list[tuple[int, int, int, int]]:
+    """Each row's m, n, k and groups."""
     batches = table.numbers("batch", 1, whole=True, default=1)
     if batches.max() > 1:
         cause = "this is ambiguous: multiply `m` if the weights are shared, else call it `groups`"
         raise table.error(int((batches > 1).argmax()), "batch", cause)
     columns = [table.numbers(column, 1, whole=True).tolist() for column in _GEMM]
     columns.append(table.numbers("groups", 1, whole=True, default=1).tolist())
-    sizes = list(zip(*columns, strict=True))
+    return list(zip(*columns, strict=True))
+
+
+def _gemms(table: Table) -> list[Layer]:
+    sizes = gemm_sizes(table)
     given, flags, sources = (_texts(table, each) for each in ("name", "has_weights", "inputs"))
     runs = _runs(table)
     latest: dict[str, int] = {}
