@@ -38,7 +38,7 @@ class Pool:
                 self._screen(
                     min(self._at_once, len(self._waiting), 2 * (wanted - len(self.correct)))
                 )
-                report(len(self.correct))
+                report(min(wanted, len(self.correct)))
         if not self.correct:
             raise InputError(
                 f"{self._speaker.model.name} answers none of the {self._wrong_in_a_row} prompts "

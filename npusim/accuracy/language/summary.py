@@ -8,7 +8,7 @@ from npusim.accuracy.intervals import rate_with_interval, wilson
 from npusim.accuracy.language.journal import Rows
 
 _PHASES = ("prompt", "decode")
-_NOT_BLOCK_LINEAR = ("scores", "context", "head", "project_in", "project_out")
+NOT_BLOCK_LINEAR = ("scores", "context", "head", "project_in", "project_out")
 
 
 class Counts:
@@ -22,7 +22,7 @@ class Counts:
     def add(self, rows: Rows) -> None:
         for row in rows:
             parts: list[tuple[str, ...]] = [(), (row["phase"],)]
-            if row["layer"] not in _NOT_BLOCK_LINEAR:
+            if row["layer"] not in NOT_BLOCK_LINEAR:
                 parts += [("block_linear", *part) for part in parts]
             keys = [(row["protection"], *part) for part in parts]
             self._trials.update(keys)

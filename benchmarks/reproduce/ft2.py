@@ -1,0 +1,209 @@
+"""The FT2 talk's experiments on SmolLM2-135M-Instruct, and its overheads on the talk's models.
+
+    python -m benchmarks.reproduce.ft2 FOLDER [PART...]
+
+Prints the tables of docs/ft2.md. Each part's trials are saved in FOLDER, and a part that is
+already there isn't run again. All of them take about 45 minutes on one core.
+"""
+
+import json
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import pandas as pd
+
+import npusim
+from benchmarks.hooked_generate import HookedModel
+from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
+from npusim.accuracy.intervals import wilson
+from npusim.accuracy.language.prompts import read_prompts
+from npusim.accuracy.language.summary import NOT_BLOCK_LINEAR
+from npusim.accuracy.language.weights import load_pretrained
+from npusim.storage import write_text
+
+SQUAD = PROMPTS / "xquad.en.json"
+LINEAR_ROLES = ("q", "k", "v", "o", "gate", "up", "down")
+TALKS_MODELS = "opt-6.7b opt-2.7b gpt-j-6b llama2-7b vicuna-7b qwen2-7b qwen2-1.5b".split()  # noqa: SIM905
+FT2S = {"ft2": ["ft2"], "ft2-zero": [{"kind": "ft2", "action": "zero"}], "ft2-plus": ["ft2-plus"]}
+TMR_ON_THE_PROMPT = {"kind": "tmr", "phase": "prompt"}
+
+
+def saved(folder: Path, name: str, run: Callable[[], pd.DataFrame]) -> pd.DataFrame:
+    file = folder / f"{name}.csv"
+    if not file.exists():
+        write_text(file, run().to_csv(index=False))
+    return pd.read_csv(file).fillna({"text": ""})
+
+
+def show(title: str, rows: list[dict]) -> None:
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n")
+
+
+def rates(label: str, trials: pd.DataFrame) -> dict:
+    wrong, count = (~trials.correct).groupby(trials.protection).sum(), trials.trial.nunique()
+    row = {"Faults": label, "Trials": f"{count:,}"}
+    for name in sorted(wrong.index, key=lambda name: name != "unprotected"):
+        low, high = wilson(wrong[name], count)
+        row[name] = f"{100 * wrong[name] / count:.2f} ({100 * low:.1f}–{100 * high:.1f})"
+        if name != "unprotected" and wrong["unprotected"]:
+            row[name] += f", {wrong[name] / wrong['unprotected'] - 1:+.0%}"
+    return row
+
+
+def show_by_site(title: str, trials: pd.DataFrame) -> None:
+    later, linear = trials.phase == "decode", ~trials.layer.isin(NOT_BLOCK_LINEAR)
+    parts = {
+        "all": trials,
+        "prompt pass": trials[~later],
+        "later tokens": trials[later],
+        "blocks' linear layers": trials[linear],
+        "those, later tokens": trials[linear & later],
+    }
+    show(f"{title}: SDC, %", [rates(*part) for part in parts.items()])
+
+
+@cache
+def _ranger() -> list:
+    return Setup(SMOLLM2, SQUAD).prepared("ranger")
+
+
+def _squad(folder: Path, fault_model: str) -> pd.DataFrame:
+    def run() -> pd.DataFrame:
+        setup = Setup(SMOLLM2, SQUAD, trials=3000, fault_model=fault_model)
+        return setup.compare(ranger=_ranger(), **FT2S)
+
+    return saved(folder, fault_model, run)
+
+
+def squad(folder: Path) -> None:
+    for fault_model in ("exp", "1-bit", "2-bit"):
+        show_by_site(f"SQuAD, {fault_model}", _squad(folder, fault_model))
+
+
+def left(folder: Path) -> None:
+    """What the SDCs that FT2 lets through have in common."""
+    trials = _squad(folder, "exp")
+    fixed = trials[(trials.protection == "ft2-plus") & trials.correct].trial
+    wrong = trials[(trials.protection == "ft2") & ~trials.correct]
+    where = wrong.layer.where(wrong.phase == "decode", "prompt pass")
+    grew = ~(wrong.faulty_value.abs() < 16 * wrong.clean_value.abs())
+    counts = wrong.assign(grew=grew, fixed=wrong.trial.isin(fixed)).groupby(where)
+    table = counts.agg(
+        sdcs=("trial", "size"), grew_16x=("grew", "sum"), plus_fixes=("fixed", "sum")
+    )
+    show("SDCs that FT2 leaves", table.reset_index().to_dict("records"))
+
+
+def other_prompts(folder: Path) -> None:
+    """On passages that the main campaign never met."""
+
+    def run() -> pd.DataFrame:
+        prompts = read_prompts(SQUAD)
+        met = {prompts[number].context for number in _squad(folder, "exp").prompt}
+        records = [
+            {
+                "context": each.context,
+                "question": each.question,
+                "answers": {"text": each.references},
+            }
+            for each in prompts[::-1]
+            if each.context not in met
+        ]
+        write_text(folder / "other-prompts.json", json.dumps(records))
+        setup = Setup(SMOLLM2, folder / "other-prompts.json", trials=1600, fault_model="exp")
+        return setup.compare(**FT2S, **{"ft2 + tmr": [TMR_ON_THE_PROMPT, "ft2"]})
+
+    show_by_site("Other passages, exp", saved(folder, "other-prompts", run))
+
+
+def criticality(folder: Path) -> None:
+    """Later tokens' faults in one type of layer, with FT2 on all types and on all the others."""
+
+    def run(role: str) -> pd.DataFrame:
+        setup = Setup(SMOLLM2, SQUAD, trials=500, fault_model="exp", layers=[role], prompts=12)
+        others = [each for each in LINEAR_ROLES if each != role]
+        guards = {"all guarded": LINEAR_ROLES, "all but it": others}
+        arms = {name: setup.prepared({"kind": "ft2", "layers": x}) for name, x in guards.items()}
+        trials = setup.campaign.trials(arms, setup.exposure)
+        later = [each.number for each in trials.draw(range(500))[0] if each.strike.pass_index]
+        rows = trials.run(later[:300])
+        trials.journal.discard()
+        return pd.DataFrame(rows)
+
+    tables = {r: saved(folder, f"critical-{r}", lambda r=r: run(r)) for r in LINEAR_ROLES}
+    show("Criticality, exp: SDC, %", [rates(*each) for each in tables.items()])
+
+
+def fp16(folder: Path) -> None:
+    def run() -> pd.DataFrame:
+        return Setup(SMOLLM2, SQUAD, "fp16", trials=1000, fault_model="exp").compare(**FT2S)
+
+    show_by_site("SQuAD, exp, fp16", saved(folder, "fp16", run))
+
+
+def gsm8k(folder: Path) -> None:
+    def run() -> pd.DataFrame:
+        keys = {"new_tokens": 180, "trials": 300, "fault_model": "exp", "prompts": 3}
+        return Setup(SMOLLM2, PROMPTS / "gsm8k-test.jsonl", **keys).compare(**FT2S)
+
+    show_by_site("GSM8K, exp", saved(folder, "gsm8k", run))
+
+
+def same_text(folder: Path) -> None:
+    """Against a hook with `generate`. Half of the sample is of faults that changed the text."""
+
+    def run(dtype: str) -> pd.DataFrame:
+        setup = Setup(SMOLLM2, SQUAD, dtype, trials=80, fault_model="exp", prompts=4)
+        trials = setup.compare()
+        sample = trials.groupby(trials.outcome == "unchanged").head(12)
+        hooked, prompts = HookedModel(*load_pretrained(SMOLLM2, dtype)), read_prompts(SQUAD)
+        tokens = setup.campaign.bench.speaker.tokens
+        rows = sample.to_dict("records")
+        return sample.assign(
+            hooked=[hooked.text(tokens(prompts[r["prompt"]]), 32, r) for r in rows]
+        )
+
+    rows = []
+    for dtype in ("fp32", "bf16"):
+        sample = saved(folder, f"same-text-{dtype}", lambda dtype=dtype: run(dtype))
+        same = (sample.text == sample.hooked.fillna("")).sum()
+        rows.append({"Format": dtype, "Faults": len(sample), "Same text": same})
+    show("The fast campaign against a hook with generate", rows)
+
+
+def overhead(_folder: Path) -> None:
+    """One request of 180 prompt tokens and 60 new ones."""
+
+    def latency_s(npu: dict, model: str, protections: list) -> float:
+        stream = {"model": model, "seq": 180, "new_tokens": 60, "protections": protections}
+        summary = npusim.run({"npu": npu, "streams": [stream], "requests": 1}).summary
+        return summary["streams"][0]["latency_mean_s"]
+
+    arms = {
+        "ft2": ["ft2"],
+        "ft2, fused": [{"kind": "ft2", "fused": True}],
+        "ranger": ["ranger"],
+        "ft2-plus": ["ft2-plus"],
+        "ft2 + tmr": [TMR_ON_THE_PROMPT, "ft2"],
+    }
+    for npu in (
+        {"base": "memory-centric"},
+        {"base": "tpu-v4"},
+        {"base": "tpu-v4", "launch": "5 us"},
+    ):
+        rows = []
+        for model in [*TALKS_MODELS, SMOLLM2]:
+            plain_s = latency_s(npu, model, [])
+            added = {name: latency_s(npu, model, each) / plain_s - 1 for name, each in arms.items()}
+            rows.append({"Model": model} | {name: f"{100 * x:.2f}" for name, x in added.items()})
+        show(f"Added latency on {npu}, %", rows)
+
+
+if __name__ == "__main__":
+    every = (squad, left, other_prompts, criticality, fp16, gsm8k, same_text, overhead)
+    parts = {part.__name__: part for part in every}
+    for name in sys.argv[2:] or parts:
+        parts[name](Path(sys.argv[1]))
