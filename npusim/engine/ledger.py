@@ -228,7 +228,8 @@ def settle_running(t: Timeline, ledger: Ledger) -> None:
 @kernel
 def _settle_dram(t: Timeline, ledger: Ledger, now_ps: int) -> None:
     chip, books = t.chip[0], ledger.books[0]
-    ledger.idle_ps[DRAM, NO_WORK] += pass_time(t, now_ps)
+    chip.dram_unasked_ps += pass_time(t, now_ps)
+    ledger.idle_ps[DRAM, NO_WORK] = chip.dram_unasked_ps
     ledger.idle_ps[DRAM, HELD_BACK] = chip.dram_held_ps
     ledger.idle_ps[DRAM, BUFFER_FULL] = chip.dram_blocked_ps
     is_recording = books.records < len(ledger.records)

@@ -59,6 +59,8 @@ class Machine:
         queues: list[list[Any]] = [[], []]
         loads, previous, last_spill = [], [lane.running for lane in self._lanes], self._spill
         for order in orders:
+            order.loaded_ps = min(order.task.fetch_ps, self._lanes[order.lane].prefetched_ps)
+            self._lanes[order.lane].prefetched_ps -= order.loaded_ps
             loaded, ended, spilled = env.event(), env.event(), env.event()
             awaited = [loaded, previous[order.lane]]
             if order.task.spill_ps:  # spills go in order too
@@ -87,8 +89,6 @@ class Machine:
         env = self._env
         for order, loaded in loads:
             lane, size_ps = self._lanes[order.lane], order.task.fetch_ps
-            order.loaded_ps = min(size_ps, lane.prefetched_ps)
-            lane.prefetched_ps -= order.loaded_ps
             if order.gate_ps > env.now:
                 yield env.timeout(min(order.gate_ps, until_ps) - env.now)
             while order.loaded_ps < size_ps and env.now < until_ps:

@@ -104,6 +104,9 @@ class Queues:
             demand.matrix_ps > demand.dram_ps,
             program.largest_fetch_ps,
             int(demand.matrix_ps + demand.vector_ps),
+            int(demand.matrix_ps),
+            int(demand.dram_ps),
+            int(demand.buffered_ps),
         )
         return place
 

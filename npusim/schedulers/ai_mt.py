@@ -3,7 +3,7 @@
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import lesser, overdue, trailing_vector_task
-from npusim.schedulers.predictor import is_ready, issue, wants_more
+from npusim.schedulers.predictor import is_ready, issue, next_task, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline
 from npusim.spec import Fraction
 
@@ -12,10 +12,10 @@ class AiMt(Scheduler):
     """Two thresholds steer between long and short layers; otherwise the streams alternate."""
 
     kind: str = "ai-mt"
-    backlog: Fraction = 0.25
+    backlog: Fraction = 0.3
     """Below this much fetched compute, as a share of the time to fill the buffer, it fetches a
     layer whose compute outlasts its fetch."""
-    free: Fraction = 0.25
+    free: Fraction = 0.7
     """Below this free share of the buffer, it takes the layer with the least compute."""
 
     def plan(self, timeline: Timeline) -> None:
@@ -41,7 +41,7 @@ def _choose(t: Timeline, low_backlog_ps: int, low_free_ps: int) -> int:
     for index in range(len(t.lanes)):
         if is_ready(t, index):
             lane = t.lanes[index]
-            task = t.tasks[lane.task]
+            task = next_task(t, lane)
             next_in_turn = lesser(next_in_turn, (lane.ready_ps, index))
             shortest = lesser(shortest, (task.duration_ps, index))
             if task.duration_ps > task.fetch_ps:

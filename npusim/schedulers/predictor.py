@@ -19,6 +19,11 @@ def job_of(t: Timeline, lanes: np.ndarray, index: int) -> Any:
 
 
 @kernel
+def next_task(t: Timeline, lane: Any) -> Any:
+    return t.tasks[np.uint64(lane.task)]
+
+
+@kernel
 def arrival_ps(t: Timeline, index: int) -> int:
     given_ps = job_of(t, t.lanes, index).arrival_ps
     return t.lanes[index].job_ready_ps if given_ps == NONE else given_ps
@@ -28,9 +33,9 @@ def arrival_ps(t: Timeline, index: int) -> int:
 def is_ready(t: Timeline, index: int) -> bool:
     """The lane has a task, and no bytes that would never leave stand in its way."""
     chip, lane = t.chip[0], t.lanes[index]
-    if lane.task == NONE:
+    if lane.task <= NONE:
         return False
-    missing_ps = t.tasks[lane.task].fetch_ps - lane.prefetched_ps
+    missing_ps = next_task(t, lane).fetch_ps - lane.prefetched_ps
     return missing_ps <= max(0, chip.capacity_ps - chip.pinned_ps - lane.withheld_ps)
 
 
@@ -42,9 +47,9 @@ def wants_more(t: Timeline) -> bool:
         return False
     for index in range(len(t.lanes)):
         lane = t.lanes[index]
-        if lane.task == NONE:
+        if lane.task <= NONE:
             continue
-        could_start_ps = max(lane.ready_ps, _free_at_ps(chip, t.tasks[lane.task].engine))
+        could_start_ps = max(lane.ready_ps, _free_at_ps(chip, next_task(t, lane).engine))
         if could_start_ps < chip.horizon_ps or job_of(t, t.lanes, index).largest_fetch_ps:
             return True
     return False
@@ -53,31 +58,35 @@ def wants_more(t: Timeline) -> bool:
 @kernel
 def predict(t: Timeline, index: int) -> tuple[int, int, int]:
     """When the lane's next task would have its bytes, start and end. Changes nothing."""
-    lane = t.lanes[index]
-    task = t.tasks[lane.task]
+    chip, lane = t.chip[0], t.lanes[index]
+    task = next_task(t, lane)
     missing_ps = task.fetch_ps - lane.prefetched_ps
-    fetched_ps, landed_ps = t.chip[0].fetched_ps, lane.landed_ps
-    if missing_ps > 0:
+    fetched_ps, landed_ps = chip.fetched_ps, lane.landed_ps
+    if 0 < missing_ps <= chip.free_ps - lane.withheld_ps and chip.first_spill == chip.spills:
+        fetched_ps = landed_ps = fetched_ps + missing_ps  # the common case: nothing in its way
+    elif missing_ps > 0:
         fetched_ps = landed_ps = _fetch(t, index, missing_ps, NEVER, False)[0]
-    start_ps = _start_ps(t.chip[0], lane, task, fetched_ps, landed_ps)
+    start_ps = _start_ps(chip, lane, task, fetched_ps, landed_ps)
     return fetched_ps, start_ps, start_ps + max(task.duration_ps, task.spill_ps)
 
 
 @kernel
 def issue(t: Timeline, index: int, gate_ps: int) -> None:
     """Plans the lane's next task, whose fetch may not begin before `gate_ps`."""
-    chip = t.chip[0]
-    if chip.planning_ps and t.tasks[t.lanes[index].task].opens_layer:
-        chip.host_ps += chip.planning_ps
+    chip, arrives_ps = t.chip[0], job_of(t, t.lanes, index).arrival_ps
+    if arrives_ps > chip.fetched_ps:  # only a run's sole lane is given requests ahead of time
+        chip.dram_unasked_ps += pass_time(t, min(arrives_ps, chip.horizon_ps))
+    if chip.planning_ps and next_task(t, t.lanes[index]).opens_layer:
+        chip.host_ps = max(chip.host_ps, arrives_ps) + chip.planning_ps
         gate_ps = max(gate_ps, chip.host_ps)
-    reissue(t, index, gate_ps)
+    reissue(t, index, max(gate_ps, arrives_ps))
 
 
 @kernel
 def reissue(t: Timeline, index: int, gate_ps: int) -> None:
     """`issue`, for a task whose planning the host has already paid for."""
     chip, lane = t.chip[0], t.lanes[index]
-    task = t.tasks[lane.task]
+    task = next_task(t, lane)
     if gate_ps > chip.fetched_ps:
         chip.dram_held_ps += pass_time(t, min(gate_ps, chip.horizon_ps))
     loaded_ps = min(task.fetch_ps, lane.prefetched_ps)
@@ -106,7 +115,7 @@ def reissue(t: Timeline, index: int, gate_ps: int) -> None:
 def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
     """Gives the lane's next task, whose bytes are in, its engine. Checks are taken to pass."""
     chip, lane = t.chip[0], t.lanes[index]
-    task = t.tasks[lane.task]
+    task = next_task(t, lane)
     if task.engine == MATRIX:
         chip.matrix_start_ps, chip.matrix_free_ps = start_ps, end_ps
     else:
@@ -130,7 +139,7 @@ def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
 def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
     """Moves a lane past its next task, and says whether that ended a job."""
     lane, job = lanes[index], job_of(t, lanes, index)
-    task = t.tasks[lane.task]
+    task = next_task(t, lane)
     lane.ready_ps, lane.open = end_ps, True
     if task.attempt and not task.releases:
         lane.retry_row += 1
@@ -138,6 +147,7 @@ def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
         return False
     lane.retry_row = NONE
     lane.spent_ps += task.duration_ps
+    lane.moved_ps += task.fetch_ps + task.spill_ps
     lane.position += 1
     if lane.position < job.length:
         lane.task = job.first_task + t.order[job.first_order + lane.position]
@@ -152,7 +162,7 @@ def end_job(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane.served_ps += job.service_ps
     lane.open, lane.job_ready_ps = not job.closes, lane.ready_ps
     lane.serial += 1
-    lane.position = lane.spent_ps = 0
+    lane.position = lane.spent_ps = lane.moved_ps = 0
     lane.retry_row = NONE
     find_task(t, lanes, index)
 
@@ -196,7 +206,7 @@ def pass_time(t: Timeline, until_ps: int) -> int:
 
 @kernel
 def _fetch(t: Timeline, index: int, size_ps: int, limit_ps: int, commit: bool) -> tuple[int, int]:
-    """Fills free space piece by piece, around spills. Returns when it ends and how much it moved."""
+    """Fills free space piece by piece, around spills. Returns its end, and how much it moved."""
     chip, lane = t.chip[0], t.lanes[index]
     at_ps, left_ps, free_ps = chip.fetched_ps, size_ps, chip.free_ps - lane.withheld_ps
     release, spill = chip.first_release, chip.first_spill
@@ -205,14 +215,14 @@ def _fetch(t: Timeline, index: int, size_ps: int, limit_ps: int, commit: bool) -
         if next_spill_ps <= at_ps:
             at_ps = min(t.spills[spill].end_ps, limit_ps)
             spill += t.spills[spill].end_ps <= limit_ps
+        elif free_ps < left_ps and release < chip.releases and t.releases[release].at_ps <= at_ps:
+            free_ps += t.releases[release].size_ps
+            release += 1
         elif free_ps > 0:
             piece_ps = min(left_ps, free_ps, min(next_spill_ps, limit_ps) - at_ps)
             if commit:
                 _note_transfer(t, index, at_ps, at_ps + piece_ps)
             at_ps, left_ps, free_ps = at_ps + piece_ps, left_ps - piece_ps, free_ps - piece_ps
-        elif release < chip.releases and t.releases[release].at_ps <= at_ps:
-            free_ps += t.releases[release].size_ps
-            release += 1
         else:
             released_ps = t.releases[release].at_ps if release < chip.releases else NEVER
             until_ps = min(released_ps, next_spill_ps, limit_ps)

@@ -118,7 +118,7 @@ def _offer(t: Timeline, index: int) -> tuple:
         arrival_ps,
         min(NEVER, arrival_ps + job.deadline_ps),
         job.priority,
-        lane.queued,
+        lane.queued + (lane.submitted - lane.serial - 1) * (lane.slot_mask != 0),
         lane.open != 0,
         lane.served_ps,
         max(0, job.compute_ps - lane.spent_ps),

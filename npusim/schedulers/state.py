@@ -17,8 +17,14 @@ IDLE_CAUSES = ("no work", "scheduler", "other engine", "fetch", "spill", "buffer
 NO_WORK, HELD_BACK, OTHER_ENGINE, FETCHING, SPILLING, BUFFER_FULL = range(len(IDLE_CAUSES))
 
 
+# Unsigned, so that compiled code needn't allow for Python's negative indices.
+_INDICES = {"first_release", "releases", "first_spill", "spills", "rows", "transfers"}
+_INDICES |= {"slot_mask", "position", "first_task", "first_order", "lane"}
+
+
 def integers(*names: str) -> np.dtype:
-    return np.dtype([(name, np.int64) for name in names], align=True)
+    kinds = [np.uint32 if name in _INDICES else np.int64 for name in names]
+    return np.dtype(list(zip(names, kinds, strict=True)), align=True)
 
 
 CHIP = integers(
@@ -43,6 +49,7 @@ CHIP = integers(
     "horizon_ps",  # when the plan will next be disturbed
     "rows",
     "transfers",
+    "dram_unasked_ps",
     "dram_held_ps",
     "dram_blocked_ps",
 )
@@ -58,6 +65,7 @@ LANE = integers(
     "ready_ps",  # the end of its last task
     "job_ready_ps",  # the end of its last job
     "spent_ps",  # compute in this job so far
+    "moved_ps",  # DRAM time in this job so far
     "served_ps",  # its jobs' `service_ps` so far
     "prefetched_ps",  # space that holds bytes of tasks not yet planned
     "holding_ps",  # space that holds bytes of a tile that is under way
@@ -74,7 +82,10 @@ JOB = integers(
     "length",
     "compute_bound",  # its matrix time exceeds its DRAM time
     "largest_fetch_ps",
-    "compute_ps",
+    "compute_ps",  # on both engines
+    "matrix_ps",
+    "dram_ps",
+    "buffered_ps",  # see `Demand`
     "cost_ps",  # about how long it takes alone
     "service_ps",  # that, over the stream's weight
     "arrival_ps",  # of its request; NONE: when the lane's last job ends

@@ -1,0 +1,117 @@
+"""The simulator's own speed.
+
+Whole runs (compile, plan, simulate, record, summarise) are set beside a plain SimPy model of the
+same tasks: a `Container` for the buffer, a `Store` between DRAM and compute, and no scheduler.
+The planner is timed alone, filling one window after another for ResNet-50 and BERT.
+"""
+
+import subprocess
+import sys
+import time
+from itertools import count, cycle, islice
+
+import simpy
+
+import npusim
+from benchmarks.harness import Row, best_seconds, show
+from benchmarks.mixes import pair_study
+from npusim.schedulers.base import Scheduler
+from npusim.schedulers.layerweaver import Layerweaver
+from npusim.schedulers.state import Timeline
+
+_GROWTH_RUN = """
+import resource, npusim
+from benchmarks.harness import best_seconds
+from benchmarks.mixes import pair_study
+study = pair_study("RN+BB", recorded_tasks=200_000)
+tasks_per_s = npusim.run({**study, "duration": "1 s"}).summary["tasks"]
+for tasks in (1e6, 1e7):
+    print(best_seconds(lambda: npusim.run({**study, "duration": f"{tasks / tasks_per_s} s"})))
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+"""
+
+
+def plain_simpy(layers: list[tuple[float, int]], bandwidth: float, buffer_bytes: int) -> float:
+    env = simpy.Environment()
+    space, fetched = simpy.Container(env, buffer_bytes, init=buffer_bytes), simpy.Store(env)
+
+    def dram():
+        for compute_s, size_bytes in layers:
+            yield space.get(size_bytes)
+            yield env.timeout(size_bytes / bandwidth)
+            yield fetched.put((compute_s, size_bytes))
+
+    def array():
+        for _ in layers:
+            compute_s, size_bytes = yield fetched.get()
+            yield env.timeout(compute_s)
+            yield space.put(size_bytes)
+
+    env.process(dram())
+    env.run(env.process(array()))
+    return env.now
+
+
+def whole_runs(pair: str) -> Row:
+    study = pair_study(pair, duration="1 s", recorded_tasks=200_000)
+    result = npusim.run(study)
+    ours = result.summary["tasks"] / best_seconds(lambda: npusim.run(study))
+    costs = zip(result.tasks["compute_s"], result.tasks["fetch_bytes"].clip(lower=1), strict=True)
+    layers = list(islice(cycle(costs), 50_000))
+    peer = len(layers) / best_seconds(lambda: plain_simpy(layers, 225e9, 48_000_000))
+    plain = f"plain SimPy, {peer:,.0f}"
+    return Row(f"Whole run of {pair}, tasks/s", f"{ours:,.0f}", plain, ours / peer, "2×")
+
+
+def planning_cost(policy: Scheduler, study: dict[str, object]) -> tuple[float, dict]:
+    """The seconds that a run spends in `policy.plan` (the least of three), and its summary."""
+    spent_s = []
+
+    class Timed(type(policy)):
+        def plan(self, timeline: Timeline) -> None:
+            start = time.perf_counter()
+            policy.plan(timeline)
+            spent_s[-1] += time.perf_counter() - start
+
+    for _ in range(3):
+        spent_s.append(0.0)
+        summary = npusim.run({**study, "scheduler": Timed(**policy.model_dump())}).summary
+    return min(spent_s), summary
+
+
+def planner() -> Row:
+    seconds, summary = planning_cost(Layerweaver(), pair_study("RN+BB", duration="5 s"))
+    rate = summary["tasks"] / seconds / 1e6
+    paper = "the paper's, 15 (on its own machine)"
+    return Row("Greedy planner, layers/µs", f"{rate:.1f}", paper, target="30")
+
+
+def design_point(base: str) -> Row:
+    sides = count(65)
+
+    def new_npu() -> None:
+        npu = {"base": base, "array": {"rows": next(sides)}}
+        npusim.run({"npu": npu, "streams": ["resnet50"], "requests": 1})
+
+    points = 50
+    seconds = best_seconds(lambda: [new_npu() for _ in range(points)]) / points
+    return Row(f"ResNet-50 on a new variant of {base}", f"{seconds * 1e3:.1f} ms", target="5 ms")
+
+
+def growth() -> list[Row]:
+    printed = subprocess.check_output([sys.executable, "-c", _GROWTH_RUN], text=True)
+    small_s, large_s, megabytes = map(float, printed.split())
+    times = f"{large_s / small_s:.1f}× ({large_s:.2f} s)"
+    return [
+        Row("Time for ten million tasks, over one million's", times, target="11×"),
+        Row("Peak memory for ten million tasks", f"{megabytes:.0f} MB", target="1 GB"),
+    ]
+
+
+def measure() -> list[Row]:
+    points = [design_point(base) for base in ("memory-centric", "tpu-v4", "nvdla")]
+    return [whole_runs("RN+BB"), whole_runs("MN+NCF"), planner(), *points, *growth()]
+
+
+if __name__ == "__main__":
+    show(measure())
