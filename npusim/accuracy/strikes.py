@@ -92,6 +92,11 @@ class Strikes:
         if not self.layers or not self._exposed_ends_ps[-1]:
             raise InputError("no fault can strike: no faulty PE computes any of the chosen layers")
 
+    @property
+    def exposed_share(self) -> float:
+        """Of the array's time, the share in which a fault can strike."""
+        return float(self._exposed_ends_ps[-1] / self._ends_ps[-1])
+
     def draw(self, trial: int) -> Strike:
         at, group, m, n, mask, moment_ps = (int(x[0]) for x in self.volley(range(trial, trial + 1)))
         pass_index = int(np.searchsorted(self._pass_starts, at, side="right")) - 1

@@ -43,13 +43,17 @@ class Request:
         self.answer: list[int] = []
         self.ranges = Ranges(0, 0)
         self.caches: dict[int, KvCache] = {}
-        self.hidden: Tensor | None = None
+        self.hidden = torch.empty(0)
         """Of a run that others may lean on: each block's input, and the last one's output."""
+
+    @property
+    def is_struck_next(self) -> bool:
+        return self.moment is not None and self.moment.pass_index == len(self.answer)
 
     @property
     def size_bytes(self) -> int:
         cached = sum(each.keys.nbytes + each.values.nbytes for each in self.caches.values())
-        return cached + (0 if self.hidden is None else self.hidden.nbytes)
+        return cached + self.hidden.nbytes
 
 
 class Decoding:
@@ -73,7 +77,7 @@ class Decoding:
         for request in requests:
             request.ranges = Ranges(len(self._limits.sites.names), len(request.prompt))
             size = self._shape.blocks + 1, self._length(request), self._shape.hidden
-            request.hidden = torch.empty(size, dtype=self._transformer.dtype) if keep else None
+            request.hidden = torch.empty(size if keep else (0,), dtype=self._transformer.dtype)
         for some in _batches(requests, lambda request: len(request.prompt)):
             spans = [self._span(request, 0, len(request.prompt)) for request in some]
             for request, tokens in zip(some, self._forward(some, spans, -1), strict=True):
@@ -88,7 +92,8 @@ class Decoding:
         one, and the rest of the answer can be checked in one parallel pass. Only a run that
         then picks another token has to generate.
         """
-        by_block, diverged = defaultdict(list), []
+        by_block = defaultdict(list)
+        diverged: list[Request] = []
         for request in requests:
             assert request.clean and request.moment
             request.answer = request.clean.answer[: request.moment.pass_index]
@@ -138,7 +143,7 @@ class Decoding:
 
     def _is_done(self, request: Request) -> bool:
         is_done = len(request.answer) >= self._new_tokens or request.answer[-1] in self._stops
-        if is_done and request.hidden is None:
+        if is_done and not len(request.hidden):
             request.caches.clear()
         return is_done
 
@@ -160,7 +165,8 @@ class Decoding:
 
         A span gets none if its fault has left no trace by the end of that block.
         """
-        transformer, answers = self._transformer, {id(request): [] for request in requests}
+        transformer = self._transformer
+        answers: dict[int, list[int]] = {id(request): [] for request in requests}
         step = _Pass(requests, spans, self._limits, self._watches)
         if first < 0:
             hidden = transformer.embed(step.tokens(), step.batch)
@@ -199,7 +205,7 @@ class _Pass:
         for index, request in enumerate(requests):
             if request.hook and request.moment is None:
                 self._hooked[None].append(index)
-            elif request.moment and request.moment.pass_index == len(request.answer):
+            elif request.moment and request.is_struck_next:
                 self._hooked[request.moment[1:]].append(index)
         self._ranges = [request.ranges for request in requests]
         counts = [span.count for span in spans]
@@ -233,7 +239,7 @@ class _Pass:
         return torch.tensor([token for r, at, _ in self.each() for token in known(r)[at]])
 
     def keep(self, block: int, hidden: Tensor) -> None:
-        if self._requests[0].hidden is not None:
+        if len(self._requests[0].hidden):
             for request, at, rows in self.each():
                 request.hidden[block, at] = hidden[rows]
 
@@ -247,7 +253,7 @@ class _Pass:
             wrong = (hidden[rows] != clean.hidden[block + 1, at]).any(1).nonzero()
             if (
                 not len(wrong)
-                and request.moment[0] == len(request.answer)
+                and request.is_struck_next
                 and request.caches[block].agrees_with(clean.caches[block], at.stop)
                 and request.ranges.starts_like(clean.ranges)
             ):

@@ -124,7 +124,12 @@ class Limits:
         self.sites, self._dtype = sites, dtype
         self.needs_first = any(check.needs_first for _, check in checks)
         self._checks = [
-            (check, np.array([[owner.covers(x, phase) for x in sites.layers] for phase in (0, 1)]))
+            (
+                check,
+                np.array(
+                    [[owner.covers(x, phase) for x in sites.layers] for phase in (False, True)]
+                ),
+            )
             for owner, check in checks
         ]
 

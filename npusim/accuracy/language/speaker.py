@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -70,7 +71,8 @@ def _stored(name: FormatName, activations: FormatName, values: Tensor) -> Tensor
     """Integers get a symmetric scale for each row: an output's weights, or a head's key."""
     if name == activations:
         return values
-    wide, scale = values.float(), 1.0
+    wide = values.float()
+    scale: Any = 1.0
     if not FORMATS[name].is_float:
         scale = wide.abs().amax(-1, keepdim=True).clamp(min=1e-30) / largest_integer(name)
     return round_to(wide, name, scale).to(values.dtype)

@@ -150,7 +150,7 @@ class Parts:
         if shape.position_rows:
             table = body.get_submodule(self._paths.positions).weight
             self.positions = stored(table)[-shape.positions :]
-        self.rotary = getattr(body, "rotary_emb", None)
+        self.rotary: Any = getattr(body, "rotary_emb", None)
         self.norms_first = getattr(model.config, "do_layer_norm_before", True)
         self.blocks = [self._block(each) for each in body.get_submodule(self._paths.blocks)]
         self.final_norm = getattr(body, self._paths.final_norm) or torch.nn.Identity()
