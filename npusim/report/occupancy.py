@@ -45,3 +45,24 @@ def buffer_fill(result: "Result") -> dict[str, tuple[np.ndarray, np.ndarray]]:
         held = np.interp(times_s[order], edges_s, fetched) - steps[order].cumsum()
         fills[stream] = times_s[order], kept_bytes + held.clip(0)
     return fills
+
+
+def busy_shares(spans: pd.DataFrame, edges_s: np.ndarray) -> np.ndarray:
+    """The share of each interval between `edges_s` that the spans cover."""
+
+    def elapsed_s(times_s: np.ndarray) -> np.ndarray:
+        """At each edge, the time since each of these moments that has passed, added up."""
+        times_s = np.sort(times_s - edges_s[0])
+        passed = times_s.searchsorted(edges_s - edges_s[0])
+        return passed * (edges_s - edges_s[0]) - np.append(0.0, times_s.cumsum())[passed]
+
+    covered_s = elapsed_s(spans["start_s"].to_numpy()) - elapsed_s(spans["end_s"].to_numpy())
+    return np.diff(covered_s) / np.diff(edges_s)
+
+
+def mean_levels(times_s: np.ndarray, levels: np.ndarray, edges_s: np.ndarray) -> np.ndarray:
+    """The mean, in each interval between `edges_s`, of the line through these points."""
+    areas = np.append(0.0, (np.diff(times_s) * (levels[1:] + levels[:-1]) / 2).cumsum())
+    last = times_s.searchsorted(edges_s, side="right") - 1
+    since = (edges_s - times_s[last]) * (levels[last] + np.interp(edges_s, times_s, levels)) / 2
+    return np.diff(areas[last] + since) / np.diff(edges_s)

@@ -1,5 +1,6 @@
 """Renders sections as one HTML page that needs no script and no network."""
 
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -59,6 +60,7 @@ class Details:
 Block = str | Figure | Note | Tiles | Table | Code | Details
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _MOST_CELL_CHARACTERS = 600
+_QUANTITY = re.compile(r"–|[-+−]?\d[\d.,e+-]*[%×]?( \S{1,6})?( \([\d.e%–-]+\))?")
 
 
 def render_page(title: str, subtitle: str, sections: Iterable[tuple[str, Iterable[Block]]]) -> str:
@@ -124,10 +126,14 @@ def _cells(table: Table) -> dict[str, Any]:
             {
                 "heading": table.headings.get(name, (bare or name).replace("_", " ")),
                 "cells": [_shortened(number(value, unit)) for value in values],
-                "is_numeric": all(isinstance(value, Real | None) for value in values),
+                "is_numeric": bool(columns) and all(map(_reads_as_number, values)),
             }
         )
     return {"columns": columns, "shown": min(len(frame), table.most_rows), "rows": len(frame)}
+
+
+def _reads_as_number(value: Any) -> bool:
+    return isinstance(value, Real | None) or bool(_QUANTITY.fullmatch(str(value)))
 
 
 def _shortened(text: str) -> str:

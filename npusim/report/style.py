@@ -1,6 +1,5 @@
 """One look for every figure: safe for colour-blind readers and greyscale, with real text."""
 
-import re
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -9,6 +8,8 @@ import matplotlib
 from cycler import cycler
 from matplotlib import figure, ticker
 from matplotlib.axis import Axis
+
+from npusim.report.words import printable
 
 # Okabe and Ito's hues and a few of Paul Tol's, ordered so that neighbours differ in lightness.
 COLOURS = (
@@ -122,7 +123,7 @@ def line(index: int) -> dict[str, Any]:
 
 def label(text: object, most: int = 28) -> str:
     """A user's name for something, fit for a tick or a legend."""
-    name = re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", str(text))
+    name = printable(text)
     if len(name) > most:
         name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
     # A legend leaves out labels that start with an underscore.
@@ -150,3 +151,18 @@ def quantity_axis(axis: Axis, unit: str) -> None:
         axis.set_major_formatter(lambda value, _: f"{value * 100:.6g}%")
     else:
         axis.set_major_formatter(ticker.EngFormatter(unit, useMathText=False))
+
+
+def name_rows(axes: Any, names: Any, most: int | None = 28) -> None:
+    """Labels horizontal bars that were drawn at 0, 1, 2 and so on, from the top."""
+    axes.set_yticks(range(len(names)), [label(name, most) if most else name for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def write_beside(axes: Any, texts: Any, ends: Any, room: float) -> None:
+    """Writes after the ends of horizontal bars, on an axis `room` times as long as the longest."""
+    for row, (text, end) in enumerate(zip(texts, ends, strict=True)):
+        axes.annotate(text, (end, row), (5, 0), textcoords="offset points", va="center_baseline")
+    axes.set_xlim(0, room * (max(ends) or 1))

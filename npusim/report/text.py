@@ -1,15 +1,16 @@
 """The summary and other tables, as plain text for a terminal."""
 
-import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
 
+from npusim.report.bottleneck import bottleneck
+from npusim.report.digest import chips_sentence, speed_rows, topic_tables
+from npusim.report.words import count, number, printable
 
-def printable(text: object) -> str:
-    """Users' names must not drive the terminal."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(text))
+_WIDTH, _MOST_ROWS, _MOST_NOTES = 100, 32, 8
 
 
 def table_text(rows: Sequence[Mapping[str, str]], left: int = 1) -> str:
@@ -26,4 +27,30 @@ def table_text(rows: Sequence[Mapping[str, str]], left: int = 1) -> str:
 
 
 def summary_text(summary: dict[str, Any]) -> str:
-    return f"STP {summary['stp']:.3f}"
+    def figure(key: str, unit: str = "") -> str:
+        return number(summary[key], unit)
+
+    headlines = [
+        f"{summary['npu']}, {summary['scheduler']}: {figure('makespan_s', 's')} simulated, "
+        f"{count(summary['tasks'], 'task')}",
+        f"STP {figure('stp')} (upper bound {figure('stp_bound')}), ANTT {figure('antt')}",
+        f"Busy: matrix {figure('matrix_busy', '%')}, vector {figure('vector_busy', '%')}, "
+        f"DRAM {figure('dram_busy', '%')}; MACs at {figure('mac_utilization', '%')} of peak",
+        f"Energy {figure('energy_j', 'J')}, at {figure('power_w', 'W')}",
+    ]
+    remarks = [bottleneck(summary), *([chips_sentence(summary)] if "chips" in summary else [])]
+    remarks += [f"Note: {note}" for note in _first(summary["notes"])]
+    parts = ["\n".join(map(printable, headlines))]
+    parts += map(_short_table, (speed_rows(summary), *topic_tables(summary)))
+    parts += ["\n".join(textwrap.fill(printable(each), _WIDTH) for each in remarks)]
+    return "\n\n".join(parts)
+
+
+def _first(notes: Sequence[str]) -> list[str]:
+    rest = len(notes) - _MOST_NOTES
+    return [*notes[:_MOST_NOTES], *([f"and {rest} more, in the summary."] if rest > 0 else [])]
+
+
+def _short_table(rows: Sequence[Mapping[str, str]]) -> str:
+    rest = len(rows) - _MOST_ROWS
+    return table_text(rows[:_MOST_ROWS]) + (f"\nand {rest} more" if rest > 0 else "")

@@ -1,6 +1,7 @@
 """Numbers as people read them. A missing one is a dash."""
 
 import math
+import re
 from numbers import Integral, Real
 from typing import Any
 
@@ -21,6 +22,8 @@ def number(value: Any, unit: str = "") -> str:
     if isinstance(value, bool) or not isinstance(value, Real):
         return str(value)
     amount = float(value)
+    if math.isinf(amount):
+        return "∞" if amount > 0 else "−∞"
     if unit == "%":
         return f"{amount * 100:.2g}%" if abs(amount) < 0.001 else f"{amount:.1%}"
     if unit not in ("", "×"):
@@ -45,3 +48,8 @@ def rate(figures: dict[str, Any], key: str) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def printable(text: object) -> str:
+    """Without the control characters that would drive a terminal or break an SVG file."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", str(text))

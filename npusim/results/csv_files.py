@@ -4,16 +4,19 @@ Text that starts like a formula is written after an apostrophe, and so is text t
 apostrophe, so that reading can always take one off.
 """
 
+import csv
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from io import StringIO
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError
 from npusim.progress import progress
 from npusim.storage import atomic_file
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 _RISKY_START = re.compile(r"\s*[=+\-@]|['\t\r\n]")
 _ROWS_AT_A_TIME = 20_000
@@ -29,12 +32,19 @@ def unguarded(cell: Any) -> Any:
     return cell.removeprefix("'") if isinstance(cell, str) else cell
 
 
-def csv_text(frame: pd.DataFrame, header: bool = True) -> str:
+def csv_text(frame: "DataFrame", header: bool = True) -> str:
     # With this line ending, the writer quotes a cell that holds either character.
     return str(_with_text(frame, guarded).to_csv(index=False, header=header, lineterminator="\r\n"))
 
 
-def write_csv(path: str | Path, frame: pd.DataFrame) -> dict[str, str]:
+def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
+    """CSV for standard output, from rows that have the same keys. It needs no pandas."""
+    writer = csv.writer(text := StringIO(), lineterminator="\n")
+    writer.writerows(map(guarded, line) for line in (rows[0], *(row.values() for row in rows)))
+    return text.getvalue()
+
+
+def write_csv(path: str | Path, frame: "DataFrame") -> dict[str, str]:
     """Writes atomically. Returns the columns' types, for `read_csv`."""
     with (
         atomic_file(path) as draft,
@@ -47,8 +57,10 @@ def write_csv(path: str | Path, frame: pd.DataFrame) -> dict[str, str]:
     return {str(name): _type_of(column) for name, column in frame.items()}
 
 
-def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> pd.DataFrame:
+def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> "DataFrame":
     """Reads what `write_csv` wrote. Without `types`, text that looks like a number becomes one."""
+    import pandas as pd
+
     if types is not None and not types:
         return pd.DataFrame()
     known = {guarded(name): kind for name, kind in (types or {}).items()}
@@ -73,7 +85,9 @@ def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> pd.Dat
     return _with_text(frame, unguarded)
 
 
-def _with_text(frame: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFrame:
+def _with_text(frame: "DataFrame", change: Callable[[Any], Any]) -> "DataFrame":
+    import pandas as pd
+
     frame = frame.copy(deep=False)
     for name, column in frame.items():
         if isinstance(column.dtype, pd.CategoricalDtype):
@@ -84,7 +98,9 @@ def _with_text(frame: pd.DataFrame, change: Callable[[Any], Any]) -> pd.DataFram
     return frame.rename(columns=change)
 
 
-def _type_of(column: pd.Series) -> str:
+def _type_of(column: "Series") -> str:
+    import pandas as pd
+
     if column.dtype.kind in "biuf":
         return str(column.dtype)
     is_category = isinstance(column.dtype, pd.CategoricalDtype)

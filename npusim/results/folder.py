@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim import __version__
+from npusim.documents import read_document
 from npusim.errors import InputError
 from npusim.storage import _staging as staging
 from npusim.storage import atomic_folder, read_text
@@ -81,6 +82,17 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     ):
         raise InputError("`files` and `tables` must name files of this folder", path)
     return found
+
+
+def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A results folder's resolved study and summary."""
+    read_manifest(folder)
+    study, summary = read_document(folder / STUDY).data, read_json(folder / SUMMARY)
+    for name, data in ((STUDY, study), (SUMMARY, summary)):
+        for key in ("npu", "scheduler", "streams"):
+            if not isinstance(data, dict) or not data.get(key):
+                raise InputError(f"this is not as npusim wrote it: no `{key}`", folder / name)
+    return study, summary
 
 
 def check_destination(folder: Path, force: bool) -> list[str]:

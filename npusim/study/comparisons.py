@@ -61,5 +61,6 @@ def _rows(case: str, label: str, summary: dict[str, Any]) -> Iterator[dict[str, 
             **{key: summary[key] for key in (*_RUN_KEYS, "makespan_s", "energy_j")},
             "energy_per_request_j": summary["energy_j"] / completed if completed else None,
             "stream": stream["name"],
+            "stream_stp": stream["stp"],
             **{key: stream[key] for key in _STREAM_KEYS},
         }

@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from npusim.documents import read_document, to_yaml
+from npusim.documents import to_yaml
 from npusim.report.perfetto import write_trace
 from npusim.results import folder as layout
 from npusim.results.csv_files import read_csv, write_csv
@@ -40,5 +40,5 @@ def load(folder: str | Path) -> Result:
         name: partial(read_csv, root / f"{name}.csv", types)
         for name, types in layout.read_manifest(Path(folder))["tables"].items()
     }
-    summary = layout.read_json(root / layout.SUMMARY)
-    return Result(lambda: read_document(root / layout.STUDY).data, summary, tables)
+    study, summary = layout.read_run(Path(folder))
+    return Result(lambda: study, summary, tables)

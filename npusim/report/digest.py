@@ -1,0 +1,89 @@
+"""The summary's tables, as text, for both the terminal and the page."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from npusim.report.words import number, rate
+
+Row = dict[str, str]
+# Each column's key in a stream's summary, heading and unit.
+_COUNTS = (("failed", "failed", ""), ("dropped", "dropped", ""), ("retries", "retries", ""))
+_SPEED = (
+    ("throughput_per_s", "per second", ""),
+    ("stp", "STP", ""),
+    ("standalone_s", "alone", "s"),
+    ("latency_mean_s", "mean latency", "s"),
+    ("latency_p99_s", "p99", "s"),
+)
+_TOPICS = (
+    (
+        ("time_to_first_token_s", "first token", "s"),
+        ("time_to_first_token_p99_s", "its p99", "s"),
+        ("time_per_token_s", "per token", "s"),
+        ("tokens_per_s", "tokens per second", ""),
+    ),
+    (
+        ("deadline_s", "deadline", "s"),
+        ("deadline_misses", "misses", ""),
+        ("deadline_miss_rate", "miss rate", "%"),
+        ("goodput_per_s", "goodput per second", ""),
+        ("blocking_max_s", "longest blocking", "s"),
+    ),
+)
+_RATES = {
+    "clean": "clean",
+    "unprotected": "unprotected",
+    "protected": "protected",
+    "sdc_unprotected": "SDC unprotected",
+    "sdc_protected": "SDC protected",
+}
+
+
+def speed_rows(summary: dict[str, Any]) -> list[Row]:
+    """Counts that are zero for every stream are left out."""
+    streams = summary["streams"]
+    counts = [column for column in _COUNTS if any(each[column[0]] for each in streams)]
+    return [_row(each, [("completed", "completed", ""), *counts, *_SPEED]) for each in streams]
+
+
+def topic_tables(summary: dict[str, Any]) -> Iterator[list[Row]]:
+    """Tokens, deadlines, outcomes and accuracy, for the streams that have them."""
+    streams = summary["streams"]
+    tables = [[_row(each, columns) for each in streams] for columns in _TOPICS]
+    tables += [[_outcomes(each) for each in streams]]
+    tables += [[_accuracy(each, size) for each in streams] for size in ("samples", "trials")]
+    for rows in tables:
+        if filled := [row for row in rows if len(row) > 1]:
+            yield filled
+
+
+def _row(stream: dict[str, Any], columns: Any) -> Row:
+    cells = {heading: number(stream[key], unit) for key, heading, unit in columns if key in stream}
+    return {"stream": stream["name"], **cells}
+
+
+def _outcomes(stream: dict[str, Any]) -> Row:
+    counts = stream.get("estimated_outcomes", {})
+    cells = {outcome: number(amount) for outcome, amount in counts.items()}
+    return {"estimated outcomes": stream["name"], **cells}
+
+
+def _accuracy(stream: dict[str, Any], size: str) -> Row:
+    accuracy = stream.get("accuracy") or {}
+    if size not in accuracy or (size == "samples" and "trials" in accuracy):
+        return {}
+    measure = accuracy.get("measure", "accuracy") if size == "samples" else "single faults"
+    rates = {heading: rate(accuracy, key) for key, heading in _RATES.items() if key in accuracy}
+    name = stream["name"] + (" (agreement)" if measure == "agreement" else "")
+    heading = "accuracy" if size == "samples" else measure
+    return {f"{heading} (95% interval)": name, size: number(accuracy[size]), **rates}
+
+
+def chips_sentence(summary: dict[str, Any]) -> str:
+    chips = summary["chips"]
+    low, high = (number(chips["stp"][end]) for end in ("min", "max"))
+    sentence = f"These figures are the first die's. Over {chips['count']:,}, STP is {low} to {high}"
+    if "yield" in chips:
+        sentence += f", and the yield is {rate(chips, 'yield')}"
+        sentence += f", or {rate(chips, 'yield_unprotected')} unprotected"
+    return f"{sentence}."

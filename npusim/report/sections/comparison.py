@@ -1,0 +1,76 @@
+"""The study beside other schedulers, each stream alone, and the bound."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pandas as pd
+
+from npusim.report.catalogue import plot, section
+from npusim.report.page import Block, Table
+from npusim.report.streams import stream_series
+from npusim.report.style import GREY, Figure, legend, name_rows, subplots, write_beside
+from npusim.report.words import number
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+_COLUMNS = {
+    "run": "run",
+    "stp": "STP",
+    "stp_bound": "bound",
+    "antt": "ANTT",
+    "matrix_busy": "matrix busy",
+    "dram_busy": "DRAM busy",
+    "energy_per_request_j": "energy per request",
+}
+
+
+def _rows(result: "Result") -> pd.DataFrame:
+    rows = result.tables["comparisons"]
+    rows = rows[rows["case"] != "unprotected"].astype({"antt": float})
+    own = f"{result.summary['scheduler']} (this study)"
+    return rows.assign(run=rows["label"].where(rows["case"] != "study", own))
+
+
+@plot("comparisons")
+def plot_comparison(result: "Result") -> Figure:
+    """STP, by stream, with its bound, and ANTT: under other schedulers, and each stream alone."""
+    rows = _rows(result)
+    runs = rows.drop_duplicates("run").set_index("run")
+    figure, (stp, antt) = subplots(
+        1, 2, height_in=0.75 + 0.27 * len(runs), sharey=True, width_ratios=[5, 2]
+    )
+    places, left = np.arange(len(runs)), np.zeros(len(runs))
+    for each in stream_series(result):
+        shares = rows[rows["stream"].isin(each.names)].groupby("run")["stream_stp"].sum()
+        widths = shares.reindex(runs.index, fill_value=0.0).to_numpy()
+        stp.barh(places, widths, 0.68, left, label=each.label, **each.fill)
+        left = left + widths
+    bound = {"facecolor": "white", "edgecolor": GREY, "linewidth": 0.7, "zorder": 0.9}
+    stp.barh(places, runs["stp_bound"], 0.68, label="upper bound", **bound)
+    antt.barh(places, runs["antt"].fillna(0), 0.68, color=GREY)
+    texts = runs["stp"].map(number) + " of " + runs["stp_bound"].map(number)
+    write_beside(stp, texts, runs[["stp", "stp_bound"]].max(axis=1), room=1.3)
+    write_beside(antt, runs["antt"].map(number), runs["antt"].fillna(0), room=1.4)
+    for axes, name in ((stp, "STP (higher is better)"), (antt, "ANTT (lower is better)")):
+        name_rows(axes, runs.index)
+        axes.set_xlabel(name)
+    antt.locator_params(axis="x", nbins=4)
+    legend(figure)
+    return figure
+
+
+@section("Beside other runs", order=54, needs=["comparisons"])
+def comparison(result: "Result") -> Iterator[Block]:
+    runs = _rows(result).drop_duplicates("run")
+    fair = runs[(runs["case"] == "scheduler") & (runs["label"] == "fair")]
+    stp, bound = result.summary["stp"], result.summary["stp_bound"]
+    sentence = f"This study reaches {number(stp / bound if bound else None, '%')} of the bound"
+    if len(fair) and fair["stp"].iloc[0]:
+        ratio = number(stp / fair["stp"].iloc[0], "×")
+        sentence += f", and {ratio} the STP of fair, which runs one request at a time"
+    yield f"{sentence}."
+    if len(runs) > 1:
+        yield plot_comparison(result)
+        yield Table(runs[list(_COLUMNS)], {"matrix_busy": "%", "dram_busy": "%"}, _COLUMNS)

@@ -1,0 +1,158 @@
+"""What bounds each layer: the roofline, and compute beside DRAM time."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from npusim.errors import InputError, unknown_name
+from npusim.report.catalogue import plot, section
+from npusim.report.page import Block, Details, Table
+from npusim.report.streams import MOST_SHOWN, stream_series
+from npusim.report.style import (
+    COLOURS,
+    GREY,
+    INK,
+    Figure,
+    label,
+    legend,
+    line,
+    quantity_axis,
+    subplots,
+)
+from npusim.report.words import number
+from npusim.units import parse
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+_MOST_VECTOR_MARKS = 1500
+_MOST_PANELS = 4
+_MOST_STEPS = 1000
+_LONGEST_SHOWN = 10
+_S_PER_US = 1e-6
+
+
+def _with_times(result: "Result") -> pd.DataFrame:
+    """`time_s` is a layer's time when its traffic and its compute overlap wholly."""
+    layers = result.tables["layers"]
+    compute_s, dram_s = layers["compute_us"] * _S_PER_US, layers["dram_us"] * _S_PER_US
+    return layers.assign(compute_s=compute_s, dram_s=dram_s, time_s=np.maximum(compute_s, dram_s))
+
+
+def _on_array(layers: pd.DataFrame) -> pd.DataFrame:
+    return layers[(layers["macs"] > 0) & (layers["utilization"] > 0) & (layers["compute_s"] > 0)]
+
+
+@plot("layers")
+def plot_roofline(result: "Result") -> Figure:
+    """Each layer's MACs per second against its MACs per DRAM byte, under the chip's roof."""
+    layers, npu = _on_array(_with_times(result)), result.study["npu"]
+    if layers.empty:
+        raise InputError("no layer here has MACs to put on a roofline; try plot_layers")
+    bandwidth = parse(npu["dram"]["bandwidth"], "B/s") * npu["dram"]["efficiency"]
+    per_cycle = layers["macs"] / layers["utilization"] / layers["compute_cycles"]
+    peaks = np.unique(per_cycle.round(3)) * parse(npu["clock"], "Hz")
+    intensity = layers["macs"] / layers["dram_bytes"]
+    known = np.append(intensity[np.isfinite(intensity)], peaks / bandwidth)
+    left, edge = min(known.min() / 2, peaks[0] / bandwidth / 30), known.max() * 6
+    points = layers.assign(x=intensity.clip(upper=edge), y=layers["macs"] / layers["time_s"])
+
+    figure, axes = subplots(height_in=3.3)
+    axes.set(xscale="log", yscale="log", xlabel="MACs per DRAM byte", ylabel="MACs per second")
+    _draw_layers(axes, result, points)
+    for peak in peaks:
+        axes.plot([left, peak / bandwidth, edge * 2], [left * bandwidth, peak, peak], "-", c=INK)
+    peak_rates = " or ".join(number(peak, "MAC/s") for peak in peaks)
+    axes.set_title(f"Roof: {number(bandwidth, 'B/s')} and {peak_rates}", fontweight="normal")
+    if np.isinf(intensity).any():
+        axes.axvline(edge, color=GREY, linestyle=":", linewidth=0.9, label="no DRAM traffic")
+    axes.set_xlim(left, edge * 1.5)
+    axes.grid()
+    axes.minorticks_off()
+    quantity_axis(axes.yaxis, "")
+    legend(figure)
+    return figure
+
+
+def _draw_layers(axes: Any, result: "Result", points: pd.DataFrame) -> None:
+    """Like layers share a mark, whose area grows with their share of their stream's time."""
+    marks = points.groupby(["stream", "x", "y"], as_index=False, sort=False)["time_s"].sum()
+    marks["area"] = 12 + 260 * marks["time_s"] / marks.groupby("stream")["time_s"].transform("sum")
+    is_many = len(marks) > _MOST_VECTOR_MARKS
+    for index, each in enumerate(stream_series(result)):
+        own = marks[marks["stream"].isin(each.names)]
+        if len(own):
+            look = {"color": each.fill["facecolor"], "marker": line(index)["marker"]}
+            look |= {"edgecolors": INK, "linewidths": 0.4, "alpha": 0.85, "zorder": 3}
+            axes.scatter(own["x"], own["y"], own["area"], rasterized=is_many, **look)
+            axes.scatter([], [], 30, label=each.label, **look)
+
+
+@plot("layers")
+def plot_layers(result: "Result", streams: list[str] | None = None) -> Figure:
+    """Compute time and DRAM time, layer by layer, for these streams or the first four."""
+    by_stream = dict(list(_with_times(result).groupby("stream", sort=False)))
+    names = streams or list(by_stream)[:_MOST_PANELS]
+    if unknown := [name for name in names if name not in by_stream]:
+        raise InputError(unknown_name("stream", unknown[0], by_stream))
+    figure, panels = subplots(len(names), height_in=0.4 + 1.4 * len(names), squeeze=False)
+    for axes, name in zip(panels[:, 0], names, strict=True):
+        layers = by_stream[name]
+        step = -(-len(layers) // _MOST_STEPS)
+        times_s = layers[["compute_s", "dram_s"]].groupby(np.arange(len(layers)) // step).mean()
+        edges = np.append(times_s.index * step, len(layers)) - 0.5
+        axes.stairs(times_s["compute_s"], edges, fill=True, color=COLOURS[3], label="compute")
+        axes.stairs(times_s["dram_s"], edges, color=INK, linestyle="-", label="DRAM")
+        axes.set(title=label(name, 60), xlim=edges[[0, -1]], ylabel="time")
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.locator_params(axis="y", nbins=4)
+        quantity_axis(axes.yaxis, "s")
+    panels[-1, 0].set_xlabel("layer")
+    legend(figure)
+    return figure
+
+
+@section("Layers", order=58, needs=["layers"])
+def layers(result: "Result") -> Iterator[Block]:
+    rows = _with_times(result)
+    shaped = set(_on_array(rows)["stream"])
+    is_language = any("tokens_per_s" in stream for stream in result.summary["streams"])
+    yield (
+        "Each network by itself, unprotected, with no weights kept on chip"
+        + (", and a language model in its prompt pass. " if is_language else ". ")
+        + "A layer is timed as the longer of its compute and its DRAM traffic."
+    )
+    if shaped:
+        yield plot_roofline(result)
+        yield (
+            "A mark on the slope is bound by DRAM. One below the roof leaves PEs idle. Larger "
+            "marks take more of their network's time. Vector layers have no MACs, and no mark."
+        )
+    if shapeless := [name for name in rows["stream"].unique() if name not in shaped]:
+        yield plot_layers(result, shapeless[:_MOST_PANELS])
+    yield Table(_bounds(rows), dict.fromkeys(_BOUNDS.values(), "%"), most_rows=MOST_SHOWN)
+    columns = ["stream", "name", "kind", "compute_s", "dram_s", "utilization", "bound"]
+    longest = rows.nlargest(_LONGEST_SHOWN, "time_s")[columns]
+    headings = {"name": "layer", "dram_s": "DRAM", "bound": "bound by"}
+    yield Details("The longest layers", [Table(longest, {"utilization": "%"}, headings)])
+
+
+_BOUNDS = {"matrix": "time bound by matrix", "vector": "by vector", "dram": "by DRAM"}
+
+
+def _bounds(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    return [
+        {
+            "stream": name,
+            "layers": len(own),
+            "MACs": number(own["macs"].sum() or None, "MAC").removesuffix("MAC"),
+            "weights": number(own["weight_bytes"].sum(), "B"),
+            **{
+                heading: own["time_s"][own["bound"] == bound].sum() / (own["time_s"].sum() or 1)
+                for bound, heading in _BOUNDS.items()
+            },
+        }
+        for name, own in rows.groupby("stream", sort=False)
+    ]

@@ -1,0 +1,79 @@
+"""What a reader wants first, and the study that gave it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from npusim.documents import to_yaml
+from npusim.report.bottleneck import bottleneck
+from npusim.report.catalogue import section
+from npusim.report.digest import chips_sentence, speed_rows, topic_tables
+from npusim.report.page import Block, Code, Details, Note, Table, Tiles
+from npusim.report.words import number
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+_MOST_NOTES = 4
+_MOST_STREAMS = 256
+_DATAFLOWS = {"ws": "weight", "is": "input", "os": "output"}
+
+
+@section("Overview", order=0)
+def overview(result: "Result") -> Iterator[Block]:
+    summary = result.summary
+    yield Note(bottleneck(summary))
+    yield Tiles(
+        [
+            ("STP", number(summary["stp"]), f"upper bound {number(summary['stp_bound'])}"),
+            ("ANTT", number(summary["antt"]), "mean slowdown"),
+            (
+                "Matrix engine busy",
+                number(summary["matrix_busy"], "%"),
+                f"{number(summary['mac_utilization'], '%')} of peak MACs",
+            ),
+            (
+                "DRAM busy",
+                number(summary["dram_busy"], "%"),
+                f"{number(summary['dram_bytes'], 'B')} moved",
+            ),
+            ("Energy", number(summary["energy_j"], "J"), f"at {number(summary['power_w'], 'W')}"),
+        ]
+    )
+    for rows in (speed_rows(summary), *topic_tables(summary)):
+        yield Table(rows, most_rows=_MOST_STREAMS)
+    if "chips" in summary:
+        yield chips_sentence(summary)
+    notes = summary["notes"]
+    yield from map(Note, notes[:_MOST_NOTES])
+    if rest := notes[_MOST_NOTES:]:
+        yield Details(f"{len(rest)} more notes", rest)
+    yield (
+        "STP, the system throughput, counts each completed request as the time that it takes "
+        "alone, unprotected and fault-free: 1 is as much work as one request after another. No "
+        "scheduler passes the bound. ANTT is latency over that time, averaged over the streams."
+    )
+
+
+@section("Study", order=99)
+def study(result: "Result") -> Iterator[Block]:
+    npu = result.study["npu"]
+    yield _chip_sentence(npu)
+    if npu["sources"]:
+        yield f"Sources: {npu['sources']}"
+    yield Details("The resolved study, which npusim run accepts", [Code(to_yaml(result.study))])
+
+
+def _chip_sentence(npu: dict[str, Any]) -> str:
+    array, buffer, formats = npu["array"], npu["buffer"], npu["formats"]
+    units = f"{array['units']} arrays" if array["units"] > 1 else "one array"
+    memory = f"a shared buffer of {buffer['shared']}"
+    if not buffer["shared"]:
+        activations = buffer["activations"] or "unlimited room"
+        memory = f"{buffer['weights']} for weights and {activations} for activations"
+    return (
+        f"{npu['name']} has {units} of {array['rows']} × {array['cols']} "
+        f"{_DATAFLOWS[array['dataflow']]}-stationary PEs at {npu['clock']}, "
+        f"{npu['vector']['lanes']:,} vector lanes, {memory}, and DRAM at "
+        f"{npu['dram']['bandwidth']}. Unless a stream says otherwise, weights are "
+        f"{formats['weights']} and activations {formats['activations']}."
+    )

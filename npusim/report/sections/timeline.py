@@ -1,0 +1,183 @@
+"""The engines and the weight buffer over time."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.patches import Patch, PathPatch
+from matplotlib.path import Path
+
+from npusim.errors import InputError
+from npusim.report.catalogue import plot, section
+from npusim.report.occupancy import buffer_fill, busy_shares, engine_spans, mean_levels
+from npusim.report.page import Block, Details, Table
+from npusim.report.streams import Series, stream_series
+from npusim.report.style import GREY, INK, Figure, legend, name_rows, quantity_axis, subplots
+from npusim.report.words import count, number
+from npusim.units import parse
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+_LANES = {"matrix": "matrix", "vector": "vector", "fetch": "DRAM fetch", "spill": "DRAM spill"}
+_LANE_HEIGHT = 0.76
+_BINS = 700
+# Past this many tasks, bars would be thinner than a pixel, so lanes show shares of time instead.
+_MOST_BARS = 1500
+_CLOSE_UP_TASKS = 150
+_REQUESTS_SHOWN = 2
+_MOST_END_MARKS = 150
+
+
+@plot("tasks")
+def plot_timeline(
+    result: "Result", start: float | str = 0.0, end: float | str | None = None
+) -> Figure:
+    """The engines and the weight buffer's fill, coloured by stream.
+
+    `start` and `end` are seconds, or text such as "2 ms". By default it shows about the time that
+    each stream needs for two requests.
+    """
+    start_s, end_s = _window_s(result, start, end)
+    edges_s, series = np.linspace(start_s, end_s, _BINS + 1), stream_series(result)
+    lanes = {
+        name: _within(spans, start_s, end_s)
+        for name, spans in engine_spans(result).items()
+        if name != "spill" or len(spans)
+    }
+    figure, (engines, buffer) = subplots(
+        2, height_in=2.0 + 0.32 * len(lanes), sharex=True, height_ratios=[len(lanes) + 0.6, 3.6]
+    )
+    is_dense = _is_dense(result, start_s, end_s)
+    for row, spans in enumerate(lanes.values()):
+        (_draw_shares if is_dense else _draw_bars)(engines, row, spans, series, edges_s)
+    has_marks = _mark_request_ends(engines, result, series, start_s, end_s)
+    name_rows(engines, [_LANES[name] for name in lanes])
+    engines.set_ylim(top=-1.0 if has_marks else -0.6)
+    engines.grid(False)
+    engines.spines[:].set_visible(False)
+    engines.tick_params(length=0)
+    _draw_buffer(buffer, result, series, edges_s)
+    buffer.set(xlim=(start_s, end_s), xlabel="time")
+    buffer.locator_params(axis="x", nbins=7)
+    quantity_axis(buffer.xaxis, "s")
+    keys = [Patch(label=each.label, **each.fill) for each in series]
+    if has_marks:
+        keys += engines.plot([], [], "v", color="white", mec=INK, mew=0.6, label="a request ends")
+    legend(figure, [*keys, *buffer.get_legend_handles_labels()[0]])
+    return figure
+
+
+def _recorded_s(result: "Result") -> float:
+    """Up to here, no task is missing from the table."""
+    tasks = result.tasks
+    if len(tasks) >= result.summary["tasks"]:
+        return float(result.summary["makespan_s"])
+    return float(tasks["start_s"].iloc[-1] or tasks["end_s"].max())
+
+
+def _window_s(result: "Result", start: float | str, end: float | str | None) -> tuple[float, float]:
+    try:
+        start_s, end_s = (parse(at, "s") if isinstance(at, str) else at for at in (start, end))
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    start_s, recorded_s = start_s or 0.0, _recorded_s(result)
+    if end_s is None:
+        ends_s = result.requests.groupby("stream", observed=True).head(_REQUESTS_SHOWN)["end_s"]
+        end_s = start_s + 1.02 * ends_s.max() if len(ends_s) else recorded_s
+    if not 0 <= start_s < min(end_s, recorded_s):
+        raise InputError(
+            f"the timeline needs a start before its end, within the first {number(recorded_s, 's')}"
+            ", which is what `recorded_tasks` covers of this run"
+        )
+    return start_s, min(end_s, recorded_s)
+
+
+def _within(spans: pd.DataFrame, start_s: float, end_s: float) -> pd.DataFrame:
+    return spans[(spans["end_s"] > start_s) & (spans["start_s"] < end_s)]
+
+
+def _is_dense(result: "Result", start_s: float, end_s: float) -> bool:
+    return len(_within(result.tasks, start_s, end_s)) > _MOST_BARS
+
+
+def _draw_bars(
+    axes: Any, row: int, spans: pd.DataFrame, series: list[Series], edges_s: np.ndarray
+) -> None:
+    top, bottom = row - _LANE_HEIGHT / 2, row + _LANE_HEIGHT / 2
+    for each in series:
+        own = spans[spans["stream"].isin(each.names)]
+        if len(own):
+            corners = np.empty((len(own), 4, 2))
+            times_s = own[["start_s", "start_s", "end_s", "end_s"]].to_numpy()
+            corners[..., 0] = times_s.clip(edges_s[0], edges_s[-1])
+            corners[..., 1] = top, bottom, bottom, top
+            bars = Path.make_compound_path_from_polys(corners)
+            axes.add_artist(PathPatch(bars, snap=False, **each.fill))
+
+
+def _draw_shares(
+    axes: Any, row: int, spans: pd.DataFrame, series: list[Series], edges_s: np.ndarray
+) -> None:
+    shares = [busy_shares(spans[spans["stream"].isin(each.names)], edges_s) for each in series]
+    heights = [-_LANE_HEIGHT * each for each in shares]
+    _stack(axes, edges_s, row + _LANE_HEIGHT / 2, heights, series)
+
+
+def _stack(
+    axes: Any, edges_s: np.ndarray, floor: float, heights: list[np.ndarray], series: list[Series]
+) -> float:
+    base = np.full(len(edges_s), floor)
+    for each, height in zip(series, heights, strict=True):
+        if height.any():
+            top = base + np.append(height, height[-1])
+            axes.fill_between(edges_s, base, top, step="post", **each.fill)
+            base = top
+    return float(base.max())
+
+
+def _mark_request_ends(
+    axes: Any, result: "Result", series: list[Series], start_s: float, end_s: float
+) -> bool:
+    ended = result.requests[result.requests["end_s"].between(start_s, end_s)]
+    if not 0 < len(ended) <= _MOST_END_MARKS:
+        return False
+    for each in series:
+        ends_s, colour = ended["end_s"][ended["stream"].isin(each.names)], each.fill["facecolor"]
+        axes.plot(ends_s, np.full(len(ends_s), -0.66), "v", color=colour, mec=INK, mew=0.4, ms=6)
+    return True
+
+
+def _draw_buffer(axes: Any, result: "Result", series: list[Series], edges_s: np.ndarray) -> None:
+    levels = {name: mean_levels(*fill, edges_s) for name, fill in buffer_fill(result).items()}
+    heights = [np.sum([levels[name] for name in each.names], axis=0) for each in series]
+    _stack(axes, edges_s, 0.0, heights, series)
+    size_bytes = result.tables["buffers"]["weight_buffer_bytes"].max()
+    name = f"buffer size, {number(size_bytes, 'B')}"
+    axes.axhline(size_bytes, color=GREY, linestyle="--", linewidth=0.9, label=name)
+    axes.set(ylim=(0, 1.06 * size_bytes), ylabel="weight buffer")
+    axes.locator_params(axis="y", nbins=4)
+    quantity_axis(axes.yaxis, "B")
+
+
+@section("Timeline", order=52, needs=["tasks"])
+def timeline(result: "Result") -> Iterator[Block]:
+    start_s, end_s = _window_s(result, 0.0, None)
+    is_dense, run_s = _is_dense(result, start_s, end_s), result.summary["makespan_s"]
+    span = "The whole run" if end_s >= run_s else f"The first {number(end_s, 's')} of the run"
+    marks = "A lane's height is its share of busy time." if is_dense else "A gap is idle time."
+    yield f"{span}. {marks} Weights fill the buffer as they arrive, and leave when they are used."
+    yield plot_timeline(result)
+    if is_dense:
+        starts_s = np.sort(_within(result.tasks, start_s, end_s)["start_s"])
+        middle = len(starts_s) // 2
+        yield f"A close-up of {_CLOSE_UP_TASKS} tasks from the middle of that."
+        yield plot_timeline(result, starts_s[middle], starts_s[middle + _CLOSE_UP_TASKS])
+    if len(result.tasks) < result.summary["tasks"]:
+        yield (
+            f"The tasks table holds the first {len(result.tasks):,} of "
+            f"{count(result.summary['tasks'], 'task')}, as recorded_tasks asks. Totals cover all."
+        )
+    yield "To zoom, open the results folder's trace.json in Perfetto."
+    yield Details("How the buffers were divided", [Table(result.tables["buffers"])])

@@ -1,0 +1,85 @@
+"""Where each engine's time went."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npusim.report.catalogue import plot, section
+from npusim.report.page import Block, Details, Table
+from npusim.report.style import (
+    COLOURS,
+    GREY,
+    INK,
+    Figure,
+    legend,
+    name_rows,
+    quantity_axis,
+    subplots,
+)
+
+if TYPE_CHECKING:
+    from npusim.study.result import Result
+
+_ENGINES = {"matrix": "matrix", "vector": "vector", "dram": "DRAM"}
+# Each part's name in the legend, colour and hatch. Only busy time is dark.
+_PARTS = {
+    "busy": ("busy", "#34465e", ""),
+    "fetch": ("waits for weights", COLOURS[1], ""),
+    "spill": ("waits for activations", COLOURS[5], "...."),
+    "buffer full": ("weight buffer is full", COLOURS[3], "////"),
+    "other engine": ("waits for the other engine", "#d3d8de", "\\\\\\"),
+    "scheduler": ("held back by the scheduler", COLOURS[7], "xxx"),
+    "no work": ("nothing to do", "#f1f3f5", ""),
+}
+_LEAST_LABELLED = 0.06
+
+
+def _shares(result: "Result") -> dict[str, dict[str, float]]:
+    summary = result.summary
+    return {
+        name: {"busy": summary[f"{engine}_busy"], **summary["idle"][engine]}
+        for engine, name in _ENGINES.items()
+    }
+
+
+@plot()
+def plot_utilization(result: "Result") -> Figure:
+    """Each engine's busy time, and its idle time by cause."""
+    figure, axes = subplots(height_in=1.5)
+    by_engine, left = _shares(result), np.zeros(len(_ENGINES))
+    for part, (name, colour, hatch) in _PARTS.items():
+        shares = np.array([each[part] for each in by_engine.values()])
+        if shares.max() < 0.0005:
+            continue
+        look = {"facecolor": colour, "hatch": hatch, "edgecolor": GREY, "linewidth": 0}
+        axes.barh(range(len(shares)), shares, 0.72, left, label=name, **look)
+        for row in np.flatnonzero(shares >= _LEAST_LABELLED):
+            axes.text(
+                left[row] + shares[row] / 2,
+                row,
+                f"{shares[row]:.1%}",
+                ha="center",
+                va="center_baseline",
+                fontsize=8,
+                color="white" if part == "busy" else INK,
+                bbox={"facecolor": colour, "linewidth": 0, "pad": 1},
+            )
+        left += shares
+    name_rows(axes, list(by_engine))
+    axes.set(xlim=(0, 1), xlabel="share of the run")
+    quantity_axis(axes.xaxis, "%")
+    legend(figure)
+    return figure
+
+
+@section("Where the time went", order=50)
+def utilization(result: "Result") -> Iterator[Block]:
+    yield "An engine's idle time is put down to whatever was first in the way of its next task."
+    yield plot_utilization(result)
+    rows = [
+        {"engine": engine, **{part: shares[part] for part in _PARTS}}
+        for engine, shares in _shares(result).items()
+    ]
+    headings = {part: name for part, (name, *_) in _PARTS.items()}
+    yield Details("The same, as a table", [Table(rows, dict.fromkeys(_PARTS, "%"), headings)])
