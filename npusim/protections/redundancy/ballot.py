@@ -6,40 +6,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npusim.accuracy.hooks import NO_ERRORS, Errors, Numerics
+from npusim.accuracy.hooks import NO_ERRORS, Errors
 from npusim.compiler.placement import Placement
+from npusim.protections.redundancy.execution import Checker, are_equal, conclude, running_rows
 
 if TYPE_CHECKING:
     from npusim.accuracy.datapath import LayerRun
     from npusim.protections.redundancy.voting import Voting
 
 
-def are_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return (first == second) | (np.isnan(first) & np.isnan(second))
-
-
-def running_rows(run: "LayerRun") -> np.ndarray:
-    """A request that has failed runs no further."""
-    return np.flatnonzero(run.requests.tally["failed"][run.requests.slots] == 0)
-
-
 def rows_of(run: "LayerRun", at: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.bincount(at // run.row_size))
 
 
-def conclude(
-    run: "LayerRun", kept: Sequence[Errors], noticed: np.ndarray, failed: np.ndarray
-) -> Errors:
-    """Counts the rows in which an error was noticed. Gives what stays wrong in those that go on."""
-    run.count("detected", noticed)
-    run.count("corrected", np.setdiff1d(noticed, failed, True))
-    run.count("failed", failed)
-    at, values = map(np.concatenate, zip(NO_ERRORS, *kept, strict=True))
-    wrong = ~are_equal(values, run.clean(at)) & ~np.isin(at // run.row_size, failed)
-    return Errors(at[wrong], values[wrong])
-
-
-class Ballot(Numerics):
+class Ballot(Checker):
     def __init__(self, voting: "Voting") -> None:
         self._voting = voting
 
@@ -71,6 +51,11 @@ class Ballot(Numerics):
             run.count("retries", rows)
             at, votes = at[~is_settled], [each[~is_settled] for each in votes]
         return conclude(run, kept, noticed, rows)
+
+    def exposed(self, run: "LayerRun", placement: Placement) -> tuple[Placement, int]:
+        first = self._voting.placements(placement)[0]
+        errors = run.execute(first)
+        return first, int(np.count_nonzero(~self.agree(errors.values, run.clean(errors.at))))
 
     def elect(self, votes: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Each element's winner, and whether it has one. An equal pair beats a merely close one."""

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from math import expm1
-from typing import TYPE_CHECKING, Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple, Self
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import Guard, LayerPlan, Purpose, Step, Target
@@ -14,6 +14,8 @@ from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
+from npusim.protections.redundancy.execution import Checker
+from npusim.protections.redundancy.visibility import Probe, Visible
 from npusim.spec import Whole
 from npusim.units import pretty, to_ps
 
@@ -33,12 +35,23 @@ class Redundancy(Protection, ABC):
     retries: Annotated[Whole, Field(le=MAX_RETRIES)] = 3
     """How often a layer may run again after an alarm. One more alarm fails the request."""
 
+    _visible: dict[str, Visible] = PrivateAttr(default_factory=dict)
+
     def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> Self:
-        """Refuses what doesn't fit, before any long work."""
+        """Refuses what doesn't fit and, where there are real values, sees which hits show."""
         for layer in model.network(model.passes(1)[0]).layers:
             if self.covers(layer) or self.covers(layer, decoding=model.generates):
                 self.check_fit(target.plan(layer), target)
-        return self
+        prepared = self.model_copy()
+        prepared._visible = {}
+        if evaluator and target.npu.faults:
+            probe = Probe(self.numerics())
+            evaluator.watch(self, probe)
+            prepared._visible = probe.found
+        return prepared
+
+    @abstractmethod
+    def numerics(self) -> Checker: ...
 
     @abstractmethod
     def check_fit(self, plan: LayerPlan, target: Target) -> None:
@@ -80,13 +93,16 @@ NO_ALARM = Guard(unsettled=(0.0,))
 """Even where no fault can reach, the weights stay until the check has passed."""
 
 
-def guard_of(
-    hazards: Sequence[float], retry: Sequence[Step], corrected: float, undetected: float
-) -> Guard:
-    return Guard(
-        unsettled=tuple(-expm1(-hazard) + 0.0 for hazard in hazards),
-        retry=tuple(step._replace(purpose=Purpose.RETRY) for step in retry),
-        corrected=corrected,
-        undetected=undetected,
-        hazards=tuple(hazards),
-    )
+class Outcomes(NamedTuple):
+    """What a `Guard` holds, each as its hazard: −ln(1 − odds)."""
+
+    unsettled: Sequence[float]
+    corrected: float
+    undetected: float
+
+    def guard(self, retry: Sequence[Step]) -> Guard:
+        corrected, undetected, *unsettled = (
+            -expm1(-hazard) + 0.0 for hazard in (self.corrected, self.undetected, *self.unsettled)
+        )
+        steps = tuple(step._replace(purpose=Purpose.RETRY) for step in retry)
+        return Guard(tuple(unsettled), steps, corrected, undetected, tuple(self.unsettled))

@@ -1,22 +1,23 @@
-"""The odds of a vote's outcomes, from the replicas' placements and the die. Needs no weights.
+"""The odds of a vote's outcomes, from the replicas' placements and the die.
 
-Wrong values are taken never to agree, so an element is unsettled until two of its runs are
-clean. The alarms are therefore an upper bound.
+Without real values, every hit is taken to show and no two wrong values to agree. An element is
+then unsettled until two of its runs are clean, and the alarms are an upper bound.
 """
 
 from collections.abc import Sequence
-from itertools import combinations
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from math import expm1
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.compiler.odds import element_odds, flaws_on
 from npusim.compiler.plan import Target
-from npusim.hardware.die import CERTAIN_HAZARD
 from npusim.networks.layer import Layer
-from npusim.protections.redundancy.base import NEGLIGIBLE
+from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes
 from npusim.protections.redundancy.damage import odds_of_equal_damage
 from npusim.protections.redundancy.replicas import Replicas
+from npusim.protections.redundancy.visibility import Visible, hazards_of
 
 
 class Attempt(NamedTuple):
@@ -28,85 +29,97 @@ class Attempt(NamedTuple):
     """Elements that are settled stay so."""
 
 
-class Outcomes(NamedTuple):
-    hazards: list[float]
-    """For each attempt, −ln of the odds that it or an earlier one ends without an alarm."""
-    corrected: float
-    undetected: float
+@dataclass(frozen=True)
+class _Count:
+    """By class, the odds of how an element stands after some runs."""
 
-
-def hazard_of_any(counts: np.ndarray, odds: np.ndarray) -> float:
-    """−ln of the odds that none of the elements suffers, given the odds in each class."""
-    return float(counts @ hazards_of(odds))
-
-
-def hazards_of(odds: np.ndarray) -> np.ndarray:
-    with np.errstate(divide="ignore"):
-        return np.minimum(-np.log1p(-np.minimum(odds, 1)), CERTAIN_HAZARD)
-
-
-class _Count(NamedTuple):
-    """By class, the odds that none of an element's runs so far was clean, and that one was."""
-
-    none: np.ndarray | float = 1.0
-    one: np.ndarray | float = 0.0
-
-    def after(self, wrong: Sequence[np.ndarray]) -> "_Count":
-        none, one = self
-        for odds in wrong:
-            none, one = none * odds, one * odds + none * (1 - odds)
-        return _Count(none, one)
-
-    def before(self, attempt: Attempt) -> "_Count":
-        if attempt.keeps_votes:
-            return self
-        return _Count(self.unsettled if attempt.keeps_winners else 1.0)
+    alike: float
+    """That two wrong values agree."""
+    voters: int = 0
+    none: Any = 1.0
+    """No run was clean, and no two agree."""
+    one: Any = 0.0
+    fooled: Any = 0.0
+    """Two wrong values have won."""
 
     @property
     def unsettled(self) -> np.ndarray:
         return np.asarray(self.none + self.one)
 
+    def after(self, attempt: Attempt, wrong: Sequence[np.ndarray]) -> "_Count":
+        voters, none, one, fooled = self.voters, self.none, self.one, self.fooled
+        if not attempt.keeps_votes:
+            voters, none, one = 0, (none + one if attempt.keeps_winners else 1.0), 0.0
+        for odds in wrong:
+            all_new, rest_new = ((1 - self.alike) ** max(0, x) for x in (voters, voters - 1))
+            if self.alike:
+                fooled = fooled + odds * (none * (1 - all_new) + one * (1 - rest_new))
+            none, one = none * odds * all_new, one * odds * rest_new + none * (1 - odds)
+            voters += 1
+        return replace(self, voters=voters, none=none, one=one, fooled=fooled)
+
 
 class _Runs:
-    """For each run of a layer, the odds that it makes an element wrong unlike the others."""
+    """For each run of a layer, the odds that it alone makes an element wrong."""
 
-    def __init__(self, layer: Layer, placements: Replicas, target: Target) -> None:
-        self._layer, self._placements, self._target = layer, placements, target
-        self._shares_pes = placements[0] is placements[1]
-        first = element_odds(layer, [placements[0]], target)
-        self.counts = first.counts
-        self.always_wrong = (first.broken[0] > 0) * float(self._shares_pes)
-        self._first = first.transient[0] if self._shares_pes else first.hit[0]
+    def __init__(
+        self, layer: Layer, placements: Replicas, visible: Visible, target: Target
+    ) -> None:
+        self._layer, self._placements, self._visible, self._target = (
+            layer,
+            placements,
+            visible,
+            target,
+        )
+        odds = element_odds(layer, [placements[0]], target)
+        self.counts, self._share_pes = odds.counts, placements[0] is placements[1]
+        self.all_wrong_alike = visible.lasting(odds) * self._share_pes
+        self._known = {0: visible.passing(odds) if self._share_pes else visible.wrong(odds)}
 
     def __getitem__(self, run: int) -> np.ndarray:
-        if self._shares_pes or not run:
-            return self._first
-        return element_odds(self._layer, [self._placements[run]], self._target).hit[0]
+        run = 0 if self._share_pes else run
+        if run not in self._known:
+            odds = element_odds(self._layer, [self._placements[run]], self._target)
+            self._known[run] = self._visible.wrong(odds)
+        return self._known[run]
+
+    def of(self, attempt: Attempt) -> list[np.ndarray]:
+        return [self[run] for run in attempt.runs]
+
+    def hazard(self, odds: np.ndarray) -> float:
+        """That of any element, given the odds in each class."""
+        return float(self.counts @ hazards_of(np.broadcast_to(odds, self.counts.shape)))
 
 
 def vote_odds(
-    layer: Layer, placements: Replicas, attempts: Sequence[Attempt], target: Target
+    layer: Layer,
+    placements: Replicas,
+    attempts: Sequence[Attempt],
+    visible: Visible | None,
+    target: Target,
 ) -> Outcomes:
-    runs = _Runs(layer, placements, target)
-    counts, first = runs.counts, [runs[run] for run in attempts[0].runs]
-    count = _Count().after(first)
-    hazards = [hazard_of_any(counts, count.unsettled)]
-    clean = np.prod([1 - odds for odds in first], axis=0)
-    outvoted = 1 - clean / np.maximum(1 - count.unsettled, np.maximum(clean, NEGLIGIBLE))
-    for attempt in attempts[1:]:
-        count, before = (
-            count.before(attempt),
-            1 if attempt.keeps_winners else -np.expm1(-hazards[-1]),
-        )
-        guess = count.after(first[-len(attempt.runs) :])  # shifted runs fare much like these
-        if before * (counts @ guess.unsettled) < NEGLIGIBLE:
-            hazards.append(0.0)
-            break
-        count = count.after([runs[run] for run in attempt.runs])
-        hazard = hazard_of_any(counts, count.unsettled)
-        hazards.append(hazard if before == 1 else float(hazards_of(before * -np.expm1(-hazard))))
-    voters = first if len(first) > 2 or len(attempts) == 1 else [*first, runs[2]]
+    """`visible` is None where there are no real values."""
+    runs = _Runs(layer, placements, visible or Visible(), target)
     alike = odds_of_equal_damage(flaws_on(layer, target), placements[0], target.formats)
-    passes = alike * sum(a * b for a, b in combinations(voters, 2)) + runs.always_wrong
-    any_outvoted = -np.expm1(-hazard_of_any(counts, outvoted)) if len(first) > 2 else 0
-    return Outcomes(hazards, float(any_outvoted), float(-np.expm1(-hazard_of_any(counts, passes))))
+    hazards = _alarms(runs, attempts, _Count(alike if visible else 0.0))
+    count = _Count(alike)
+    for attempt in attempts[: 1 + attempts[0].keeps_winners]:  # later ones add next to nothing
+        count = count.after(attempt, runs.of(attempt))
+    undetected = runs.hazard(count.fooled) + runs.hazard(runs.all_wrong_alike)
+    hit = sum(map(runs.hazard, runs.of(attempts[0]))) if len(attempts[0].runs) > 2 else 0
+    return Outcomes(hazards, corrected=max(0, hit - hazards[0]), undetected=undetected)
+
+
+def _alarms(runs: _Runs, attempts: Sequence[Attempt], count: _Count) -> list[float]:
+    first = runs.of(attempts[0])
+    count = count.after(attempts[0], first)
+    hazards = [runs.hazard(count.unsettled)]
+    for attempt in attempts[1:]:
+        earlier = 1 if attempt.keeps_winners else -expm1(-hazards[-1])
+        guess = count.after(attempt, first[-len(attempt.runs) :])  # shifted runs fare much alike
+        if earlier * (runs.counts @ guess.unsettled) < NEGLIGIBLE:
+            return [*hazards, 0.0]
+        count = count.after(attempt, runs.of(attempt))
+        hazard = runs.hazard(count.unsettled)
+        hazards.append(hazard if earlier == 1 else float(hazards_of(earlier * -np.expm1(-hazard))))
+    return hazards

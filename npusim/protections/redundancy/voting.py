@@ -1,7 +1,7 @@
 """Replicas and their vote as scheduled work, for TMR and DMR."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 from pydantic import Field
@@ -11,20 +11,17 @@ from npusim.compiler.placement import Placement, ceil_div
 from npusim.compiler.plan import LayerPlan, Purpose, Step, Target
 from npusim.hardware.formats import size_bytes
 from npusim.networks.operators import operations
+from npusim.protections.redundancy.ballot import Ballot
 from npusim.protections.redundancy.base import (
     NO_ALARM,
     Redundancy,
     check_step,
-    guard_of,
     room_for,
     with_room,
 )
 from npusim.protections.redundancy.replicas import Arrangement, Replicas
 from npusim.protections.redundancy.vote_odds import Attempt, vote_odds
 from npusim.spec import Positive
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Numerics
 
 _COMPARE = operations("elementwise", 1)
 _COMPARE_WITHIN = 2 * _COMPARE + operations("multiply_add", 1)  # the gap, its bound, the test
@@ -76,17 +73,14 @@ class Voting(Redundancy):
         guard = NO_ALARM
         if target.npu.faults and flaws_on(layer, target):
             attempts = [self.attempt(number) for number in range(self.retries + 1)]
-            odds = vote_odds(layer, placements, attempts, target)
+            odds = vote_odds(layer, placements, attempts, self._visible.get(layer.name), target)
             again = self._runs(plan, placements[0], len(self.attempt(1).runs), target)
-            retry = *again, self._vote(plan, 3, target)
-            guard = guard_of(odds.hazards, retry, odds.corrected, odds.undetected)
+            guard = odds.guard([*again, self._vote(plan, 3, target)])
         outputs = layer.groups * layer.m * layer.n
         tiles = ceil_div(outputs, room_for(layer, self.replicas, target))
         return with_room(plan._replace(steps=steps, guard=guard), tiles, self.replicas, target)
 
-    def numerics(self) -> "Numerics":
-        from npusim.protections.redundancy.ballot import Ballot
-
+    def numerics(self) -> Ballot:
         return Ballot(self)
 
     def _runs(self, plan: LayerPlan, part: Placement, count: int, target: Target) -> list[Step]:

@@ -1,0 +1,1 @@
+"""Algorithm-based fault tolerance: checksum rows and columns."""

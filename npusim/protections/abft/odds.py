@@ -1,0 +1,59 @@
+"""The odds of ABFT's outcomes: a block with two wrong elements, checksums included, runs again."""
+
+import numpy as np
+
+from npusim.compiler.chains import element_classes
+from npusim.compiler.odds import element_odds, flaws_on
+from npusim.compiler.placement import Placement
+from npusim.compiler.plan import Target
+from npusim.hardware.formats import FORMATS
+from npusim.networks.layer import Layer
+from npusim.protections.abft.blocks import Blocks, roundoff, usual_tolerance
+from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes
+from npusim.protections.redundancy.damage import share_between
+from npusim.protections.redundancy.replicas import shifted
+from npusim.protections.redundancy.visibility import Visible, hazards_of
+
+
+def checksum_odds(
+    layer: Layer,
+    placement: Placement,
+    blocks: Blocks,
+    retries: int,
+    visible: Visible,
+    target: Target,
+) -> Outcomes:
+    """By class of groups. A group's blocks are taken to share its elements' classes evenly."""
+    groups = element_classes([placement]).repeats[0]
+    checks = groups * blocks.count
+
+    def errors_and_alarms(attempt: int, visible: Visible = visible) -> tuple[np.ndarray, ...]:
+        """For a block: the hazard of any wrong element, and the odds of more than one."""
+        odds = element_odds(layer, [shifted(placement, attempt)], target)
+        counts = odds.counts.reshape(len(groups), -1) / checks[:, None]
+        each = hazards_of(visible.wrong(odds)).reshape(counts.shape)
+        hazard, one_against_none = ((counts * x).sum(axis=1) for x in (each, np.expm1(each)))
+        return hazard, -np.expm1(np.minimum(0, np.log1p(one_against_none) - hazard))
+
+    errors, first = errors_and_alarms(0)
+    unsettled, hazards = first, [float(checks @ hazards_of(first))]
+    for attempt in range(1, retries + 1):
+        if checks @ (unsettled * first) < NEGLIGIBLE:
+            hazards.append(0.0)
+            break
+        unsettled = unsettled * errors_and_alarms(attempt)[1]
+        hazards.append(float(checks @ hazards_of(unsettled)))
+    undetected = 0.0
+    if missed := _missed_share(layer, blocks, target):
+        undetected = missed * float(checks @ errors_and_alarms(0, Visible())[0])
+    return Outcomes(hazards, max(0, float(checks @ errors) - hazards[0]), undetected)
+
+
+def _missed_share(layer: Layer, blocks: Blocks, target: Target) -> float:
+    """Of the hits: those under the tolerance that the stored output still shows."""
+    formats = target.formats
+    if not FORMATS[formats.accumulator].is_float:
+        return 0.0
+    shows = roundoff(formats.activations) or 2.0 ** -FORMATS[formats.activations].bits
+    tolerance = usual_tolerance(layer, blocks, formats.accumulator)
+    return share_between(flaws_on(layer, target), shows, tolerance, formats.accumulator)

@@ -1,0 +1,40 @@
+"""What votes and checksums have in common when they act on real values. Imports no torch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npusim.accuracy.hooks import NO_ERRORS, Errors, Numerics
+from npusim.compiler.placement import Placement
+
+if TYPE_CHECKING:
+    from npusim.accuracy.datapath import LayerRun
+
+
+class Checker(Numerics, ABC):
+    @abstractmethod
+    def exposed(self, run: "LayerRun", placement: Placement) -> tuple[Placement, int]:
+        """Runs the layer once. Gives what it placed, and how many errors its check could see."""
+
+
+def are_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first == second) | (np.isnan(first) & np.isnan(second))
+
+
+def running_rows(run: "LayerRun") -> np.ndarray:
+    """A request that has failed runs no further."""
+    return np.flatnonzero(run.requests.tally["failed"][run.requests.slots] == 0)
+
+
+def conclude(
+    run: "LayerRun", kept: Sequence[Errors], noticed: np.ndarray, failed: np.ndarray
+) -> Errors:
+    """Counts the rows in which an error was noticed. Gives what stays wrong in those that go on."""
+    run.count("detected", noticed)
+    run.count("corrected", np.setdiff1d(noticed, failed, True))
+    run.count("failed", failed)
+    at, values = map(np.concatenate, zip(NO_ERRORS, *kept, strict=True))
+    wrong = ~are_equal(values, run.clean(at)) & ~np.isin(at // run.row_size, failed)
+    return Errors(at[wrong], values[wrong])
