@@ -1,0 +1,60 @@
+"""npusim calibrate"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from npusim.cli.options import JsonOption, NpuOption
+from npusim.errors import InputError
+
+
+def command(
+    times: Annotated[
+        Path, typer.Argument(metavar="TIMES.csv", help="Measured GEMMs: m,n,k,time_us.")
+    ],
+    npu: NpuOption,
+    out: Annotated[
+        Path, typer.Option(metavar="FITTED.yaml", help="The NPU to write. A plot goes beside it.")
+    ],
+    held_out: Annotated[float, typer.Option(help="The share of shapes that only judge.")] = 0.25,
+    seed: Annotated[int, typer.Option(help="Chooses those shapes.")] = 0,
+    as_json: JsonOption = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace an older fit.")] = False,
+) -> None:
+    """Fit an NPU to measured GEMM times."""
+    if out.suffix.lower() not in (".yaml", ".yml"):
+        raise InputError("--out must name a .yaml file", out)
+    plot = out.with_suffix(".png")
+    for path in (out, plot):
+        if path.exists() and not force:
+            raise InputError("this file exists; give --force to replace it", path)
+
+    from npusim.explore.calibration import calibrate
+    from npusim.results.folder import to_json
+    from npusim.storage import atomic_file
+
+    calibration = calibrate(times, npu, held_out, seed)
+    with atomic_file(plot) as draft:
+        calibration.plot().savefig(draft, format="png")
+        calibration.save(out)
+    if as_json:
+        typer.echo(to_json(calibration.summary))
+    else:
+        typer.echo(f"{_text(calibration.summary)}\n\nNPU: {out}\nPlot: {plot}")
+
+
+def _text(summary: dict[str, Any]) -> str:
+    from npusim.report.text import table_text
+
+    rows = [
+        {"Parameter": key, "Given": str(value), "Fitted": str(summary["fitted"][key])}
+        for key, value in summary["given"].items()
+    ]
+    errors = (
+        "Mean error on {held_out_rows} held-out rows: {held_out_error:.1%} "
+        "(90th percentile {held_out_error_p90:.1%}, worst {held_out_error_max:.1%})\n"
+        "Uncalibrated, on the same rows: {uncalibrated_error:.1%}\n"
+        "On the {fitted_rows} rows that it was fitted to: {fitted_rows_error:.1%}"
+    )
+    return "\n\n".join([table_text(rows), errors.format(**summary), *summary["notes"]])

@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import npusim
+from npusim.cli.main import main
+from npusim.errors import InputError
+from npusim.hardware.presets import resolve_npu
+
+TRUTH = {
+    "base": "tpu-v3",
+    "launch": "2 us",
+    "array": {"units": 2, "pad_to": 64},
+    "dram": {"efficiency": 0.6},
+}
+
+
+def latencies_us(shapes, npu, folder):
+    """As a user would get them: all the shapes in one trace."""
+    shapes[["m", "n", "k"]].to_csv(folder / "trace.csv", index=False)
+    return npusim.layers(folder / "trace.csv", npu)["latency_us"].to_numpy()
+
+
+def exit_status(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["calibrate", *map(str, arguments)])
+    return stop.value.code or 0
+
+
+@pytest.fixture(scope="module")
+def times(tmp_path_factory):
+    """Made by a known NPU, with each shape measured twice."""
+    folder = tmp_path_factory.mktemp("times")
+    sizes = 2 ** np.random.default_rng(0).uniform(3, 12, (24, 3))
+    shapes = pd.DataFrame(sizes.astype(int), columns=["m", "n", "k"])
+    shapes["time_us"] = latencies_us(shapes, TRUTH, folder)
+    pd.concat([shapes, shapes]).to_csv(folder / "times.csv", index=False)
+    return folder / "times.csv"
+
+
+def test_the_command_recovers_a_known_npu_and_writes_it(times, tmp_path, capsys):
+    out = tmp_path / "fitted.yaml"
+    assert exit_status(times, "--npu", "tpu-v3", "--out", out, "--json") == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert summary["held_out_error"] < 0.005 < 0.3 < summary["uncalibrated_error"]
+    npu = resolve_npu(out)
+    assert (npu.array.units, npu.array.pad_to, npu.array.load_rate) == (2, 64, 1)
+    assert (npu.launch, npu.dram.efficiency) == pytest.approx((2e-6, 0.6), rel=0.02)
+    assert out.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+
+    out.write_text("edited")
+    assert exit_status(times, "--npu", "tpu-v3", "--out", out) == 2
+    assert out.read_text() == "edited"
+
+
+def test_held_out_shapes_have_no_say_in_the_fit(times, tmp_path):
+    first = npusim.calibrate(times, TRUTH)
+    rows = first.rows
+    assert rows.groupby(["m", "n", "k"]).held_out.nunique().max() == 1
+    rows.loc[rows.held_out, "time_us"] *= 10
+    rows.to_csv(tmp_path / "times.csv", index=False)
+    second = npusim.calibrate(tmp_path / "times.csv", TRUTH)
+    assert second.npu == first.npu
+    assert second.summary["held_out_error"] == pytest.approx(0.9)
+    assert second.summary["notes"] and not first.summary["notes"]
+
+
+def test_a_tpu_v4_is_predicted_within_8_percent_on_other_shapes(shared_data, tmp_path):
+    measured = pd.read_csv(shared_data / "tpu-v4" / "gemm-times.csv").sample(frac=1, random_state=0)
+    measured[:200].to_csv(tmp_path / "times.csv", index=False)
+    npusim.calibrate(tmp_path / "times.csv", "tpu-v4").save(tmp_path / "fitted.yaml")
+    others = measured[200:]
+    predicted_us = latencies_us(others, tmp_path / "fitted.yaml", tmp_path)
+    assert np.abs(predicted_us / others.time_us - 1).mean() < 0.08
+    faster = {"base": tmp_path / "fitted.yaml", "dram": {"bandwidth": "2400 GB/s"}}
+    assert (latencies_us(others[:20], faster, tmp_path) < predicted_us[:20]).all()
+
+
+@pytest.mark.parametrize(
+    ("last_row", "message"),
+    [
+        ("", "at least 8 different shapes, not 7"),
+        ("8,8,8,0", "line 9: time_us: '0' is less than"),
+        ("8,8,x,1", "line 9: k: 'x' is not a number"),
+        ("1e9,1e9,1e9,1", "line 9: .*limit"),
+    ],
+)
+def test_bad_measurements_are_refused(tmp_path, last_row, message):
+    rows = [f"{m},8,8,1" for m in range(1, 8)]
+    (tmp_path / "times.csv").write_text("\n".join(["m,n,k,time_us", *rows, last_row]))
+    with pytest.raises(InputError, match=message):
+        npusim.calibrate(tmp_path / "times.csv", "tpu-v4")
