@@ -1,0 +1,57 @@
+"""The folder of a sweep or a search: what it holds, and how it is read."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npusim import __version__
+from npusim.errors import InputError
+from npusim.results.folder import MANIFEST, REPORT, read_json, to_json
+from npusim.storage import write_text
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+FORMAT_VERSION = 1
+DESCRIPTION, POINTS, RUNS, FRONT = "sweep.json", "points.csv", "runs.csv", "front.csv"
+DERIVED = (POINTS, RUNS, FRONT, REPORT)
+_FORMAT = "npusim-sweep"
+
+
+def claim(folder: Path) -> None:
+    """Marks the folder as a sweep's, unless that would put someone else's files at risk."""
+    if folder.is_file():
+        raise InputError("this is a file, and results go into a folder", folder)
+    if (folder / DESCRIPTION).exists():
+        read_description(folder)
+        return
+    for name in (*DERIVED, MANIFEST):
+        if (folder / name).exists():
+            raise InputError(f"this folder's {name} is not a sweep's; name another folder", folder)
+    write_description(folder, {})
+
+
+def write_description(folder: Path, description: dict[str, Any]) -> None:
+    head = {"format": _FORMAT, "format_version": FORMAT_VERSION, "npusim_version": __version__}
+    write_text(folder / DESCRIPTION, to_json(head | description))
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    found = read_json(folder / DESCRIPTION)
+    version = found.get("format_version")
+    if found.get("format") != _FORMAT or not isinstance(version, int):
+        raise InputError("npusim didn't write this; name another folder", folder / DESCRIPTION)
+    if version > FORMAT_VERSION:
+        raise InputError("this is in a newer format, so upgrade npusim", folder / DESCRIPTION)
+    return found
+
+
+def read_points(folder: Path) -> "DataFrame":
+    """`points.csv`, with the description in its `attrs`."""
+    from npusim.results.csv_files import read_csv
+
+    description = read_description(folder)
+    if "types" not in description:
+        raise InputError("no point has been written here yet: run the sweep again", folder)
+    points = read_csv(folder / POINTS, description["types"])
+    points.attrs = description
+    return points
