@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import lru_cache
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -47,9 +49,10 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    return parse_document(read_text(path, MAX_BYTES), path)
+    return deepcopy(parse_document(read_text(path, MAX_BYTES), path))
 
 
+@lru_cache(maxsize=64)  # a sweep names the same NPU file at every point
 def parse_document(text: str, path: Path | None = None) -> Document:
     try:
         lines = _survey(text, path)

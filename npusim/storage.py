@@ -39,7 +39,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 
 @contextmanager
-def _staging(target: Path) -> Iterator[Path]:
+def staging(target: Path) -> Iterator[Path]:
     """A scratch folder on the target's file system, where a rename is atomic."""
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def _staging(target: Path) -> Iterator[Path]:
 def atomic_file(path: str | Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `path` only if the block ends well."""
     target = Path(path).resolve()
-    with _staging(target) as scratch:
+    with staging(target) as scratch:
         yield scratch / target.name
         (scratch / target.name).replace(target)
 
@@ -67,7 +67,7 @@ def write_text(path: str | Path, text: str) -> None:
 def atomic_folder(path: str | Path) -> Iterator[Path]:
     """Yields an empty folder to fill, which replaces all of `path` if the block ends well."""
     target = Path(path).resolve()
-    with _staging(target) as scratch:
+    with staging(target) as scratch:
         draft, old = scratch / "new", scratch / "old"
         draft.mkdir()
         yield draft

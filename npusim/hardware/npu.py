@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from npusim.errors import check_limit
+from npusim.hardware.area import Area
 from npusim.hardware.energy import Energy
 from npusim.hardware.faults import FaultProfile
 from npusim.hardware.formats import FORMATS, FormatName, Formats
@@ -160,6 +161,7 @@ class Npu(Spec):
     """The fixed cost of starting a layer."""
     energy: Energy = Field({})
     """The energy table, or the name of a YAML file that holds one."""
+    area: Area = Field({})
     faults: Annotated[tuple[FaultProfile, ...], BeforeValidator(lambda v: as_list(v) or ())] = ()
     """A fault profile, or a list of them."""
     fit: Positive | None = None

@@ -8,7 +8,7 @@ from functools import cached_property
 from npusim.accuracy.campaign import Campaign, open_campaign, reader_from_data
 from npusim.compiler.odds import check_fault_layers, check_faults
 from npusim.compiler.plan import Target
-from npusim.compiler.protection import Protection, check_chosen
+from npusim.compiler.protection import Protection, check_protections
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.alone import workload_alone
 from npusim.errors import InputError, under_key
@@ -77,10 +77,8 @@ def check_tenants(study: Study, chip: int = 0, models: Sequence[Model] = ()) -> 
             npu = npu.model_copy(update={"formats": npu.formats.overridden_by(stream.formats)})
         with under_key("streams", index):
             tenant = Tenant(stream, stream.name or model.name, model, Target(npu, chip, study.seed))
-            layers = tenant.layers
-            for at, protection in enumerate(stream.protections):
-                with under_key("protections", at):
-                    check_chosen(protection.layers or (), layers)
+            model.passes(stream.batch)  # refuses a context beyond the model's
+            check_protections(stream.protections, model)
         tenants.append(tenant)
     if study.npu.faults:
         with under_key("npu"):
