@@ -1,7 +1,8 @@
 """A language model's accuracy campaign. Imports no torch until it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -86,8 +87,8 @@ class LanguageCampaign(Campaign, Evaluator):
         random = np.random.default_rng(
             np.random.SeedSequence(target.seed, spawn_key=[_ORDER_STREAM])
         )
-        self._scored = {int(each): prompts[each] for each in random.permutation(len(prompts))}
-        self._profiled: dict[int, Prompt] = {}
+        self._prompts = {int(each): prompts[each] for each in random.permutation(len(prompts))}
+        self._profilers: set[str] = set()
         self.evaluator = self
 
     @cached_property
@@ -98,12 +99,20 @@ class LanguageCampaign(Campaign, Evaluator):
         return Bench(self._model, self._settings, self._target)
 
     def observe(self, protection: Protection, numerics: Numerics) -> None:
-        if not self._profiled:
-            if len(self._scored) < 2:
-                raise InputError(f"{protection.kind} needs a second prompt, to profile on")
-            count = min(self._settings.search_samples, self._most, -(-len(self._scored) // 4))
-            self._profiled = dict(self._scored.popitem() for _ in range(count))
-        self.bench.observe(self._profiled, protection, numerics)
+        if len(self._prompts) < 2:
+            raise InputError(f"{protection.kind} needs a second prompt, to profile on")
+        self._profilers.add(protection.kind)
+        self.bench.observe(self._far_end(), protection, numerics)
+
+    def _far_end(self) -> dict[int, Prompt]:
+        count = min(self._settings.search_samples, self._most, -(-len(self._prompts) // 4))
+        return dict(list(self._prompts.items())[-count:])
+
+    def _scored(self, protections: Iterable[Protection]) -> dict[int, Prompt]:
+        """All the prompts, except any that one of these protections was profiled on."""
+        is_profiled = any(each.kind in self._profilers for each in protections)
+        held_out = self._far_end() if is_profiled else {}
+        return {number: each for number, each in self._prompts.items() if number not in held_out}
 
     def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
         if self._settings.trials is None:
@@ -117,7 +126,8 @@ class LanguageCampaign(Campaign, Evaluator):
         bench = self.bench
         from npusim.accuracy.language.trials import Trials
 
-        return Trials(bench, self._scored, self._most, protections, exposure)
+        scored = self._scored(chain(*protections.values()))
+        return Trials(bench, scored, self._most, protections, exposure)
 
     def compare(
         self, protections: Mapping[str, Sequence[Protection]], exposure: Exposure
@@ -146,7 +156,7 @@ class LanguageCampaign(Campaign, Evaluator):
         return Assessment(summary, tables)
 
     def _assess_standing(self, protections: Sequence[Protection]) -> Assessment:
-        prompts = dict(list(self._scored.items())[: self._most])
+        prompts = dict(list(self._scored(protections).items())[: self._most])
         rows = self.bench.standing(prompts, protections)
         has_references = all(prompt.references for prompt in prompts.values())
         return Assessment(standing_summary(rows, has_references), {"answers": self._answers(rows)})
@@ -154,7 +164,7 @@ class LanguageCampaign(Campaign, Evaluator):
     def _answers(self, rows: list[dict[str, Any]]) -> "DataFrame":
         from pandas import DataFrame
 
-        prompts = [self._scored[row["prompt"]] for row in rows]
+        prompts = [self._prompts[row["prompt"]] for row in rows]
         return DataFrame(rows).assign(
             question=[prompt.question for prompt in prompts],
             reference=[" | ".join(dict.fromkeys(prompt.references)) for prompt in prompts],
