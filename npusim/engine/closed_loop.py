@@ -11,7 +11,7 @@ from npusim.compiler.program import Demand, Program, odds_of_any
 from npusim.compiler.workload import Workload
 from npusim.engine.ledger import COMPLETION
 from npusim.engine.queues import Job, Queues
-from npusim.engine.source import MAX_REQUESTS, MAX_TASKS, Served, Source
+from npusim.engine.source import MAX_REQUESTS, MAX_TASKS, Served, Source, Terms
 from npusim.errors import check_limit
 from npusim.networks.model import Group
 from npusim.schedulers.bound import Load
@@ -20,6 +20,10 @@ from npusim.schedulers.state import JOB_SLOTS, NEVER, NONE
 # Long enough that the requests cut off at the end change STP by about 1%.
 _NATURAL_REQUESTS = 100
 _NATURAL_GENERATIONS = 20
+
+
+def natural_requests(generates: bool) -> int:
+    return _NATURAL_GENERATIONS if generates else _NATURAL_REQUESTS
 
 
 def rough_cost_ps(program: Program) -> int:
@@ -51,9 +55,7 @@ class ClosedLoop(Source):
     cost_ps: int | None = None
     """One pass alone, protections included, where that is known."""
     early_fetch: bool = True
-    deadline_ps: int = NEVER
-    priority: int = 0
-    weight: float = 1
+    terms: Terms = field(default_factory=Terms)
 
     def __post_init__(self) -> None:
         self._repeats = len(self.passes) == 1 and self.early_fetch
@@ -74,7 +76,7 @@ class ClosedLoop(Source):
         )
 
     def natural_duration_ps(self) -> int:
-        requests = _NATURAL_GENERATIONS if len(self.passes) > 1 else _NATURAL_REQUESTS
+        requests = natural_requests(len(self.passes) > 1)
         return requests * max(self.standalone_ps, int(self._request[0].chain_ps)) * self.lanes
 
     def share_done(self) -> float:
@@ -141,22 +143,25 @@ class ClosedLoop(Source):
             closes,
             wakes or (closes and not self.early_fetch),
             client.arrival_ps if is_current and not self._repeats else NONE,
-            self.deadline_ps,
-            self.priority,
-            self.weight / self.lanes,
+            self.terms.due_ps(client.next_pass),
+            self.terms.priority,
+            self.terms.weight / self.lanes,
         )
 
     def finish(self, now_ps: int) -> Served:
         ended = np.concatenate([*self._chunks, np.array(self._ended, COMPLETION)])
         self._chunks.clear()
         request, arrival_ps = np.empty(len(ended), np.int32), np.zeros(len(ended), np.int64)
+        in_flight_ps = []
         for index in range(self.lanes):
             own = slice(None) if self.lanes == 1 else ended["lane"] == self._first_lane + index
             ends_ps = ended["end_ps"][own]
             request[own] = np.arange(index, len(ends_ps) * self.lanes, self.lanes, np.int32)
             arrival_ps[own] = np.concatenate([[0], ends_ps])[:-1]
+            if self._queues.waiting(self._first_lane + index):
+                in_flight_ps.append(ends_ps[-1] if len(ends_ps) else 0)
         demand, corrected, undetected = self._request
-        busy_lanes = range(self._first_lane, self._first_lane + self.lanes)
+        cost_ps = self.cost_ps if self.terms.has_deadline else None
         return Served(
             request=request,
             arrival_ps=arrival_ps,
@@ -170,5 +175,7 @@ class ClosedLoop(Source):
             corrected_odds=np.broadcast_to(corrected, len(ended)),
             undetected_odds=np.broadcast_to(undetected, len(ended)),
             load=Load(demand, self.standalone_ps, self.lanes),
-            in_flight=sum(self._queues.waiting(lane) > 0 for lane in busy_lanes),
+            in_flight_ps=np.array(in_flight_ps, np.int64),
+            terms=self.terms,
+            blocked_ps=ended["end_ps"] - arrival_ps - cost_ps if cost_ps else None,
         )

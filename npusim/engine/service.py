@@ -1,21 +1,33 @@
-"""How a stream's requests arrive and what they are promised, and the source that follows from it."""
+"""How a stream's requests arrive, what they are promised, and the source that follows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from npusim.compiler.buffers import Need
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.alone import alone_ps
+from npusim.engine.arrivals import AnyArrivals
+from npusim.engine.batcher import Batcher
+from npusim.engine.batching import MAX_BATCH, Batching, Composer, OnePassComposer, TokenComposer
 from npusim.engine.closed_loop import ClosedLoop
-from npusim.engine.source import Source
+from npusim.engine.lengths import request_lengths
+from npusim.engine.open_loop import OpenLoop
+from npusim.engine.source import Source, Terms
+from npusim.errors import InputError
 from npusim.networks.model import Group, Model
-from npusim.spec import Count, Spec
+from npusim.schedulers.state import NEVER
+from npusim.spec import Count, Positive, Spec, Whole
+from npusim.units import Bytes, Seconds, to_ps
 
-MAX_BATCH = 1_000_000
+MAX_CONCURRENCY = 1_000_000
+MAX_LANES = 64
+"""One stream's requests or batches that are on the NPU at once."""
+
+Span = Annotated[Seconds, Field(ge=1e-9)]
 
 
 @dataclass
@@ -37,36 +49,122 @@ class Service(Spec):
 
     batch: Annotated[Count, Field(le=MAX_BATCH)] = 1
     """Samples or sequences in one request."""
+    arrivals: AnyArrivals | None = None
+    """Of the `kind` constant, poisson, bursty, offline or trace. Without it, a closed loop."""
+    concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
+    """In a closed loop, the clients. With `arrivals`, the requests or batches that may be on the
+    NPU at once."""
     early_fetch: bool = True
     """In a closed loop the next request is known, so its weights may be fetched early."""
+    batching: Batching | None = None
+    """`{size: N, wait: TIME}`, or just the size."""
+    queue_limit: Whole | None = None
+    """The most requests that may wait, apart from those being served. Others are dropped."""
+    deadline: Span | None = None
+    """From a request's arrival to its end."""
+    first_token_deadline: Span | None = None
+    """From a language request's arrival to its first token."""
+    token_deadline: Span | None = None
+    """For the mean time of a language request's later tokens."""
+    priority: Annotated[Whole, Field(le=1_000_000)] = 0
+    """Larger is more urgent."""
+    weight: Annotated[Positive, Field(ge=1e-3, le=1e3)] = 1
+    """Its share of the NPU's time, against the other streams', under schedulers that share."""
+    warm_up: Seconds = Field("0 s")
+    """Requests that arrive earlier are left out of latencies, deadline misses and goodput."""
+    longest_task: Span | None = None
+    """Splits this stream's tasks, so that none keeps another stream off an engine for longer."""
+    reserved_buffer: Bytes = Field("0 B")
+    """Weight buffer that the other streams' fetches must leave free for this one."""
+
+    @model_validator(mode="after")
+    def _fits_its_loop(self) -> Self:
+        if self.queue_limit is not None and not self.arrivals:
+            raise InputError("a closed loop drops nothing; give `arrivals`", key=("queue_limit",))
+        if self.arrivals and self.concurrency > MAX_LANES:
+            cause = f"{self.concurrency} at once on the NPU is past the limit of {MAX_LANES}"
+            raise InputError(cause, key=("concurrency",))
+        return self
 
     @property
     def longest_task_ps(self) -> int | None:
-        return None
+        return to_ps(self.longest_task) if self.longest_task else None
+
+    @property
+    def terms(self) -> Terms:
+        deadlines = self.deadline, self.first_token_deadline, self.token_deadline
+        end_ps, first_ps, token_ps = (to_ps(each) if each else NEVER for each in deadlines)
+        return Terms(end_ps, first_ps, token_ps, self.priority, self.weight, to_ps(self.warm_up))
+
+    @property
+    def _lanes(self) -> int:
+        return 1 if self.batching and not self.arrivals else min(self.concurrency, MAX_LANES)
+
+    @property
+    def _batching(self) -> Batching:
+        batching = self.batching or Batching(kind="dynamic", size=1)
+        size = batching.size if self.arrivals else min(batching.size, self.concurrency)
+        return batching.model_copy(update={"size": size})
 
     def largest_pass(self, model: Model) -> Sequence[Group]:
-        """The pass to size the activation space for."""
-        return [model.passes(self.batch)[0]]
+        """Of one request alone: the pass to size its activation space for."""
+        if not model.generates:
+            return model.passes(self.batch)
+        return [Group(self.batch, int(request_lengths(model, self.arrivals).seq.max()))]
 
     def need(self, lowering: Lowering) -> Need:
-        return lowering.need(self.largest_pass(lowering.model))
+        self._refuse_language_keys(lowering.model)
+        batching, (largest,) = self._batching, self.largest_pass(lowering.model)
+        size, seq = batching.size, largest.new_tokens
+        if seq:  # as many prompts, or as much of one, as a pass may hold
+            tokens = max(1, batching.most_tokens // self.batch)
+            size, seq = min(size, -(-tokens // seq)), min(seq, tokens)
+        need = lowering.need([Group(self.batch * size, seq)])
+        return need._replace(concurrency=self._lanes, reserved_bytes=self.reserved_buffer)
 
     def kv_tokens(self, model: Model) -> int:
-        """Tokens whose KV cache must fit in DRAM at once."""
-        last = model.passes(self.batch)[-1]
-        return last.batch * (last.context + last.new_tokens)
+        """Tokens whose KV cache must fit in DRAM at once. Batches grow into what is left."""
+        if not model.generates:
+            return 0
+        return self._lanes * self.batch * request_lengths(model, self.arrivals).most_kv_tokens
 
     def source(self, supply: Supply) -> Source:
-        workload, passes = supply.workload, supply.workload.model.passes(self.batch)
-        standalone_ps = alone_ps(supply.baseline, passes)
-        cost_ps = None
+        workload, baseline, requests = supply.workload, supply.baseline, supply.requests
+        if self._needs_batcher(workload.model):
+            queue = self._composer(supply), self._batching, self.arrivals, supply.seed, requests
+            return Batcher(*queue, self.terms, self._lanes, self.concurrency, self.queue_limit)
+        passes = workload.model.passes(self.batch)
+        standalone_ps, cost_ps = alone_ps(baseline, passes), 0
         if len(passes) == 1:
-            cost_ps = standalone_ps if workload is supply.baseline else alone_ps(workload, passes)
-        return ClosedLoop(
-            workload,
-            passes,
-            standalone_ps,
-            supply.requests,
-            cost_ps=cost_ps,
-            early_fetch=self.early_fetch,
-        )
+            cost_ps = standalone_ps if workload is baseline else alone_ps(workload, passes)
+        if self.arrivals:
+            arriving = passes[0], self.arrivals, supply.seed, requests
+            return OpenLoop(workload, *arriving, standalone_ps, cost_ps, self.terms)
+        clients = requests, self._lanes, cost_ps, self.early_fetch
+        return ClosedLoop(workload, passes, standalone_ps, *clients, self.terms)
+
+    def _needs_batcher(self, model: Model) -> bool:
+        if self.batching or self.concurrency > MAX_LANES or self.queue_limit is not None:
+            return True
+        return self.arrivals is not None and (model.generates or self.concurrency > 1)
+
+    def _composer(self, supply: Supply) -> Composer:
+        workload, model = supply.workload, supply.workload.model
+        if not model.generates:
+            return OnePassComposer(workload, supply.baseline, self.batch, self._batching.size)
+        lengths = request_lengths(model, self.arrivals)
+        spare = supply.spare_dram_bytes / workload.lowering.kv_bytes(self._lanes * self.batch)
+        room = lengths.most_kv_tokens + spare
+        return TokenComposer(workload, supply.baseline, self.batch, self._batching, lengths, room)
+
+    def _refuse_language_keys(self, model: Model) -> None:
+        given = {
+            ("first_token_deadline",): self.first_token_deadline,
+            ("token_deadline",): self.token_deadline,
+            ("batching", "tokens"): self._batching.tokens,
+            ("batching", "kind"): self._batching.kind == "continuous",
+        }
+        for key, value in given.items():
+            if value and not model.generates:
+                cause = f"this is for language models, and {model.name} generates no tokens"
+                raise InputError(cause, key=key)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,34 @@ from npusim.engine.queues import Queues
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import NEVER
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 MAX_REQUESTS = 20_000_000
 MAX_TASKS = 10**11
+
+
+class Terms(NamedTuple):
+    """What a stream's requests are promised."""
+
+    deadline_ps: int = NEVER
+    first_token_ps: int = NEVER
+    token_ps: int = NEVER
+    """For each later token, on average."""
+    priority: int = 0
+    weight: float = 1
+    warm_up_ps: int = 0
+
+    @property
+    def has_deadline(self) -> bool:
+        return min(self.deadline_ps, self.first_token_ps, self.token_ps) < NEVER
+
+    def due_ps(self, tokens: int) -> int:
+        """When the pass after this many tokens is due, counted from its request's arrival."""
+        if not tokens:
+            return min(self.deadline_ps, self.first_token_ps)
+        return min(self.deadline_ps, self.first_token_ps % NEVER + tokens * self.token_ps)
+
+
+def _no_times() -> np.ndarray:
+    return np.empty(0, np.int64)
 
 
 @dataclass
@@ -37,12 +60,28 @@ class Served:
     undetected_odds: np.ndarray
     load: Load
     """The average request, for the bound."""
-    in_flight: int
-    """Issued, and neither ended nor dropped."""
-    dropped: int = 0
+    in_flight_ps: np.ndarray
+    """When those arrived that neither ended nor were dropped."""
+    in_flight_token_ps: np.ndarray = field(default_factory=_no_times)
+    """When they got their first tokens, or NEVER. Empty where a source doesn't track it."""
+    dropped_ps: np.ndarray = field(default_factory=_no_times)
+    terms: Terms = field(default_factory=Terms)
+    is_open_loop: bool = False
+    blocked_ps: np.ndarray | None = None
+    """How much longer its pass took than alone, from when its lane was free for it."""
+    columns: dict[str, np.ndarray] = field(default_factory=dict)
+    """Added to the table of requests."""
     summary: dict[str, Any] = field(default_factory=dict)
     """Laid over the stream's summary."""
-    tables: dict[str, "DataFrame"] = field(default_factory=dict)
+    tables: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self.in_flight_ps)
+
+    @property
+    def dropped(self) -> int:
+        return len(self.dropped_ps)
 
 
 class Source(ABC):
@@ -50,6 +89,8 @@ class Source(ABC):
 
     workload: Workload
     lanes: int = 1
+    is_finite: bool = False
+    """Its requests run out by themselves."""
     wakes_at_ps: int = NEVER
     """When it next needs `update`, apart from the end of a job that `wakes` it."""
 

@@ -8,6 +8,7 @@ from npusim.compiler.odds import expected_hits
 from npusim.compiler.plan import Purpose
 from npusim.compiler.workload import is_decoding
 from npusim.results.run import OUTCOMES, Run, StreamRun
+from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
 from npusim.schedulers.bound import upper_bound
 from npusim.schedulers.state import IDLE_CAUSES
 from npusim.units import PS_PER_S
@@ -19,7 +20,8 @@ _FEW_REQUESTS = 10
 def summarise(run: Run) -> dict[str, Any]:
     totals, span_ps = run.ledger.totals, max(1, run.makespan_ps)
     total = {name: totals[name].sum().item() for name in totals.dtype.names or ()}
-    streams = [_stream(run, index) for index in range(len(run.streams))]
+    causes = overloads(run)
+    streams = [_stream(run, index, cause is not None) for index, cause in enumerate(causes)]
     slowdowns = [stream["slowdown"] for stream in streams]
     energy = {**_energy_j(run, total), "leakage_j": run.npu.leakage_w * span_ps / PS_PER_S}
     dram_ps = int(run.ledger.books[0]["fetch_ps"]) + total["spill_ps"]
@@ -31,6 +33,8 @@ def summarise(run: Run) -> dict[str, Any]:
         "stp": sum(stream["stp"] for stream in streams),
         "stp_bound": upper_bound([stream.served.load for stream in run.streams]).stp,
         "antt": None if None in slowdowns else sum(slowdowns) / len(slowdowns),
+        "fairness": fairness(run, streams),
+        "overloaded": any(causes),
         "matrix_busy": total["matrix_ps"] / span_ps,
         "vector_busy": total["vector_ps"] / span_ps,
         "dram_busy": dram_ps / span_ps,
@@ -46,7 +50,7 @@ def summarise(run: Run) -> dict[str, Any]:
             for engine, idle_ps in zip(ENGINES, run.ledger.idle_ps, strict=True)
         },
         "streams": streams,
-        "notes": _notes(run, streams),
+        "notes": [*_load_notes(run, streams, causes), *_notes(run, streams)],
     }
 
 
@@ -95,12 +99,13 @@ def _peak_mac_ps(run: Run) -> float:
     return cycles * PS_PER_S / run.npu.clock
 
 
-def _stream(run: Run, index: int) -> dict[str, Any]:
+def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     stream, span_s = run.streams[index], max(1, run.makespan_ps) / PS_PER_S
     served, totals = stream.served, run.ledger.totals[index]
     good: Any = ~served.failed if served.failed.any() else slice(None)
-    latency_s = (served.end_ps[good] - served.arrival_ps[good]) / PS_PER_S
-    completed, earned_s = len(latency_s), served.standalone_ps[good].sum(dtype=float) / PS_PER_S
+    standalone_ps = served.standalone_ps[good]
+    completed, earned_s = len(standalone_ps), standalone_ps.sum(dtype=float) / PS_PER_S
+    latencies = _latencies(stream, good)
     total = {name: totals[name].sum().item() for name in totals.dtype.names}
     summary = {
         "name": stream.name,
@@ -114,17 +119,37 @@ def _stream(run: Run, index: int) -> dict[str, Any]:
         "throughput_per_s": completed / span_s,
         "stp": float(earned_s / span_s),
         "standalone_s": served.load.standalone_ps / PS_PER_S,
-        "slowdown": float(latency_s.sum() / earned_s) if completed else None,
-        **spread("latency", latency_s),
+        **latencies,
         "dynamic_energy_j": sum(_energy_j(run, total).values()),
     }
     if stream.workload.model.generates:
-        summary |= _tokens(stream, good, span_s)
+        summary["tokens_per_s"] = int(served.passes[good].sum()) * stream.batch / span_s
+    if served.is_open_loop:
+        summary |= {"overloaded": is_overloaded, **queue_figures(served, run.makespan_ps)}
+    if is_overloaded:  # these would grow with the run's length, or leave out the dropped
+        survivors = {**latencies, "wait_mean_s": summary["wait_mean_s"]}
+        summary |= {**dict.fromkeys(survivors), "survivors": survivors}
+    if served.terms.has_deadline:
+        summary |= deadline_figures(served, run.makespan_ps)
     if run.npu.faults:
         counts = np.bincount(stream.outcomes, minlength=len(OUTCOMES)).tolist()
         summary["estimated_outcomes"] = dict(zip(OUTCOMES, counts, strict=True))
         summary["expected_hits_per_request"] = _expected_hits(stream)
     return summary | served.summary
+
+
+def _latencies(stream: StreamRun, good: Any) -> dict[str, float | None]:
+    """Of the completed requests that arrived after the warm-up."""
+    served = stream.served
+    if served.terms.warm_up_ps:
+        good = ~served.failed & (served.arrival_ps >= served.terms.warm_up_ps)
+    latency_s = (served.end_ps[good] - served.arrival_ps[good]) / PS_PER_S
+    alone_s = served.standalone_ps[good].sum(dtype=float) / PS_PER_S
+    return {
+        "slowdown": float(latency_s.sum() / alone_s) if len(latency_s) else None,
+        **spread("latency", latency_s),
+        **(_tokens(stream, good) if stream.workload.model.generates else {}),
+    }
 
 
 def spread(name: str, times_s: np.ndarray) -> dict[str, float | None]:
@@ -137,7 +162,7 @@ def spread(name: str, times_s: np.ndarray) -> dict[str, float | None]:
     return dict(zip(keys, figures, strict=True))
 
 
-def _tokens(stream: StreamRun, good: Any, span_s: float) -> dict[str, float | None]:
+def _tokens(stream: StreamRun, good: Any) -> dict[str, float | None]:
     served = stream.served
     first_ps, tokens = served.first_token_ps[good], served.passes[good]
     first_token = spread("time_to_first_token", (first_ps - served.arrival_ps[good]) / PS_PER_S)
@@ -147,7 +172,6 @@ def _tokens(stream: StreamRun, good: Any, span_s: float) -> dict[str, float | No
         "time_to_first_token_s": first_token["time_to_first_token_mean_s"],
         "time_to_first_token_p99_s": first_token["time_to_first_token_p99_s"],
         "time_per_token_s": decoding_s / later_tokens if later_tokens else None,
-        "tokens_per_s": int(tokens.sum()) * stream.batch / span_s,
     }
 
 
@@ -160,6 +184,26 @@ def _expected_hits(stream: StreamRun) -> float:
             if placement := lowering.plan(layer, is_decoding([group])).placement:
                 hits += count * expected_hits(layer, placement, lowering.target)
     return hits
+
+
+def _load_notes(run: Run, streams: list[dict[str, Any]], causes: list[str | None]) -> list[str]:
+    notes = []
+    for stream, summary, cause in zip(run.streams, streams, causes, strict=True):
+        if cause:
+            notes.append(
+                f"{stream.name} is overloaded: {cause}. It has no steady latency, so the figures "
+                "of the requests that completed stand apart, under `survivors`."
+            )
+        elif summary["completed"] and summary["slowdown"] is None:
+            notes.append(f"{stream.name} completed nothing after its warm-up: run for longer.")
+        elif not summary["issued"]:
+            notes.append(f"No request of {stream.name} arrived: run for longer.")
+        elif summary["in_flight"] > max(_FEW_REQUESTS, summary["completed"] / 4):
+            notes.append(
+                f"{stream.name} left {summary['in_flight']:,} requests unfinished, and its "
+                "latencies leave them out: run for longer."
+            )
+    return notes
 
 
 def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from npusim.compiler.plan import Purpose
 from npusim.results.run import OUTCOMES, Run
+from npusim.results.serving import is_late, queue_over_time
 from npusim.results.summary import ENGINES, purposes
 from npusim.units import PS_PER_S
 
@@ -33,7 +34,23 @@ def requests_table(run: Run) -> pd.DataFrame:
                 served.first_token_ps - served.arrival_ps
             ) / PS_PER_S
             columns["new_tokens"] = served.passes
+        columns |= served.columns
+        if served.terms.has_deadline:
+            columns["late"] = is_late(served)
         frames.append(pd.DataFrame(columns, copy=False))
+    table = pd.concat(frames, ignore_index=True)
+    if "late" in table:  # a stream without a deadline is never late
+        table["late"] = table["late"].eq(True)
+    return table
+
+
+def queues_table(run: Run) -> pd.DataFrame:
+    """For each stream with arrivals, its queue and its traffic over equal spans of the run."""
+    frames = [
+        pd.DataFrame({"stream": stream.name, **queue_over_time(stream.served, run.makespan_ps)})
+        for stream in run.streams
+        if stream.served.is_open_loop
+    ]
     return pd.concat(frames, ignore_index=True)
 
 

@@ -45,6 +45,8 @@ def gather(
     }
     tables["layers"] = lambda: by_stream({each.name: _layers(each) for each in tenants})
     tables["comparisons"] = lambda: frame(comparison_rows(study, tenants, summary))
+    if any(stream.served.is_open_loop for stream in run.streams):
+        tables["queues"] = partial(_table, "queues", run)
     parts: dict[str, dict[str, Any]] = {}
     for stream, figures, assessment in zip(
         run.streams, summary["streams"], assessments, strict=True

@@ -27,7 +27,7 @@ def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
     sources = _sources(study, tenants)
     if study.duration:
         end_ps = to_ps(study.duration)
-    elif study.requests:
+    elif study.requests or all(source.is_finite for source in sources):
         end_ps = NEVER
     else:
         end_ps = max(source.natural_duration_ps() for source in sources)

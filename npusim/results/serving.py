@@ -1,0 +1,167 @@
+"""What load does to a stream: its queue, its deadlines, and whether it keeps up at all."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.engine.source import Served
+from npusim.results.run import Run
+from npusim.schedulers.state import NEVER
+from npusim.units import PS_PER_S
+
+# More than this lost, and the 99th percentile of all requests doesn't exist.
+_MOST_DROPPED = 0.01
+# A smaller backlog may be chance.
+_LEAST_BACKLOG = 10
+# A backlog that grows evenly gives 2.7, and a steady one less than 1.
+_GROWTH = 1.5
+_TIME_BINS = 400
+
+
+class Depth(NamedTuple):
+    """Requests that have arrived and not ended, from each moment until the next."""
+
+    at_ps: np.ndarray
+    requests: np.ndarray
+
+    def total_until(self, moments_ps: np.ndarray) -> np.ndarray:
+        """The area under it, in request-picoseconds."""
+        areas = np.concatenate([[0], (np.diff(self.at_ps) * 1.0 * self.requests[:-1]).cumsum()])
+        last = self.at_ps.searchsorted(moments_ps, "right") - 1
+        return areas[last] + (moments_ps - self.at_ps[last]) * 1.0 * self.requests[last]
+
+
+def depth_of(served: Served) -> Depth:
+    moments_ps = np.concatenate([[0], served.end_ps, served.arrival_ps, served.in_flight_ps])
+    order = moments_ps.argsort(kind="stable")  # at one moment, requests leave before others come
+    steps = np.where(order > len(served.end_ps), 1, -1).astype(np.int32)
+    steps[0] = 0
+    return Depth(moments_ps[order], steps.cumsum(dtype=np.int32))
+
+
+def overloads(run: Run) -> list[str | None]:
+    """For each stream, why its latencies have no steady value, or None."""
+    offered = _offered_share([stream.served for stream in run.streams])
+    return [
+        _overload(stream.served, offered) if stream.served.is_open_loop else None
+        for stream in run.streams
+    ]
+
+
+def _overload(served: Served, offered: float) -> str | None:
+    admitted_ps = np.sort(np.concatenate([served.arrival_ps, served.in_flight_ps]), kind="stable")
+    count = len(admitted_ps)
+    if served.dropped > _MOST_DROPPED * (count + served.dropped):
+        return f"it dropped {served.dropped / (count + served.dropped):.1%} of its requests"
+    # What each arrival finds ahead of it. A request that is giving tokens no longer waits.
+    answered_ps = np.sort(np.concatenate([served.first_token_ps, served.in_flight_token_ps]))
+    found = np.arange(count) - answered_ps.searchsorted(admitted_ps, "right")
+    if not count or found[-1] < _LEAST_BACKLOG:
+        return None
+    if found[count * 2 // 3 :].min() > _GROWTH * found[: count // 2].mean() + _LEAST_BACKLOG / 4:
+        return f"its queue kept growing, to {found[-1]:,} requests at the last arrival"
+    if offered >= 1:
+        return f"the arrivals ask for {offered:.0%} of the NPU's time"
+    return None
+
+
+def _offered_share(streams: Sequence[Served]) -> float:
+    """Of the busiest engine, until the last arrival. Batches adapt to the load, so don't count."""
+    work_ps, span_ps = np.zeros(3), 1
+    for served in streams:
+        if served.is_open_loop and "batch_size_mean" not in served.summary:
+            work_ps += np.multiply(served.load.demand[:3], len(served.end_ps) + served.in_flight)
+            span_ps = max(span_ps, *(each.max(initial=0) for each in _admitted(served)))
+    return float(work_ps.max() / span_ps)
+
+
+def _admitted(served: Served) -> tuple[np.ndarray, np.ndarray]:
+    return served.arrival_ps, served.in_flight_ps
+
+
+def queue_figures(served: Served, makespan_ps: int) -> dict[str, Any]:
+    """After the warm-up."""
+    from_ps = min(served.terms.warm_up_ps, makespan_ps)
+    span_ps, depth = max(1, makespan_ps - from_ps), depth_of(served)
+    before, total = depth.total_until(np.array([from_ps, makespan_ps])).tolist()
+    offered = sum(int((each >= from_ps).sum()) for each in (*_admitted(served), served.dropped_ps))
+    waits_ps = (served.start_ps - served.arrival_ps)[served.arrival_ps >= from_ps]
+    return {
+        "offered_per_s": offered * PS_PER_S / span_ps,
+        "queue_depth_mean": (total - before) / span_ps,
+        "queue_depth_max": int(
+            depth.requests[max(0, depth.at_ps.searchsorted(from_ps) - 1) :].max()
+        ),
+        "wait_mean_s": float(waits_ps.mean()) / PS_PER_S if len(waits_ps) else None,
+    }
+
+
+def is_late(served: Served) -> np.ndarray:
+    terms, later_tokens = served.terms, served.passes - 1
+    late = served.end_ps - served.arrival_ps > terms.deadline_ps
+    late |= served.first_token_ps - served.arrival_ps > terms.first_token_ps
+    if terms.token_ps < NEVER:
+        late |= served.end_ps - served.first_token_ps > later_tokens * float(terms.token_ps)
+    return late
+
+
+def deadline_figures(served: Served, makespan_ps: int) -> dict[str, Any]:
+    """A request misses if it is late, fails, is dropped, or is overdue when the run ends."""
+    terms = served.terms
+    counted = served.arrival_ps >= terms.warm_up_ps
+    met = int((counted & ~served.failed & ~is_late(served)).sum())
+    overdue = makespan_ps - served.in_flight_ps >= terms.deadline_ps
+    if len(served.in_flight_token_ps):
+        token_ps = np.minimum(served.in_flight_token_ps, makespan_ps)
+        overdue |= token_ps - served.in_flight_ps > terms.first_token_ps
+    lost_ps = np.concatenate([served.in_flight_ps[overdue], served.dropped_ps])
+    judged = int(counted.sum() + (lost_ps >= terms.warm_up_ps).sum())
+    figures = {
+        "deadline_misses": judged - met,
+        "deadline_miss_rate": (judged - met) / judged if judged else None,
+        "goodput_per_s": met * PS_PER_S / max(1, makespan_ps - terms.warm_up_ps),
+    }
+    if terms.deadline_ps < NEVER:
+        figures = {"deadline_s": terms.deadline_ps / PS_PER_S, **figures}
+    if served.blocked_ps is not None:
+        blocked_ps = served.blocked_ps[counted & ~served.failed & (served.retries == 0)]
+        longest_s = int(blocked_ps.max(initial=0)) / PS_PER_S
+        figures["blocking_max_s"] = longest_s if len(blocked_ps) else None
+    return figures
+
+
+def fairness(run: Run, streams: Sequence[dict[str, Any]]) -> float | None:
+    """Jain's index of the streams' progress over their weights."""
+    shares = []
+    for stream, figures in zip(run.streams, streams, strict=True):
+        progress = figures["stp"]
+        if stream.served.is_open_loop:  # its throughput is whatever it was offered
+            if not figures["issued"]:
+                continue
+            progress = 1 / (figures.get("survivors", figures)["slowdown"] or float("inf"))
+        shares.append(progress / stream.served.terms.weight)
+    squares = sum(share**2 for share in shares)
+    return sum(shares) ** 2 / len(shares) / squares if squares else None
+
+
+def queue_over_time(served: Served, makespan_ps: int) -> dict[str, np.ndarray]:
+    """Columns, with a row for each of equal spans of the run."""
+    edges_ps = np.unique(np.linspace(0, max(1, makespan_ps), _TIME_BINS + 1).astype(np.int64))
+    depth, widths_ps = depth_of(served), np.diff(edges_ps)
+    firsts = depth.at_ps.searchsorted(edges_ps[:-1], "right") - 1
+    until_next = np.maximum.reduceat(depth.requests, firsts)
+    lasts = depth.at_ps.searchsorted(edges_ps[1:]) - 1
+
+    def per_s(*moments_ps: np.ndarray) -> np.ndarray:
+        return np.histogram(np.concatenate(moments_ps), edges_ps)[0] / widths_ps * PS_PER_S
+
+    return {
+        "start_s": edges_ps[:-1] / PS_PER_S,
+        "end_s": edges_ps[1:] / PS_PER_S,
+        "depth_mean": np.diff(depth.total_until(edges_ps)) / widths_ps,
+        "depth_max": np.maximum(until_next, depth.requests[lasts]),
+        "offered_per_s": per_s(*_admitted(served), served.dropped_ps),
+        "completed_per_s": per_s(served.end_ps[~served.failed]),
+        "dropped_per_s": per_s(served.dropped_ps),
+    }
