@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
     """One batch of samples."""
 
     ids: np.ndarray
-    """Their places in the data."""
+    """Their places in the data, in ascending order."""
     truth: np.ndarray
     """Their labels or, without any, the clean model's answers."""
     clean: CleanPass
@@ -121,7 +121,7 @@ class Bench:
         return self._data.test, _shuffled(self._data.test)[size - self._held_out :]
 
     def _batches(self, ids: np.ndarray) -> list[np.ndarray]:
-        return np.array_split(ids, -(-len(ids) // self.runner.batch))
+        return [np.sort(each) for each in np.array_split(ids, -(-len(ids) // self.runner.batch))]
 
     def _chunks(self, key: str, samples: Samples, ids: np.ndarray, label: str) -> Iterator[Chunk]:
         keeps, made, done = len(ids) * self.runner.elements <= _KEPT_ELEMENTS, [], 0

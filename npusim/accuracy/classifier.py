@@ -88,7 +88,7 @@ class ClassifierCampaign(Campaign, Evaluator):
         datapaths += [self.datapath(protections)] if protections else []
         outcomes = run_samples(self.bench, self.bench.scored("Scoring"), datapaths)
         named = {"clean": outcomes[0], "unprotected": outcomes[1], "protected": outcomes[-1]}
-        table = {"sample": self.bench.scored_ids}
+        table = {"sample": outcomes[0].sample}
         for name, each in named.items():
             table |= {name: each.answer, f"{name}_right": each.is_right}
         table |= {"hits": outcomes[1].hits, "retries": outcomes[-1].retries}

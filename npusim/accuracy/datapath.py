@@ -10,7 +10,7 @@ import torch
 from npusim.accuracy import injector
 from npusim.accuracy.bits import flip_bits, round_to
 from npusim.accuracy.hooks import NO_ERRORS, Errors, Flips, Numerics, Requests
-from npusim.accuracy.precision import Computed, Precision
+from npusim.accuracy.precision import Computed, Likeness, Precision
 from npusim.accuracy.products import Product
 from npusim.compiler.odds import flaws_on, reaching
 from npusim.compiler.placement import Placement, place
@@ -155,10 +155,11 @@ class Datapath:
         requests: Requests,
         flips: Flips | None = None,
         instance: int = 0,
+        like: Likeness | None = None,
     ) -> torch.Tensor:
         """The layer's stored output. `layer` gives the name, kind and role, and `product` the
         shape: each row is placed on the PEs as a request of its own."""
-        computed = self.precision.compute(layer, product, instance)
+        computed = self.precision.compute(layer, product, instance, like)
         run, route = self.start(computed, requests, np.arange(len(requests)), flips)
         errors = route.executor.execute(run, route.placement)
         sums = computed.accumulators  # which a check may still ask `run.clean` for

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from npusim.accuracy.bits import largest_integer, round_to
+from npusim.accuracy.patches import patched
 from npusim.accuracy.products import Product
 from npusim.compiler.placement import operand_formats
 from npusim.hardware.formats import FORMATS, FormatName, Formats
@@ -28,6 +30,10 @@ class Computed(NamedTuple):
     """The worth of an integer accumulator's lowest bit; 1 for a float."""
     output_scale: float
     """The same for the stored output."""
+
+
+Likeness = tuple[Computed, np.ndarray]
+"""The same layer in a clean pass, and the row of it that each request started from."""
 
 
 class Precision:
@@ -53,7 +59,9 @@ class Precision:
         finally:
             self._calibrating = False
 
-    def compute(self, layer: Layer, product: Product, instance: int = 0) -> Computed:
+    def compute(
+        self, layer: Layer, product: Product, instance: int = 0, like: Likeness | None = None
+    ) -> Computed:
         def stored(tensor: torch.Tensor, name: FormatName, role: str) -> tuple[torch.Tensor, float]:
             scale = self._scale(tensor, name, (layer.name, instance, role))
             return (tensor if self._calibrating else round_to(tensor, name, scale)), scale
@@ -66,7 +74,9 @@ class Precision:
             weights, weight_scale = self._stored_weights(product.weights)
         if inputs is not product.inputs or weights is not product.weights:
             product = replace(product, inputs=inputs, weights=weights)
-        sums, accumulator = product.compute().contiguous(), self.formats.accumulator
+        sums = patched(product, like[0].product, like[0].accumulators, like[1]) if like else None
+        sums = product.compute().contiguous() if sums is None else sums
+        accumulator = self.formats.accumulator
         if accumulator == "int32" and {streamed, held} <= {"int8", "int4"}:
             unit = input_scale * weight_scale
         else:

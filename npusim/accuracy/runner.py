@@ -42,6 +42,8 @@ class Runner:
         self.elements = sample.numel() + sum(2 * layer.output_elements for layer in self.layers)
         """Roughly what a clean pass holds for each sample."""
         self.batch = min(max(_BATCH_ELEMENTS // self.elements, _FEWEST_ROWS), _MOST_ROWS)
+        widest = max((layer.output_elements for layer in self.layers), default=1)
+        self._rows_at_once = min(max(_BATCH_ELEMENTS // widest, 4 * _FEWEST_ROWS), _MOST_ROWS)
 
     def _check_against(self, forward: Callable, sample: torch.Tensor) -> None:
         """At another batch size than the tape was made for, and on other values."""
@@ -85,73 +87,70 @@ class Runner:
             if layer.name in job.flips:
                 struck[job.flips[layer.name].rows] = number
         order = np.argsort(struck, kind="stable")  # those that resume together share a batch
-        for start in range(0, len(order), self.batch):
-            unharmed = np.sort(order[start : start + self.batch])
-            for number in range(len(self._sites)):
-                if len(unharmed):
-                    unharmed = np.setdiff1d(unharmed, self._resume(job, number, unharmed), True)
+        for start in range(0, len(order), self._rows_at_once):
+            self._sweep(job, np.sort(order[start : start + self._rows_at_once]))
         return job.logits
 
-    def _resume(self, job: "_Job", number: int, rows: np.ndarray) -> np.ndarray:
-        """Runs this layer for rows that are clean so far, and finishes those that it changes."""
-        computed, datapath = job.clean.computed[number], job.datapath
-        flips = job.flips_among(computed.layer, rows)
-        run, route = datapath.start(computed, job.requests.take(rows), job.sources[rows], flips)
-        errors = route.executor.execute(run, route.placement)
-        if not route.checks:
-            if not len(errors.at):
-                return rows[:0]
-            row, within = np.divmod(errors.at, run.row_size)
-            is_hit = np.bincount(row, minlength=len(rows)) > 0
-            rows, errors = (
-                rows[is_hit],
-                Errors((np.cumsum(is_hit) - 1)[row] * run.row_size + within, errors.values),
-            )
-        accumulators = _rows(computed.accumulators, job.sources[rows])
-        before = (
-            datapath.precision.stored_output(computed, accumulators.clone())
-            if route.checks
-            else None
-        )
-        output = datapath.finish(run, route, accumulators, errors)
-        if before is not None:
-            changed = _differs(output, before)
-            rows, output = rows[changed], _rows(output, np.flatnonzero(changed))
-        return self._finish(job, number, rows, output) if len(rows) else rows
-
-    def _finish(
-        self, job: "_Job", first: int, rows: np.ndarray, output: torch.Tensor
-    ) -> np.ndarray:
-        values = {
-            slot: self._layout.restored(slot, _rows(kept, job.sources[rows]))
-            for slot, kept in job.clean.waiting[first].items()
-            if self._tape.last_read[slot] > self._stops[first]
-        }
-        self._go_on(first, values, output)
-        if first + 1 < len(self._sites):
-            rows, values = self._unmasked(job, first + 1, rows, values)
-        if len(rows):
-            requests = job.requests.take(rows)
-            for number in range(first + 1, len(self._sites)):
-                layer, product = self.layers[number], self._product(number, values, len(rows))
-                output = job.datapath.run(layer, product, requests, job.flips_among(layer, rows))
+    def _sweep(self, job: "_Job", unharmed: np.ndarray) -> None:
+        """Down the layers. A row joins the batch that is computed once a value of its is wrong."""
+        harmed, values = unharmed[:0], Values()
+        for number, layer in enumerate(self.layers):
+            if len(harmed):
+                product, requests = (
+                    self._product(number, values, len(harmed)),
+                    job.requests.take(harmed),
+                )
+                like = job.clean.computed[number], job.sources[harmed]
+                flips = job.flips_among(layer, harmed)
+                output = job.datapath.run(layer, product, requests, flips, like=like)
                 self._go_on(number, values, output)
-            job.logits[rows] = values[self._tape.output]
-        return rows
+            rows, wrong = job.first_harmed(number, unharmed) if len(unharmed) else (unharmed, None)
+            if wrong is None:
+                continue
+            rows, joining = self._resumed(job, number, rows, wrong)
+            if len(rows):
+                values = (
+                    self._joined((len(harmed), values), (len(rows), joining))
+                    if len(harmed)
+                    else joining
+                )
+                harmed, unharmed = np.append(harmed, rows), np.setdiff1d(unharmed, rows, True)
+        if len(harmed):
+            job.logits[harmed] = values[self._tape.output]
 
-    def _unmasked(
-        self, job: "_Job", number: int, rows: np.ndarray, values: Values
+    def _resumed(
+        self, job: "_Job", number: int, rows: np.ndarray, output: torch.Tensor
     ) -> tuple[np.ndarray, Values]:
-        """Leaves out the rows whose errors rounding, a ReLU or a pooling has wiped out by now."""
-        held = {slot: self._layout.by_request(slot, values, len(rows)) for slot in values}
+        """From this layer's wrong output and the clean pass, up to the next layer's input.
+
+        Leaves out the rows whose errors rounding, a ReLU or a pooling has wiped out by then.
+        """
+        layout, sources = self._layout, job.sources[rows]
+        values = {
+            slot: layout.restored(slot, _rows(kept, sources))
+            for slot, kept in job.clean.waiting[number].items()
+            if self._tape.last_read[slot] > self._stops[number]
+        }
+        self._go_on(number, values, output)
+        if number + 1 == len(self._sites):
+            return rows, values
+        held = {slot: layout.by_request(slot, values, len(rows)) for slot in values}
         changed = np.zeros(len(rows), bool)
-        for slot, kept in job.clean.waiting[number].items():
-            changed |= _differs(held[slot], _rows(kept, job.sources[rows]))
+        for slot, kept in job.clean.waiting[number + 1].items():
+            if slot not in job.clean.waiting[number]:
+                changed |= _differs(held[slot], _rows(kept, sources))
         if changed.all() or not changed.any():
             return rows[changed], values
         left = np.flatnonzero(changed)
-        return rows[left], {
-            slot: self._layout.restored(slot, _rows(held[slot], left)) for slot in held
+        return rows[left], {slot: layout.restored(slot, _rows(held[slot], left)) for slot in held}
+
+    def _joined(self, *batches: tuple[int, Values]) -> Values:
+        layout = self._layout
+        return {
+            slot: layout.restored(
+                slot, torch.cat([layout.by_request(slot, values, size) for size, values in batches])
+            )
+            for slot in batches[0][1]
         }
 
     def _product(self, number: int, values: Values, batch: int) -> Product:
@@ -177,17 +176,33 @@ class _Job(NamedTuple):
     logits: torch.Tensor
 
     def flips_among(self, layer: Layer, rows: np.ndarray) -> Flips | None:
-        """Renumbered for a batch of these rows, which are sorted."""
+        """Renumbered for a batch of these rows."""
         flips = self.flips.get(layer.name)
-        if flips is None:
+        if flips is None or not (present := np.isin(flips.rows, rows)).any():
             return None
-        places = np.searchsorted(rows, flips.rows)
-        present = rows[np.minimum(places, len(rows) - 1)] == flips.rows
-        return (
-            Flips(places[present], *(each[present] for each in flips[1:]))
-            if present.any()
-            else None
-        )
+        order = np.argsort(rows)
+        places = order[np.searchsorted(rows, flips.rows[present], sorter=order)]
+        return Flips(places, *(each[present] for each in flips[1:]))
+
+    def first_harmed(self, number: int, rows: np.ndarray) -> tuple[np.ndarray, torch.Tensor | None]:
+        """Of rows that are clean so far, those that this layer gets wrong, and their output."""
+        computed, datapath = self.clean.computed[number], self.datapath
+        flips = self.flips_among(computed.layer, rows)
+        run, route = datapath.start(computed, self.requests.take(rows), self.sources[rows], flips)
+        errors = route.executor.execute(run, route.placement)
+        if route.checks:  # which see every row, and may change a clean one
+            sums = _rows(computed.accumulators, run.sources)
+            before = datapath.precision.stored_output(computed, sums.clone())
+            output = datapath.finish(run, route, sums, errors)
+            changed = np.flatnonzero(_differs(output, before))
+            return rows[changed], _rows(output, changed) if len(changed) else None
+        if not len(errors.at):
+            return rows[:0], None
+        row, within = np.divmod(errors.at, run.row_size)
+        is_hit = np.bincount(row, minlength=len(rows)) > 0
+        errors = Errors((np.cumsum(is_hit) - 1)[row] * run.row_size + within, errors.values)
+        sums = _rows(computed.accumulators, run.sources[is_hit])
+        return rows[is_hit], datapath.finish(run, route, sums, errors)
 
 
 def _rows(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:

@@ -16,6 +16,7 @@ _EVENTS = ("hits", "retries", "failed")
 class Outcomes(NamedTuple):
     """One entry for each sample."""
 
+    sample: np.ndarray
     answer: np.ndarray
     is_right: np.ndarray
     hits: np.ndarray
@@ -33,5 +34,6 @@ def run_samples(
             requests = Requests.new(chunk.ids)
             answer = answers(bench.runner.faulty(chunk.clean, datapath, requests), requests)
             is_right = (answer == chunk.truth) & (answer >= 0)
-            outcomes.append(Outcomes(answer, is_right, *(requests.tally[each] for each in _EVENTS)))
+            counts = (requests.tally[each] for each in _EVENTS)
+            outcomes.append(Outcomes(chunk.ids, answer, is_right, *counts))
     return [Outcomes(*map(np.concatenate, zip(*outcomes, strict=True))) for outcomes in parts]

@@ -101,4 +101,5 @@ def find_sites(
             waiting = waiting[taken:]
             layout.outers[step.makes[0]] = layout.outers[step.args[_FIRST_OPERAND[step.operator]]]
         tape.play(values, 2, at, at + 1)
+    layout.outers[tape.output] = 1
     return layout, sites

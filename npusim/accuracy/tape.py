@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from npusim.accuracy.pooling import max_pool
 from npusim.errors import InputError
 from npusim.networks.torch_trace import no_fused_attention
 
@@ -120,6 +121,10 @@ class Tape:
             self._add(step, other, constants)
         last_read = {slot: at for at, step in enumerate(self.steps) for slot in step.reads}
         self.last_read = last_read | {self.output: len(self.steps)}
+        for at, step in enumerate(self.steps):
+            is_pooling = step.operator is aten.max_pool2d_with_indices.default
+            if is_pooling and step.makes[1] not in self.last_read:
+                self.steps[at] = step._replace(operator=max_pool)
         self._done = [
             [slot for slot in {*step.reads, *step.makes} if self.last_read.get(slot, at) == at]
             for at, step in enumerate(self.steps)

@@ -1,0 +1,123 @@
+"""Faulty inferences per second, against PyTorchFI (`pip install --no-deps pytorchfi`).
+
+Each inference carries one fault in one layer's output, in fp32, and every layer is struck equally
+often. Both sides get the same module, with seeded random weights, and the same random images.
+
+- npusim is timed over a whole campaign: reading the module, its clean passes, drawing the faults,
+  the inferences and the statistics. Trials take turns on the images.
+- PyTorchFI is timed over `declare_neuron_fi` and the forward pass alone, with one fault in each
+  pass, and batched with one fault for each image, at the better of two batch sizes.
+
+A last row times standing faults, which PyTorchFI has no model of.
+"""
+
+import random
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import npusim
+from benchmarks.harness import Row, show
+from npusim.accuracy.training import build
+from npusim.networks.trainable import RECIPES
+from npusim.spec import validate
+from npusim.study.schema import Study
+from npusim.study.tenants import check_tenants
+
+
+class Case(NamedTuple):
+    module: Callable[[], nn.Module]
+    shape: tuple[int, int, int]
+    images: int
+    trials: int
+    batches: tuple[int, int]
+    passes_alone: int
+
+
+def resnet50() -> nn.Module:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    return ResNetForImageClassification(ResNetConfig(num_labels=1000))
+
+
+CASES = {
+    "digits-cnn": Case(
+        lambda: build(RECIPES["digits-cnn"]), (1, 8, 8), 512, 50_000, (64, 512), 200
+    ),
+    "mnist32-cnn": Case(
+        lambda: build(RECIPES["mnist32-cnn"]), (1, 32, 32), 512, 20_000, (128, 512), 30
+    ),
+    "ResNet-50": Case(resnet50, (3, 224, 224), 8, 500, (4, 8), 10),
+}
+
+
+def study(module: nn.Module, images: torch.Tensor, faults: Any = None, **accuracy: Any) -> dict:
+    stream = {"model": module, "accuracy": {"data": images, "device": "cpu", **accuracy}}
+    return {"npu": {"base": "faws-gpu", "faults": faults}, "streams": [stream], "requests": 1}
+
+
+def per_second(count: int, work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return count / (time.process_time() - start)
+
+
+def campaign(module: nn.Module, images: torch.Tensor, trials: int) -> None:
+    (tenant,) = check_tenants(validate(Study, study(module, images, trials=trials)))
+    assert tenant.campaign
+    tenant.campaign.assess([], lambda _: [(x, 10**6) for x in tenant.layers if x.on_array])
+
+
+@torch.no_grad()
+def peer(module: nn.Module, images: torch.Tensor, batch: int, passes: int) -> float:
+    from pytorchfi.core import fault_injection
+
+    shape, kinds = list(images.shape[1:]), [nn.Conv2d, nn.Linear]
+    injector, draw = fault_injection(module, batch, shape, kinds), random.Random(0).randrange
+
+    def one_pass() -> None:
+        layers = [draw(injector.get_total_layers()) for _ in range(batch)]
+        sites = [[*map(draw, injector.get_layer_shape(each)[1:]), None, None] for each in layers]
+        where = {f"dim{axis + 1}": [site[axis] for site in sites] for axis in range(3)}
+        faults = {"batch": list(range(batch)), "layer_num": layers, "value": [1e4] * batch}
+        injector.declare_neuron_fi(**faults, **where)(images[:batch])
+
+    one_pass()
+    return per_second(batch * passes, lambda: [one_pass() for _ in range(passes)])
+
+
+def compare(name: str, case: Case) -> list[Row]:
+    torch.manual_seed(0)
+    module, images = case.module().eval(), torch.rand(case.images, *case.shape)
+    ours = per_second(case.trials, lambda: campaign(module, images, case.trials))
+    what, rate = f"Faulty inferences, {name}", f"{ours:,.0f}/s"
+    if find_spec("pytorchfi") is None:
+        return [Row(what, rate, "PyTorchFI is not installed")]
+    alone = peer(module, images, 1, case.passes_alone)
+    batched = max(peer(module, images, each, 2 * case.images // each) for each in case.batches)
+    return [
+        Row(what, rate, f"PyTorchFI, one a pass: {alone:,.1f}/s", ours / alone, "20×"),
+        Row(what, rate, f"PyTorchFI, batched: {batched:,.1f}/s", ours / batched, "2×"),
+    ]
+
+
+def standing() -> Row:
+    module, images = build(RECIPES["mnist32-cnn"]), torch.rand(1000, 1, 32, 32)
+    faults = {"bits": "exponent", "rate": {"uniform": [0, 0.005]}}
+    rate = per_second(len(images), lambda: npusim.run(study(module, images, faults)))
+    return Row("Images scored clean and faulty, mnist32-cnn, 570 hits each", f"{rate:,.0f}/s")
+
+
+def measure() -> list[Row]:
+    warm_up = build(RECIPES["digits-cnn"]), torch.rand(4, 1, 8, 8)
+    campaign(*warm_up, trials=8)
+    npusim.run(study(*warm_up, {"rate": 0.01}))
+    return [*(row for name, case in CASES.items() for row in compare(name, case)), standing()]
+
+
+if __name__ == "__main__":
+    show(measure())

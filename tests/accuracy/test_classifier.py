@@ -1,0 +1,298 @@
+import copy
+
+import numpy as np
+import pytest
+import slow_array
+import torch
+from torch import nn
+
+import npusim
+from npusim.accuracy import patches, runner
+from npusim.accuracy.datapath import Datapath, hooks_of
+from npusim.accuracy.hooks import Flips, Requests
+from npusim.accuracy.pooling import max_pool
+from npusim.accuracy.products import Convolution
+from npusim.accuracy.training import build
+from npusim.compiler.odds import die_of
+from npusim.compiler.placement import place
+from npusim.errors import InputError
+from npusim.networks.model import Group, Lengths
+from npusim.networks.torch_reader import model_from_module
+from npusim.networks.trainable import RECIPES, TrainableReader
+from npusim.spec import validate
+from npusim.study.schema import Study
+from npusim.study.tenants import prepare_tenants
+
+SMALL = {
+    "base": "faws-gpu",
+    "array": {"units": 2, "rows": 3, "cols": 4, "depth": {"default": 2, "conv": 2}},
+}
+
+
+class Residual(nn.Module):
+    """With in-place operators, a batch norm, groups and a module that runs twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.norm = nn.Conv2d(1, 4, 3, padding=1), nn.BatchNorm2d(4)
+        self.body, self.head = nn.Conv2d(4, 4, 2, padding=1, dilation=2, groups=2), nn.Linear(16, 5)
+
+    def forward(self, x):
+        x = nn.functional.max_pool2d(self.norm(self.stem(x)).relu_(), 3, 2, 1)
+        y = self.body(self.body(x).relu_())
+        y += x
+        y[:, 0] *= 2
+        return self.head(y.view(len(y), -1))
+
+
+class Attentive(nn.Module):
+    """Its attention puts the tokens before the requests."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Parameter(torch.randn(1, 1, 4))
+        self.block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        self.head = nn.Linear(4, 5)
+
+    def forward(self, x):
+        tokens = torch.cat([self.first.expand(len(x), -1, -1), x[:, 0]], dim=1)
+        return {"logits": self.head(self.block(tokens)[:, 0])}
+
+
+class Wrapped(nn.Module):
+    def __init__(self, change, inner=None):
+        super().__init__()
+        self.change, self.inner, self.head = change, inner, nn.Linear(16, 5)
+
+    def forward(self, x):
+        return self.head(self.change(self.inner(x) if self.inner else x).flatten(1))
+
+
+@pytest.fixture
+def images():
+    torch.manual_seed(0)
+    return torch.randn(24, 1, 4, 4)
+
+
+def study_of(module, data, faults=None, npu=SMALL, accuracy=None, **stream):
+    stream = {"model": module, "accuracy": {"data": data, **(accuracy or {})}, **stream}
+    return {"npu": {**npu, "faults": faults}, "streams": [stream], "requests": 1}
+
+
+def accuracy_of(*args, **options):
+    return npusim.run(study_of(*args, **options)).summary["streams"][0]["accuracy"]
+
+
+def logits_on_chip(study, flips=None):
+    """In the data's order, with the tenant."""
+    (tenant,) = prepare_tenants(validate(Study, study))
+    bench, logits = tenant.campaign.bench, {}
+    datapath = Datapath(bench.precision, tenant.target, hooks_of(tenant.protections))
+    for chunk in bench.scored(""):
+        own = flips(chunk.ids) if flips else None
+        rows = bench.runner.faulty(chunk.clean, datapath, Requests.new(chunk.ids), flips=own)
+        logits |= dict(zip(chunk.ids.tolist(), rows, strict=True))
+    return torch.stack([logits[each] for each in sorted(logits)]), tenant
+
+
+@pytest.mark.parametrize("protections", [[], [{"kind": "faws", "search": "random"}], ["retire"]])
+@torch.no_grad()
+def test_without_faults_outputs_equal_the_plain_models_under_any_mapping(images, protections):
+    module = Residual().eval()
+    logits = logits_on_chip(study_of(module, images, {"rate": 0}, protections=protections))[0]
+    torch.testing.assert_close(logits, module(images), rtol=0, atol=1e-6)
+
+
+def slowly(module, images, tenant):
+    """Every layer of a plain forward pass is replaced by the slow array's sums."""
+    module, target = copy.deepcopy(module), tenant.target
+    (flaw,), layers = die_of(target).flaws, iter([x for x in tenant.layers if x.on_array] * 99)
+
+    def replaced(part, inputs, output):
+        layer, x = next(layers), inputs[0]
+        placement = place(layer, target.npu.array, target.formats)
+        for _, numerics in hooks_of(tenant.protections):
+            placement = numerics.place(layer, placement)
+        if isinstance(part, nn.Conv2d):
+            x = nn.functional.unfold(x, part.kernel_size, part.dilation, part.padding, part.stride)
+        x = x.reshape(layer.groups, layer.k, -1).mT
+        weights = part.weight.reshape(layer.groups, layer.n, -1).mT
+        faults = lambda _, __, pe: [("flip", 31)] * int(flaw.rates[pe])  # noqa: E731
+        sums = slow_array.sums(placement, x.numpy(), weights.numpy(), "fp32", 1, faults)
+        sums = sums.swapaxes(1, 2).reshape(-1, layer.m) + part.bias.numpy()[:, None]
+        return torch.tensor(sums).float().reshape(output.shape)
+
+    for part in module.modules():
+        if isinstance(part, nn.Conv2d | nn.Linear):
+            part.register_forward_hook(replaced)
+    return torch.cat([module(each[None]) for each in images])
+
+
+@pytest.mark.parametrize(
+    ("dataflow", "protections"),
+    [("ws", []), ("is", ["retire"]), ("os", [{"kind": "faws", "search": "random"}])],
+)
+@torch.no_grad()
+def test_a_whole_network_agrees_with_the_slow_array(images, dataflow, protections):
+    module, npu = Residual().eval(), {**SMALL, "array": {**SMALL["array"], "dataflow": dataflow}}
+    faults = {"bits": "sign", "permanent": True, "rate": {"share": 0.3}}
+    logits, tenant = logits_on_chip(
+        study_of(module, images[:3], faults, npu, protections=protections)
+    )
+    assert (logits - module(images[:3])).abs().max() > 0.05
+    torch.testing.assert_close(logits, slowly(module, images[:3], tenant), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("network", [Residual, Attentive])
+@torch.no_grad()
+def test_resuming_gives_what_running_every_layer_gives(images, network, monkeypatch):
+    study = study_of(network().eval(), images, {"rate": 0.004, "bits": {"from": 20, "to": 25}})
+    resumed, tenant = logits_on_chip(study)
+    assert [x.name for x in tenant.campaign.bench.runner.layers] == [
+        x.name for x in tenant.layers if x.on_array
+    ]
+    plain = study["streams"][0]["model"](images)
+    changed = (resumed - (plain["logits"] if network is Attentive else plain)).abs().amax(1) > 1e-5
+    assert 3 < changed.sum() < 21
+    monkeypatch.setattr(runner, "_differs", lambda first, _: np.ones(len(first), bool))
+    monkeypatch.setattr(runner, "_MOST_ROWS", 1)
+    torch.testing.assert_close(logits_on_chip(study)[0], resumed, rtol=1e-4, atol=1e-5)
+
+
+@torch.no_grad()
+def test_a_single_flip_changes_what_a_plain_hook_changes(images):
+    module = Residual().eval()
+
+    def flips(ids):
+        element = np.zeros_like(ids), ids % 16, ids % 4
+        return {"stem": Flips(np.arange(len(ids)), *element, np.full(len(ids), 1 << 31))}
+
+    def negate(_, __, output):
+        for row in range(len(output)):
+            output[row, row % 4].view(-1)[row % 16] *= -1
+
+    logits = logits_on_chip(study_of(module, images), flips)[0]
+    module.stem.register_forward_hook(negate)
+    torch.testing.assert_close(logits, module(images), rtol=0, atol=1e-6)
+
+
+def test_hits_depend_on_the_seed_and_not_on_batches_or_threads(images, monkeypatch):
+    def hits(settings):
+        table = npusim.run(study_of(module, images, {"rate": 0.01}), settings).tables["samples"]
+        return dict(zip(table["sample"], table["hits"], strict=True))
+
+    module, threads = Residual(), torch.get_num_threads()
+    usual = hits({})
+    assert usual != hits({"seed": 1})
+    assert hits({"streams.0.accuracy.samples": 5}).items() <= usual.items()
+    monkeypatch.setattr(runner, "_MOST_ROWS", 5)
+    torch.set_num_threads(2)
+    try:
+        assert hits({"streams.0.batch": 3}) == usual
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_time_and_values_count_the_same_hits(images):
+    study = study_of(Attentive(), images, {"rate": {"uniform": [0, 0.2]}, "bits": 0})
+    stream = npusim.run(study).summary["streams"][0]
+    expected = 24 * stream["expected_hits_per_request"]
+    assert stream["accuracy"]["hits"] == pytest.approx(expected, abs=4 * expected**0.5)
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16", "fp8", "int8", "int4"])
+@torch.no_grad()
+def test_clean_uses_the_formats(name):
+    torch.manual_seed(0)
+    module, inputs = nn.Linear(6, 3, bias=False), torch.randn(8, 6).repeat(20, 1)
+
+    def stored(tensor):
+        if name.startswith("int"):
+            scale = tensor.abs().max() / {"int8": 127, "int4": 7}[name]
+            return (tensor / scale).round() * scale
+        return tensor.to(slow_array._TYPES[name]).float()
+
+    formats = {"weights": name, "activations": name}
+    logits = logits_on_chip(study_of(module, inputs, formats=formats))[0]
+    expected = stored(stored(inputs[:8]) @ stored(module.weight).T)
+    step = 1.01 * float(expected.abs().max()) / {"int8": 127, "int4": 7}.get(name, 1e6)
+    assert torch.cdist(logits, expected, float("inf")).amin(1).max() <= step
+    assert not torch.allclose(logits.unique(dim=0), module(inputs[:8]).unique(dim=0), atol=1e-5)
+
+
+def test_labels_give_accuracy_and_none_give_agreement(images):
+    module = Residual().eval()
+    labels = module(images).argmax(1)
+    labels[:6] = (labels[:6] + 1) % 5
+    labelled = accuracy_of(module, torch.utils.data.TensorDataset(images, labels))
+    assert (labelled["measure"], labelled["clean"], labelled["samples"]) == ("accuracy", 0.75, 24)
+    assert labelled["clean_interval"][0] < 0.75 < labelled["clean_interval"][1]
+    bare = accuracy_of(module, images)
+    assert (bare["measure"], bare["clean"]) == ("agreement", 1)
+
+
+def test_a_nan_is_a_wrong_answer():
+    assert runner.answers(torch.tensor([[float("nan"), 0], [0, 1]])).tolist() == [-1, 1]
+
+
+def test_the_users_module_is_left_as_it_was(images):
+    module = Residual().double().train()
+    before = copy.deepcopy(module.state_dict())
+    accuracy_of(module, images, {"rate": 0.1}, formats={"weights": "int4"})
+    assert module.training
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_operator_that_takes_no_faults_is_named(images):
+    module = Wrapped(torch.relu, nn.ConvTranspose2d(1, 1, 1))
+    with pytest.raises(InputError, match="can't be injected into inner"):
+        accuracy_of(module, images, {"rate": 0.1})
+    assert accuracy_of(module, images, {"rate": 0.1, "layers": "head"})["hits"]
+
+
+@pytest.mark.parametrize(
+    ("module", "cause"),
+    [
+        (Wrapped(lambda x: x - x.mean(0)), "rest of its batch"),
+        (Wrapped(lambda x: x if x.sum() > 0 else -x), "depends on the values"),
+        (nn.Sequential(nn.Flatten(), nn.Linear(16, 1)), "two or more classes"),
+        ("resnet18", "only shapes"),
+    ],
+)
+def test_models_that_would_give_wrong_numbers_are_refused(images, module, cause):
+    with pytest.raises(InputError, match=cause):
+        accuracy_of(module, images)
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("digits-cnn", 38_282), ("mnist32-cnn", 6_703_594), ("fashion-cnn", 1_633_866)],
+)
+def test_built_in_shapes_are_those_of_the_real_modules(name, parameters):
+    recipe = RECIPES[name]
+    written = TrainableReader().read(name, Lengths()).network(Group(2))
+    traced = model_from_module(build(recipe), (1, 1, recipe.side, recipe.side), name)
+    assert written.parameters == parameters
+    assert [x[:6] for x in written.layers if x.on_array] == [
+        x[:6] for x in traced.network(Group(2)).layers if x.on_array
+    ]
+
+
+@pytest.mark.parametrize("options", [([2],), ([3, 2], [2, 1], [1, 0]), ([2], [2], [0], [1], True)])
+def test_fast_pooling_equals_pytorchs(options):
+    images = torch.randn(2, 3, 7, 9, generator=torch.Generator().manual_seed(0))
+    images[0, 0, 2, 2] = float("nan")
+    expected = torch.ops.aten.max_pool2d(images, *options)
+    torch.testing.assert_close(max_pool(images, *options), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("stride", "padding"), [((1, 1), (0, 0)), ((2, 1), (1, 2))])
+def test_patching_a_clean_convolution_gives_the_plain_ones_sums(stride, padding, monkeypatch):
+    monkeypatch.setattr(patches, "_FEWEST_MACS", 0)
+    torch.manual_seed(0)
+    rest = torch.randn(64, 3, 3, 2), torch.randn(64), stride, padding, (1, 1)
+    clean, sources = Convolution(torch.randn(2, 3, 12, 11), *rest), np.array([1, 0, 1])
+    faulty = Convolution(clean.inputs[sources], *rest)
+    faulty.inputs[0, 2, 0, 10], faulty.inputs[2, 0, 5, 5] = 100, float("nan")
+    sums = patches.patched(faulty, clean, clean.compute(), sources)
+    torch.testing.assert_close(sums, faulty.compute(), equal_nan=True)
