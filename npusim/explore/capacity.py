@@ -77,7 +77,7 @@ class Traffic:
     def run(self, scheduler: Scheduler, load: float) -> list[dict[str, Any]]:
         """Each stream's figures. Every load sees the same random numbers."""
         factor = load / self.load
-        tenants = [_with(each, arrivals=_scaled(each, factor)) for each in self.tenants]
+        tenants = [with_service(each, arrivals=_scaled(each, factor)) for each in self.tenants]
         length = {"duration": self._duration_s(tenants, factor), "requests": None}
         study = self.study.model_copy(
             update={"scheduler": scheduler, "recorded_tasks": 0, **length}
@@ -275,7 +275,7 @@ def _traffic(
         tenants = [
             each
             if each.stream.terms.has_deadline or not each.stream.arrivals
-            else _with(each, deadline=slowdown * seconds)
+            else with_service(each, deadline=slowdown * seconds)
             for each, seconds in zip(tenants, alone_s, strict=True)
         ]
     rates = []
@@ -289,7 +289,7 @@ def _opened(tenant: Tenant, rate_per_s: float) -> Tenant:
     """A closed loop's clients give way to Poisson arrivals."""
     lanes = 1 if tenant.stream.batching else min(tenant.stream.concurrency, MAX_LANES)
     arrivals = validate(Poisson, {"rate": f"{rate_per_s!r}/s"})
-    return _with(tenant, arrivals=arrivals, concurrency=lanes)
+    return with_service(tenant, arrivals=arrivals, concurrency=lanes)
 
 
 def _standalone_s(tenant: Tenant) -> float:
@@ -319,8 +319,10 @@ def _scaled(tenant: Tenant, factor: float) -> Any:
     return arrivals.scaled(factor) if isinstance(arrivals, Process | Trace) else arrivals
 
 
-def _with(tenant: Tenant, **keys: Any) -> Tenant:
+def with_service(tenant: Tenant, **keys: Any) -> Tenant:
     """With other keys of service. What it has compiled carries over."""
     changed = replace(tenant, stream=tenant.stream.model_copy(update=keys))
-    changed.lowering, changed.baseline = tenant.lowering, tenant.baseline
+    changed.lowering = tenant.lowering
+    if changed.stream.batch == tenant.stream.batch:
+        changed.baseline = tenant.baseline
     return changed

@@ -1,10 +1,12 @@
-# Qwen2 1.5B answers under FT2 while ResNet-50 fills the array's idle time. Needs no download.
-npu: tpu-v5e
+# Qwen2-7B answers random chat requests on a TPU v4, with continuous batching.
+npu: tpu-v4
 streams:
-  - model: qwen2-1.5b
-    seq: 180
-    new_tokens: 60
-    protections: [ft2]
-  - model: resnet50
-    batch: 4
-duration: 1 s
+  - model: qwen2-7b
+    seq: 512
+    new_tokens: 64
+    arrivals: {kind: poisson, rate: 12/s}
+    batching: {size: 64}
+    first_token_deadline: 250 ms
+    token_deadline: 40 ms
+    warm_up: 2 s
+duration: 20 s

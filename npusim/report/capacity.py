@@ -1,0 +1,121 @@
+"""Shows a search for the highest load, and MLPerf's scenarios."""
+
+import textwrap
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from npusim.report.text import table_text
+from npusim.report.words import number, printable
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from npusim.report.page import Block
+    from npusim.report.style import Figure
+
+_MOST_STREAMS = 6
+# Each column's key, heading and unit.
+_AT_THE_LIMIT = (
+    ("rate_per_s", "per second", ""),
+    ("latency_p50_s", "median", "s"),
+    ("latency_p99_s", "p99", "s"),
+    ("time_to_first_token_p99_s", "first token p99", "s"),
+    ("deadline_s", "deadline", "s"),
+    ("deadline_miss_rate", "missed", "%"),
+)
+_SCENARIOS = (
+    ("single_stream_p90_s", "single stream p90", "s"),
+    ("multi_stream_p99_s", "multi-stream p99", "s"),
+    ("server_queries_per_s", "server queries/s", ""),
+    ("server_deadline_s", "within", "s"),
+    ("offline_samples_per_s", "offline samples/s", ""),
+    ("offline_tokens_per_s", "offline tokens/s", ""),
+)
+_LOAD = "Load is requests a second × standalone time, summed over the streams."
+
+
+def capacity_text(summary: dict[str, Any]) -> str:
+    return _text(_headline(summary), _limit_rows(summary), [_LOAD, *summary["notes"]], left=2)
+
+
+def scenarios_text(summary: dict[str, Any]) -> str:
+    rows = [{"stream": each["name"], **_cells(each, _SCENARIOS)} for each in summary["streams"]]
+    return _text(f"{summary['npu']}: MLPerf's scenarios, each stream alone", rows, summary["notes"])
+
+
+def _text(headline: str, rows: list[dict[str, str]], notes: list[str], left: int = 1) -> str:
+    remarks = "\n".join(textwrap.fill(printable(note), 100) for note in notes)
+    return "\n\n".join(filter(None, [printable(headline), table_text(rows, left), remarks]))
+
+
+def _headline(summary: dict[str, Any]) -> str:
+    share = f"{summary['percentile']:g}%"
+    return (
+        f"{summary['npu']}: the highest load at which {share} of each stream's requests are on time"
+    )
+
+
+def _cells(figures: dict[str, Any], columns: Any) -> dict[str, str]:
+    return {heading: number(figures[key], unit) for key, heading, unit in columns if key in figures}
+
+
+def _limit_rows(summary: dict[str, Any]) -> list[dict[str, str]]:
+    return [
+        {
+            "scheduler": name if at == 0 else "",
+            "stream": stream.get("stream", ""),
+            "load": number(found["load"]) if at == 0 else "",
+            **_cells(stream, _AT_THE_LIMIT),
+        }
+        for name, found in summary["schedulers"].items()
+        for at, stream in enumerate(found["streams"] or [{}])
+    ]
+
+
+def plot_load_curves(summary: dict[str, Any], points: "DataFrame") -> "Figure":
+    """A column for each stream. An overloaded point has no latency, so its curve ends before it."""
+    from npusim.report.style import GREY, label, legend, line, quantity_axis, styled, subplots
+
+    streams = list(points.groupby("stream", sort=False))[:_MOST_STREAMS]
+    with styled():
+        figure, grid = subplots(2, len(streams), height_in=4.6, sharex=True, squeeze=False)
+        for (name, own), latency, goodput in zip(streams, *grid, strict=True):
+            # A stream without a deadline has no goodput, so all that it completes counts.
+            good = own.get("goodput_per_s", own["throughput_per_s"]).fillna(own["throughput_per_s"])
+            for index, (scheduler, found) in enumerate(summary["schedulers"].items()):
+                rows = own[own["scheduler"] == scheduler]
+                look = line(index) | {"label": label(scheduler), "markersize": 3}
+                latency.plot(rows["load"], rows["latency_p99_s"].astype(float), **look)
+                goodput.plot(rows["load"], good[rows.index], **look)
+                goodput.axvline(found["load"], color=look["color"], linewidth=0.7, alpha=0.6)
+            if (deadline_s := own["deadline_s"].max() if "deadline_s" in own else 0) > 0:
+                latency.axhline(deadline_s, color=GREY, linewidth=1, label="deadline")
+                latency.set_ylim(0, 2 * deadline_s)
+            latency.set_title(label(name))
+            latency.set_ylim(bottom=0)
+            goodput.set(xlabel="load", xlim=(0, None), ylim=(0, None))
+            quantity_axis(latency.yaxis, "s")
+            latency.grid(axis="y")
+            goodput.grid(axis="y")
+        grid[0, 0].set_ylabel("p99 latency")
+        grid[1, 0].set_ylabel("on time, per second")
+        legend(figure)
+    return figure
+
+
+def capacity_page(summary: dict[str, Any], points: "DataFrame") -> str:
+    import pandas as pd
+
+    from npusim.report.page import Note, Table, render_page
+
+    def highest() -> Iterator["Block"]:
+        yield Table(pd.DataFrame(_limit_rows(summary)).fillna(""))
+        yield _LOAD
+        yield from map(Note, summary["notes"])
+
+    def curves() -> Iterator["Block"]:
+        yield "Upright lines mark each scheduler's highest load. An overloaded run has no p99."
+        yield plot_load_curves(summary, points)
+
+    sections = [("Highest load", highest()), ("Latency against load", curves())]
+    return render_page("Capacity", _headline(summary), sections)
