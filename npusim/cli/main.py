@@ -3,6 +3,8 @@
 Those modules import anything heavy inside `command`, so that `--help` is quick.
 """
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -16,6 +18,7 @@ from npusim.errors import InputError
 
 _FIRST_IN_HELP = ("run", "layers", "report", "list", "sweep", "search", "plan")
 _BAD_INPUT, _INTERRUPTED = 2, 130
+_ALLOCATIONS_PER_COLLECTION = 50_000
 
 
 def _print_version(is_asked: bool) -> None:
@@ -58,6 +61,9 @@ def _stop_if_interrupted(unraisable: Any) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     sys.unraisablehook = _stop_if_interrupted
+    # Searching the libraries' objects for cycles, as they load and again at exit, costs a second.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    atexit.register(gc.freeze)
     try:
         build_app()(arguments, prog_name="npusim")
     except InputError as error:

@@ -33,6 +33,9 @@ def bottleneck(summary: dict[str, Any]) -> str:
     if "matrix" in full and 0 < summary["mac_utilization"] < _POORLY_FILLED * busy["matrix"]:
         share = number(summary["mac_utilization"], "%")
         sentence += f" The array does only {share} of its peak MACs: the layers don't fill it."
+    if "dram" in full and summary["spill_bytes"] > summary["fetch_bytes"]:
+        share = number(summary["spill_bytes"] / summary["dram_bytes"], "%")
+        sentence += f" Activations make {share} of DRAM's traffic."
     return sentence
 
 

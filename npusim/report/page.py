@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from npusim import __version__
 from npusim.report.style import styled
-from npusim.report.words import number, unit_of
+from npusim.report.words import number, shortened, unit_of
 
 
 @dataclass
@@ -59,7 +59,9 @@ class Details:
 
 Block = str | Figure | Note | Tiles | Table | Code | Details
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-_MOST_CELL_CHARACTERS = 600
+_LONGEST_CELL = 600
+_OUTLINE = re.compile(r'<path d="[^"]*"')
+_SPARE_DECIMALS = re.compile(r"(?<=\.\d\d)\d+|\n")
 _QUANTITY = re.compile(r"–|[-+−]?\d[\d.,e+-]*[%×]?( \S{1,6})?( \([\d.e%–-]+\))?")
 
 
@@ -112,7 +114,9 @@ def _svg(figure: Figure) -> Markup:
         # The browser draws the text, in whichever font has the glyph.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not")
         figure.savefig(text := StringIO(), format="svg", metadata=_NO_METADATA, dpi=150)
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+    svg = text.getvalue()[text.getvalue().index("<svg") :]
+    # Two decimals of a point are finer than any screen, and halve the page's size.
+    return Markup(_OUTLINE.sub(lambda path: _SPARE_DECIMALS.sub("", path[0]), svg))
 
 
 def _cells(table: Table) -> dict[str, Any]:
@@ -125,7 +129,7 @@ def _cells(table: Table) -> dict[str, Any]:
         columns.append(
             {
                 "heading": table.headings.get(name, (bare or name).replace("_", " ")),
-                "cells": [_shortened(number(value, unit)) for value in values],
+                "cells": [shortened(number(value, unit), _LONGEST_CELL) for value in values],
                 "is_numeric": bool(columns) and all(map(_reads_as_number, values)),
             }
         )
@@ -134,7 +138,3 @@ def _cells(table: Table) -> dict[str, Any]:
 
 def _reads_as_number(value: Any) -> bool:
     return isinstance(value, Real | None) or bool(_QUANTITY.fullmatch(str(value)))
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MOST_CELL_CHARACTERS else f"{text[:_MOST_CELL_CHARACTERS]}…"

@@ -1,5 +1,6 @@
 """One look for every figure: safe for colour-blind readers and greyscale, with real text."""
 
+import warnings
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -8,8 +9,10 @@ import matplotlib
 from cycler import cycler
 from matplotlib import figure, ticker
 from matplotlib.axis import Axis
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
 
-from npusim.report.words import printable
+from npusim.report.words import printable, shortened
 
 # Okabe and Ito's hues and a few of Paul Tol's, ordered so that neighbours differ in lightness.
 COLOURS = (
@@ -17,9 +20,10 @@ COLOURS = (
 )  # fmt: skip
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 DASHES = ("-", "--", "-.", ":")
-HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx", "||||")
+HATCHES = ("", "////", "---", "\\\\\\\\", "xxx", "|||")
 INK, GREY, FAINT = "#1c2430", "#6b7480", "#e3e6ea"
 WIDTH_IN = 8.4
+_LEGEND_KEY_IN = 0.6
 
 _LINE_STYLES = (
     cycler(color=COLOURS) + cycler(linestyle=DASHES * 2)  # type: ignore[operator]
@@ -123,9 +127,7 @@ def line(index: int) -> dict[str, Any]:
 
 def label(text: object, most: int = 28) -> str:
     """A user's name for something, fit for a tick or a legend."""
-    name = printable(text)
-    if len(name) > most:
-        name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
+    name = shortened(printable(text), most)
     # A legend leaves out labels that start with an underscore.
     return f"\u200b{name}" if name.startswith("_") else name
 
@@ -137,7 +139,10 @@ def legend(made: figure.Figure, handles: Any = None) -> None:
     by_label = {handle.get_label(): handle for handle in handles}
     if not by_label:
         return
-    column_in = 0.6 + 0.075 * max(map(len, by_label))
+    font = FontProperties(size=matplotlib.rcParams["legend.fontsize"])
+    with warnings.catch_warnings(action="ignore"):  # saving warns of any glyph that is missing
+        sizes = [text_to_path.get_text_width_height_descent(each, font, False) for each in by_label]
+    column_in = _LEGEND_KEY_IN + max(width for width, *_ in sizes) / 72
     columns = min(len(by_label), max(1, int(made.get_figwidth() / column_in)))
     made.set_figheight(made.get_figheight() + 0.1 + 0.19 * -(-len(by_label) // columns))
     made.legend(

@@ -8,9 +8,9 @@ from rich.cells import cell_len
 
 from npusim.report.bottleneck import bottleneck
 from npusim.report.digest import chips_sentence, speed_rows, topic_tables
-from npusim.report.words import count, number, printable
+from npusim.report.words import count, number, printable, shortened
 
-_WIDTH, _MOST_ROWS, _MOST_NOTES = 100, 32, 8
+_WIDTH, _MOST_ROWS, _MOST_NOTES, _WIDEST_CELL = 100, 32, 8, 40
 
 
 def table_text(rows: Sequence[Mapping[str, str]], left: int = 1) -> str:
@@ -53,4 +53,5 @@ def _first(notes: Sequence[str]) -> list[str]:
 
 def _short_table(rows: Sequence[Mapping[str, str]]) -> str:
     rest = len(rows) - _MOST_ROWS
-    return table_text(rows[:_MOST_ROWS]) + (f"\nand {rest} more" if rest > 0 else "")
+    shown = [{key: shortened(cell, _WIDEST_CELL) for key, cell in row.items()} for row in rows]
+    return table_text(shown[:_MOST_ROWS]) + (f"\nand {rest} more" if rest > 0 else "")

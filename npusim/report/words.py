@@ -53,3 +53,8 @@ def count(amount: int, noun: str) -> str:
 def printable(text: object) -> str:
     """Without the control characters that would drive a terminal or break an SVG file."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", " ", str(text))
+
+
+def shortened(text: str, most: int) -> str:
+    """The middle goes, since like names tend to differ at their ends."""
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"

@@ -11,8 +11,7 @@ from typing import Any
 from npusim import __version__
 from npusim.documents import read_document
 from npusim.errors import InputError
-from npusim.storage import _staging as staging
-from npusim.storage import atomic_folder, read_text
+from npusim.storage import atomic_folder, read_text, staging
 
 FORMAT_VERSION = 1
 MANIFEST, STUDY, SUMMARY = "manifest.json", "study.yaml", "summary.json"

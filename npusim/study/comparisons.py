@@ -1,21 +1,31 @@
 """Runs made only to set a study's own beside them."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from npusim import registry
+from npusim.errors import InputError
 from npusim.results.summary import summarise
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant
 
-_BASELINES = ("fair", "double-buffer", "ai-mt", "layerweaver")
+_CLOSED_LOOP_RIVALS = ("double-buffer", "ai-mt", "layerweaver")
+_OPEN_LOOP_RIVALS = ("fifo", "edf", "layerweaver")
 _MOST_STREAMS_ALONE = 8
+_ENOUGH_REQUESTS_ALONE = 1000
 # Past this size only `fair` is run, so that a report costs about as much as its study.
-_MOST_TASKS_FOR_ALL = 20_000_000
-_RUN_KEYS = ("scheduler", "stp", "stp_bound", "antt", "matrix_busy", "vector_busy", "dram_busy")
+_MOST_TASKS_FOR_RIVALS = 20_000_000
+_RUN_KEYS = (
+    *("scheduler", "stp", "stp_bound", "antt", "matrix_busy", "vector_busy", "dram_busy"),
+    *("makespan_s", "energy_j", "power_w"),
+)
 _STREAM_KEYS = ("completed", "throughput_per_s", "latency_mean_s", "latency_p99_s")
+_OPTIONAL_STREAM_KEYS = ("overloaded", "deadline_miss_rate")
+
+Case = tuple[str, str, Study, Sequence[Tenant]]
 
 
 def comparison_rows(
@@ -24,32 +34,44 @@ def comparison_rows(
     """A row for each stream of each run. `case` is study, scheduler, alone or unprotected."""
     rows = list(_rows("study", "this study", summary))
     study = study.model_copy(update={"recorded_tasks": 0, "stepping": False})
-    for case, label, other, its_tenants in _cases(study, tenants, summary["tasks"]):
-        rows += _rows(case, label, summarise(simulate(other, its_tenants)))
+    cases = [*_other_schedulers(study, tenants, summary), *_each_alone(study, tenants, summary)]
+    if any(tenant.protections for tenant in tenants):
+        bare = [replace(each, protections=()) for each in tenants]
+        cases.append(("unprotected", "unprotected", study, bare))
+    for case, label, other, its_tenants in cases:
+        # A run that the user didn't ask for may pass a limit, and must not cost them their own.
+        with suppress(InputError):
+            rows += _rows(case, label, summarise(simulate(other, its_tenants)))
     return rows
 
 
-def _cases(
-    study: Study, tenants: Sequence[Tenant], tasks: int
-) -> Iterator[tuple[str, str, Study, Sequence[Tenant]]]:
-    def under(kind: str) -> Study:
-        host = {"kind": kind, "window": study.scheduler.window}
-        return study.model_copy(update={"scheduler": registry.build("schedulers", host)})
+def _under(study: Study, kind: str) -> Study:
+    host = {"kind": kind, "window": study.scheduler.window}
+    return study.model_copy(update={"scheduler": registry.build("schedulers", host)})
 
-    wants_all = len(tenants) > 1 and tasks <= _MOST_TASKS_FOR_ALL
-    for kind in _BASELINES if wants_all else _BASELINES[:1]:
+
+def _other_schedulers(
+    study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]
+) -> Iterator[Case]:
+    kinds = ["fair"]
+    if len(tenants) > 1 and summary["tasks"] <= _MOST_TASKS_FOR_RIVALS:
+        has_arrivals = any(tenant.stream.arrivals for tenant in tenants)
+        kinds += _OPEN_LOOP_RIVALS if has_arrivals else _CLOSED_LOOP_RIVALS
+    for kind in kinds:
         if kind != study.scheduler.kind:
-            yield "scheduler", kind, under(kind), tenants
-    if 1 < len(tenants) <= _MOST_STREAMS_ALONE:
-        for tenant in tenants:
-            yield "alone", f"{tenant.name} alone", under("fair"), [tenant]
-    if any(tenant.protections for tenant in tenants):
-        yield (
-            "unprotected",
-            "unprotected",
-            study,
-            [replace(each, protections=()) for each in tenants],
-        )
+            yield "scheduler", kind, _under(study, kind), tenants
+
+
+def _each_alone(study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]) -> Iterator[Case]:
+    if not 1 < len(tenants) <= _MOST_STREAMS_ALONE:
+        return
+    for tenant, figures in zip(tenants, summary["streams"], strict=True):
+        alone = _under(study, "fair")
+        if study.duration and not study.requests and not tenant.stream.arrivals:
+            # With the chip to itself, a small network would run far more tasks than the study did.
+            enough = max(_ENOUGH_REQUESTS_ALONE, figures["issued"])
+            alone = alone.model_copy(update={"requests": enough})
+        yield "alone", f"{tenant.name} alone", alone, [tenant]
 
 
 def _rows(case: str, label: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -58,9 +80,10 @@ def _rows(case: str, label: str, summary: dict[str, Any]) -> Iterator[dict[str, 
         yield {
             "case": case,
             "label": label,
-            **{key: summary[key] for key in (*_RUN_KEYS, "makespan_s", "energy_j")},
+            **{key: summary[key] for key in _RUN_KEYS},
             "energy_per_request_j": summary["energy_j"] / completed if completed else None,
             "stream": stream["name"],
             "stream_stp": stream["stp"],
             **{key: stream[key] for key in _STREAM_KEYS},
+            **{key: stream[key] for key in _OPTIONAL_STREAM_KEYS if key in stream},
         }

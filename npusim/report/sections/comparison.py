@@ -10,11 +10,13 @@ from npusim.report.catalogue import plot, section
 from npusim.report.page import Block, Table
 from npusim.report.streams import stream_series
 from npusim.report.style import GREY, Figure, legend, name_rows, subplots, write_beside
-from npusim.report.words import number
+from npusim.report.words import is_missing, number
 
 if TYPE_CHECKING:
     from npusim.study.result import Result
 
+_ALIKE = 0.01
+_MOST_STREAM_COLUMNS = 4
 _COLUMNS = {
     "run": "run",
     "stp": "STP",
@@ -22,7 +24,7 @@ _COLUMNS = {
     "antt": "ANTT",
     "matrix_busy": "matrix busy",
     "dram_busy": "DRAM busy",
-    "energy_per_request_j": "energy per request",
+    "power_w": "power",
 }
 
 
@@ -71,6 +73,26 @@ def comparison(result: "Result") -> Iterator[Block]:
         ratio = number(stp / fair["stp"].iloc[0], "×")
         sentence += f", and {ratio} the STP of fair, which runs one request at a time"
     yield f"{sentence}."
-    if len(runs) > 1:
-        yield plot_comparison(result)
-        yield Table(runs[list(_COLUMNS)], {"matrix_busy": "%", "dram_busy": "%"}, _COLUMNS)
+    if len(runs) == 1:
+        return
+    yield plot_comparison(result)
+    if np.ptp(runs["stp_bound"][runs["case"] != "alone"]) > _ALIKE * bound:
+        yield (
+            "The bounds differ because the work does: a scheduler changes how requests are "
+            "batched, and one that interleaves them must divide the buffer among their activations."
+        )
+    yield Table(runs[list(_COLUMNS)], {"matrix_busy": "%", "dram_busy": "%"}, _COLUMNS)
+    if len(result.summary["streams"]) <= _MOST_STREAM_COLUMNS:
+        yield "The 99th percentile of each stream's latency, and any deadlines' miss rates:"
+        names = {stream["name"]: stream["name"] for stream in result.summary["streams"]}
+        yield Table(_tails(_rows(result)), headings={"": "run", **names})
+
+
+def _tails(rows: pd.DataFrame) -> list[dict[str, str]]:
+    by_run: dict[str, dict[str, str]] = {}
+    for row in rows.to_dict("records"):
+        cell = "overloaded" if row.get("overloaded") is True else number(row["latency_p99_s"], "s")
+        if not is_missing(row.get("deadline_miss_rate")):
+            cell += f", {number(row['deadline_miss_rate'], '%')} missed"
+        by_run.setdefault(row["run"], {"": row["run"]})[row["stream"]] = cell
+    return list(by_run.values())

@@ -10,6 +10,7 @@ from npusim.report.catalogue import plot, section
 from npusim.report.page import Block, Table
 from npusim.report.streams import MOST_SHOWN, stream_series
 from npusim.report.style import INK, Figure, legend, line, name_rows, quantity_axis, subplots
+from npusim.units import parse
 
 if TYPE_CHECKING:
     from npusim.study.result import Result
@@ -43,12 +44,15 @@ def _timed(result: "Result") -> dict[int, dict[str, Any]]:
 def plot_latency(result: "Result") -> Figure:
     """Each stream's range of latencies beside its time alone, and their distribution."""
     streams, series, requests = _timed(result), stream_series(result), result.requests
-    completed = requests["latency_s"][requests["outcome"] != "failed"]
-    by_stream = completed.groupby(requests["stream"], observed=True)
+    by_stream = requests[requests["outcome"] != "failed"].groupby("stream", observed=True)
     height_in = max(2.1, 0.8 + 0.22 * len(streams))
     figure, (ranges, curves) = subplots(1, 2, height_in=height_in, sharex=True)
     for row, (index, stream) in enumerate(streams.items()):
-        latency_s = np.sort(by_stream.get_group(stream["name"]))
+        own, warm_up = (
+            by_stream.get_group(stream["name"]),
+            result.study["streams"][index]["warm_up"],
+        )
+        latency_s = np.sort(own["latency_s"][own["arrival_s"] >= parse(warm_up or 0, "s")])
         look = line(index) | {"marker": ""}
         bar = {"color": look["color"], "linewidth": 7, "solid_capstyle": "round"}
         ranges.plot(latency_s[[0, -1]], [row, row], "-", **bar)
@@ -87,7 +91,7 @@ def latency(result: "Result") -> Iterator[Block]:
     if not any(stream["latency_p99_s"] is not None for stream in streams):
         return
     cut = f" The figure shows the first {MOST_SHOWN} streams." if len(streams) > MOST_SHOWN else ""
-    yield f"From a request's arrival to its end, for those that completed.{cut}"
+    yield f"From a request's arrival to its end, for those that completed after any warm-up.{cut}"
     if _timed(result):
         yield plot_latency(result)
     rows = [{key: stream[key] for key in _COLUMNS} for stream in streams]

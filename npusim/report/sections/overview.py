@@ -50,7 +50,7 @@ def overview(result: "Result") -> Iterator[Block]:
     yield (
         "STP, the system throughput, counts each completed request as the time that it takes "
         "alone, unprotected and fault-free: 1 is as much work as one request after another. No "
-        "scheduler passes the bound. ANTT is latency over that time, averaged over the streams."
+        "order of these tasks passes the bound. ANTT is the streams' mean slowdown from that time."
     )
 
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from npusim.study.result import Result
 
 _LANES = {"matrix": "matrix", "vector": "vector", "fetch": "DRAM fetch", "spill": "DRAM spill"}
-_LANE_HEIGHT = 0.76
-_BINS = 700
+_LANE_HEIGHT, _IDLE = 0.76, "#f4f6f8"
+_MOST_BINS, _BINS_IN_ALL = 700, 2000
 # Past this many tasks, bars would be thinner than a pixel, so lanes show shares of time instead.
 _MOST_BARS = 1500
 _CLOSE_UP_TASKS = 150
@@ -40,7 +40,8 @@ def plot_timeline(
     each stream needs for two requests.
     """
     start_s, end_s = _window_s(result, start, end)
-    edges_s, series = np.linspace(start_s, end_s, _BINS + 1), stream_series(result)
+    series = stream_series(result)
+    edges_s = np.linspace(start_s, end_s, min(_MOST_BINS, _BINS_IN_ALL // len(series)) + 1)
     lanes = {
         name: _within(spans, start_s, end_s)
         for name, spans in engine_spans(result).items()
@@ -51,6 +52,7 @@ def plot_timeline(
     )
     is_dense = _is_dense(result, start_s, end_s)
     for row, spans in enumerate(lanes.values()):
+        engines.axhspan(row - _LANE_HEIGHT / 2, row + _LANE_HEIGHT / 2, color=_IDLE, zorder=0)
         (_draw_shares if is_dense else _draw_bars)(engines, row, spans, series, edges_s)
     has_marks = _mark_request_ends(engines, result, series, start_s, end_s)
     name_rows(engines, [_LANES[name] for name in lanes])
@@ -127,14 +129,13 @@ def _draw_shares(
 
 def _stack(
     axes: Any, edges_s: np.ndarray, floor: float, heights: list[np.ndarray], series: list[Series]
-) -> float:
+) -> None:
     base = np.full(len(edges_s), floor)
     for each, height in zip(series, heights, strict=True):
         if height.any():
             top = base + np.append(height, height[-1])
             axes.fill_between(edges_s, base, top, step="post", **each.fill)
             base = top
-    return float(base.max())
 
 
 def _mark_request_ends(

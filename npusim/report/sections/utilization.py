@@ -26,7 +26,7 @@ _ENGINES = {"matrix": "matrix", "vector": "vector", "dram": "DRAM"}
 _PARTS = {
     "busy": ("busy", "#34465e", ""),
     "fetch": ("waits for weights", COLOURS[1], ""),
-    "spill": ("waits for activations", COLOURS[5], "...."),
+    "spill": ("waits for activations", COLOURS[5], "|||"),
     "buffer full": ("weight buffer is full", COLOURS[3], "////"),
     "other engine": ("waits for the other engine", "#d3d8de", "\\\\\\"),
     "scheduler": ("held back by the scheduler", COLOURS[7], "xxx"),
