@@ -13,6 +13,7 @@ from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.detection import Watch
 from npusim.accuracy.hooks import Flips, Requests
 from npusim.accuracy.runner import answers
+from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.strikes import Strikes, Volley
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
@@ -44,7 +45,7 @@ def assess_trials(
         for name, chosen in _sets(protections).items()
     }
     frames: list[pd.DataFrame] = []
-    for numbers in _rounds(settings.trials or 0, stops_early=settings.interval is not None):
+    for numbers in _rounds(settings):
         frames += trials.run(numbers, arms)
         table = pd.concat(frames, ignore_index=True)
         if settings.interval and widest_interval(table) <= settings.interval:
@@ -66,11 +67,11 @@ def _sets(protections: Sequence[Protection]) -> dict[str, Sequence[Protection]]:
     return {UNPROTECTED: [], **alone, **({" + ".join(names): protections} if names else {})}
 
 
-def _rounds(total: int, stops_early: bool) -> Iterator[range]:
-    done = 0
+def _rounds(settings: Accuracy) -> Iterator[range]:
+    done, total = 0, settings.trials or 0
     while done < total:
-        stop = min(total, max(_FIRST_ROUND, done * 3 // 2)) if stops_early else total
-        yield range(done, stop)
+        stop = min(total, max(_FIRST_ROUND, done * 3 // 2)) if settings.interval else total
+        yield range(settings.first_trial + done, settings.first_trial + stop)
         done = stop
 
 
@@ -87,13 +88,14 @@ class _Trials:
     def run(self, numbers: range, arms: dict[str, Arm]) -> Iterator[pd.DataFrame]:
         """A row for each trial under each set of protections."""
         volley, trials = self.strikes.volley(numbers), np.arange(numbers.start, numbers.stop)
-        turns, done = trials % len(self._bench.scored_ids), 0
-        for chunk in self._bench.scored("Trials on", most=self._bench.settings.trials):
-            chosen = np.flatnonzero((turns >= done) & (turns < done + len(chunk.ids)))
-            struck, sources = Volley(*(each[chosen] for each in volley)), turns[chosen] - done
-            done += len(chunk.ids)
+        ids, settings = self._bench.scored_ids, self._bench.settings
+        samples = ids[trials % len(ids)]
+        for chunk in self._bench.scored("Trials on", settings.first_trial + (settings.trials or 0)):
+            chosen = np.flatnonzero(np.isin(samples, chunk.ids))
             if not len(chosen):
                 continue
+            struck = Volley(*(each[chosen] for each in volley))
+            sources = np.searchsorted(chunk.ids, samples[chosen])
             site, harmful = self._site(struck), None
             for name, arm in arms.items():
                 outcome = self._outcome(chunk, sources, struck, arm)

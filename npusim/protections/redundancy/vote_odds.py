@@ -103,8 +103,9 @@ def vote_odds(
     alike = odds_of_equal_damage(flaws_on(layer, target), placements[0], target.formats)
     hazards = _alarms(runs, attempts, _Count(alike if visible else 0.0))
     count = _Count(alike)
-    for attempt in attempts[: 1 + attempts[0].keeps_winners]:  # later ones add next to nothing
-        count = count.after(attempt, runs.of(attempt))
+    for attempt in attempts[:2]:
+        if count.voters < 3:  # later runs decide few elements
+            count = count.after(attempt, runs.of(attempt))
     undetected = runs.hazard(count.fooled) + runs.hazard(runs.all_wrong_alike)
     hit = sum(map(runs.hazard, runs.of(attempts[0]))) if len(attempts[0].runs) > 2 else 0
     return Outcomes(hazards, corrected=max(0, hit - hazards[0]), undetected=undetected)
