@@ -1,7 +1,8 @@
 """A network as the simulator sees it: layers with shapes, and the tensors between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
 from npusim.errors import InputError, check_limit
@@ -91,6 +92,7 @@ class Network:
     """In order, and never nested."""
     unused_parameters: int = 0
     """Those that inference skips, such as an auxiliary head's."""
+    _totals: dict[str, int] = field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.layers:
@@ -106,12 +108,13 @@ class Network:
             counts[start:stop] = [count] * (stop - start)
         return counts
 
-    def total(self, field: str) -> int:
+    def total(self, name: str) -> int:
         """The sum of a layer field over every run of every layer."""
-        runs = zip(self.layers, self.counts, strict=True)
-        return sum(getattr(layer, field) * count for layer, count in runs)
+        if name not in self._totals:
+            self._totals[name] = sum(map(mul, map(attrgetter(name), self.layers), self.counts))
+        return self._totals[name]
 
-    @cached_property
+    @property
     def macs(self) -> int:
         return self.total("macs")
 

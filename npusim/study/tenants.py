@@ -29,6 +29,8 @@ class Tenant:
     campaign: Campaign | None = None
     protections: Sequence[Protection] = ()
     """Prepared, and in the order that they apply."""
+    index: int = 0
+    """Its place in the study, which seeds its draws even when it runs without the others."""
 
     @cached_property
     def lowering(self) -> Lowering:
@@ -79,6 +81,7 @@ def check_tenants(study: Study, chip: int = 0, models: Sequence[Model] = ()) -> 
             tenant = Tenant(stream, stream.name or model.name, model, Target(npu, chip, study.seed))
             model.passes(stream.batch)  # refuses a context beyond the model's
             check_protections(stream.protections, model)
+        tenant.index = index
         tenants.append(tenant)
     if study.npu.faults:
         with under_key("npu"):
