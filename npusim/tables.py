@@ -16,12 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
-from npusim.errors import InputError, unknown_name
+from npusim.errors import InputError
 from npusim.storage import read_text
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 2_000_000
 MAX_CELLS = 20_000_000
+MAX_COLUMNS = 65_536
 MAX_WHOLE = 10**15  # exact as a float
 
 _HEAD_ROWS = 200
@@ -93,6 +94,9 @@ class Sheet:
         line = 1
         try:
             for cells in reader:
+                if len(cells) > MAX_COLUMNS:
+                    cause = f"the row is past the limit of {MAX_COLUMNS:,} cells"
+                    raise InputError(cause, self.path, line)
                 while cells and not cells[-1].strip():
                     cells.pop()
                 if cells:
@@ -104,7 +108,12 @@ class Sheet:
     @cached_property
     def head(self) -> list[Row]:
         """The first rows, where a header can be."""
-        return list(islice(self, _HEAD_ROWS))
+        rows, cells = [], 0
+        for row in islice(self, _HEAD_ROWS):
+            rows.append(row)
+            if (cells := cells + len(row[1])) > _HEAD_CHARACTERS:
+                break
+        return rows
 
     def is_comment(self, row: Row) -> bool:
         line, cells = row
@@ -239,7 +248,8 @@ def find_header(
     renamed = {column_key(other): column_key(name) for other, name in (aliases or {}).items()}
     for row in sheet.head:
         given = [column_key(cell) for cell in row[1]]
-        keys = [key if renamed.get(key) in given else renamed.get(key, key) for key in given]
+        unused = renamed.keys() - {other for other, key in renamed.items() if key in given}
+        keys = [renamed[key] if key in unused else key for key in given]
         if any(set(map(column_key, layout)) <= set(keys) for layout in layouts):
             return row, keys
     return None
@@ -294,16 +304,6 @@ def _no_header(sheet: Sheet, layouts: Sequence[Sequence[str]]) -> InputError:
                 nearest, line = len(layout) - len(missing), row_line
                 cause = f"the column {missing[0]!r} is missing; {wanted}"
     return InputError(cause, sheet.path, line)
-
-
-def refuse_other_columns(table: Table, known: Iterable[str]) -> None:
-    """For a format where a column that went unread would change the meaning."""
-    known = list(known)
-    keys = set(map(column_key, known))
-    for key, title in zip(table.keys, table.header[1], strict=True):
-        if key and key not in keys:
-            cause = unknown_name("column", title.strip(), known)
-            raise InputError(cause, table.sheet.path, table.header[0])
 
 
 def read_grid(source: Path | Sheet, least: float = 0, most: float = np.inf) -> np.ndarray:

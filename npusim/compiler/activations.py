@@ -28,6 +28,7 @@ from npusim.networks.layer import Layer
 # Schedules are proposed for these shares of the peak, not for the space at hand. More space then
 # only adds to the schedules to choose from, and can't make the choice worse.
 _LADDER = 0.5 ** (np.arange(1, 19) / 2)
+_LAYERS_FOR_EVERY_RUNG = 20_000  # a longer network skips rungs, to bound memory
 
 
 class Move(NamedTuple):
@@ -104,7 +105,8 @@ class Activations:
         table, ps_per_byte = self._table, self._npu.dram.ps_per_byte
         found, rows = [unstriped(table)], table["rows"]
         if self._npu.buffer.stripes and (np.minimum(rows[1:], rows[:-1]) > 1).any():
-            spaces = _LADDER * self.peak_bytes
+            step = min(len(_LADDER) // 2, ceil(len(table) / _LAYERS_FOR_EVERY_RUNG))
+            spaces = _LADDER[step - 1 :: step] * self.peak_bytes
             spaces = spaces[spaces <= max(2 * budget.activation_bytes, spaces[-1])]
             for streamed in (1.0, 0.0) if budget.kept > 0.5 else (1.0,):
                 found += list(propose(table, self._reads, Rooms(spaces, streamed, ps_per_byte)))

@@ -55,6 +55,8 @@ class TraceReader(Reader):
 @lru_cache(maxsize=16)
 def _read(sheet: Sheet, layout: Layout) -> Model:
     """Sheets are equal if their text is, so no edit of a file goes unseen."""
+    if sheet.line_count > MAX_LAYERS + 1:
+        raise InputError(f"the trace is past the limit of {MAX_LAYERS:,} rows", sheet.path)
     if layout == "auto":
         layout = _layout_of(sheet)
     if layout == "scalesim":
@@ -97,8 +99,6 @@ def _ambiguous(sheet: Sheet, line: int, why: str, other: Layout) -> InputError:
 
 
 def _check_rows(table: Table) -> None:
-    if len(table) > MAX_LAYERS:
-        raise table.error(MAX_LAYERS, "", f"the trace is past the limit of {MAX_LAYERS:,} layers")
     if "name" in table and column_key(table.texts("name")[-1]) in ("total", "totals", "grandtotal"):
         raise table.error(len(table) - 1, "name", "a row of totals would count twice; remove it")
 
