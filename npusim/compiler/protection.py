@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, cast
 
 from pydantic import BeforeValidator
 
@@ -55,8 +55,9 @@ class Protection(Plugin):
         return plan
 
     def numerics(self) -> "Numerics | None":
-        """Its hook on real values, if it has one. Only this may import torch."""
-        return None
+        """Its hook on real values, which may be itself. Only this may import torch."""
+        has_hooks = any(hasattr(self, hook) for hook in ("place", "execute", "output"))
+        return cast("Numerics", self) if has_hooks else None
 
 
 def is_chosen(layer: Layer, patterns: Iterable[str]) -> bool:

@@ -1,0 +1,132 @@
+"""A classifier under single faults."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from browser import needs_chromium, problems_in
+from one_layer import FP32
+
+import npusim
+
+NPU = {"base": "memory-centric", "clock": "1 GHz", "formats": FP32, "fit": 200}
+
+
+@pytest.fixture(scope="module")
+def module():
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(12, 20), torch.nn.ReLU(), torch.nn.Linear(20, 5))
+
+
+@pytest.fixture(scope="module")
+def inputs():
+    return torch.randn(80, 12, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture(scope="module")
+def run(module, inputs, tmp_path_factory):
+    data = tmp_path_factory.mktemp("trials") / "data.npz"
+    np.savez(data, x=inputs.numpy())
+
+    def run(*protections, npu=NPU, **accuracy):
+        accuracy = {"data": str(data), "samples": 60, "trials": 1500, **accuracy}
+        stream = {"model": module, "protections": protections, "accuracy": accuracy}
+        return npusim.run({"npu": npu, "streams": [stream], "requests": 3})
+
+    return run
+
+
+def accuracy_of(result):
+    return result.summary["streams"][0]["accuracy"]
+
+
+def rows_of(result, protection):
+    trials = result.tables["trials"]
+    return trials[trials.protection == protection].reset_index(drop=True)
+
+
+def test_every_trial_equals_a_plain_hook(run, module, inputs):
+    trials = rows_of(run(trials=400), "unprotected")
+    for trial in trials.itertuples():
+
+        def flip(_module, _inputs, output, trial=trial):
+            output.numpy().view(np.uint32)[trial.n] ^= trial.mask
+
+        hook = module.get_submodule(trial.layer).register_forward_hook(flip)
+        with torch.no_grad():
+            logits = module(inputs[trial.sample])
+            hook.remove()
+            clean = module(inputs[trial.sample]).argmax()
+        assert trial.answer == (-1 if logits.isnan().any() else logits.argmax())
+        assert trial.harmful == trial.wrong == (trial.answer != clean)
+    assert 5 < trials.harmful.sum() < 100
+
+
+@pytest.mark.parametrize("kind", ["tmr", "dmr", "abft"])
+def test_redundancy_detects_and_removes_every_harmful_fault(run, kind):
+    accuracy = accuracy_of(run(kind))
+    assert accuracy["sdc_unprotected"] > 0.01
+    assert accuracy["unprotected_fit"] == pytest.approx(200 * accuracy["sdc_unprotected"])
+    assert (accuracy["diagnostic_coverage"], accuracy["sdc_protected"]) == (1, 0)
+    assert accuracy["residual_fit"] == accuracy["false_alarms"] == accuracy["failed"] == 0
+    assert accuracy["residual_fit_interval"][1] == pytest.approx(200 * 3.84 / 1503.84, rel=1e-3)
+    assert accuracy["retries"] == (round(accuracy["detected"] * 1500) if kind == "dmr" else 0)
+
+
+def test_each_protection_meets_the_same_faults_alone_and_with_the_others(run):
+    result = run({"kind": "tmr", "layers": "0"}, {"kind": "dmr", "layers": "2", "retries": 0})
+    coverage = result.tables["coverage"].set_index("protection")
+    assert list(coverage.index) == ["unprotected", "tmr", "dmr", "tmr + dmr"]
+    plain, sites = rows_of(result, "unprotected"), ["sample", "layer", "n", "mask", "harmful"]
+    pd.testing.assert_frame_equal(plain[sites], rows_of(run(), "unprotected")[sites])
+    for name, layer in (("tmr", "0"), ("dmr", "2")):
+        share = (plain.layer[plain.harmful] == layer).mean()
+        assert coverage.diagnostic_coverage[name] == pytest.approx(share)
+        assert coverage.residual_fit[name] == pytest.approx(
+            200 * plain.harmful.mean() * (1 - share)
+        )
+    assert coverage.failed["dmr"] == (plain.layer == "2").sum()
+    assert coverage.sdc["tmr + dmr"] == 0
+
+
+def test_the_time_to_detect_runs_from_the_fault_to_the_end_of_its_vote(run):
+    result = run("tmr", layers="0")
+    first, _, _, vote = result.tasks[:4].itertuples()
+    delays_s = rows_of(result, "tmr").time_to_detect_s
+    least_s, most_s = vote.end_s - first.end_s, vote.end_s - first.start_s
+    assert least_s <= delays_s.min() < delays_s.max() <= most_s * (1 + 1e-9)
+    assert delays_s.mean() == pytest.approx((least_s + most_s) / 2, rel=0.01)
+
+
+def test_trials_on_some_layers_stand_for_their_share_of_the_fit(run):
+    whole = accuracy_of(run(trials=20_000))["unprotected_fit"]
+    parts = [accuracy_of(run(trials=20_000, layers=name))["unprotected_fit"] for name in "02"]
+    assert sum(parts) == pytest.approx(whole, rel=0.15)
+    assert "residual_fit" not in accuracy_of(run(npu=NPU | {"fit": None}, trials=1))
+
+
+def test_a_false_alarm_is_not_a_detection(run):
+    ranges = [("0", -1e-3, 1e-3), ("2", -1e30, 1e30)]
+    accuracy = accuracy_of(run({"kind": "ranger", "ranges": ranges}, layers="0"))
+    assert (accuracy["false_alarms"], accuracy["detected"]) == (1, 0)
+    assert accuracy["clean_answers_changed"] > 0
+
+
+def test_a_campaign_stops_at_its_interval_and_a_trial_replays(run):
+    result = run("abft", trials=100_000, interval=0.02)
+    low, high = accuracy_of(result)["sdc_unprotected_interval"]
+    assert 0.01 < high - low <= 0.02
+    replayed = rows_of(run("abft", trials=1, first_trial=301), "abft")
+    expected = rows_of(result, "abft")[301:302].reset_index(drop=True)
+    pd.testing.assert_frame_equal(replayed, expected)
+
+
+@needs_chromium
+def test_the_report_shows_cost_outcomes_and_coverage(run, tmp_path):
+    result = run("tmr", "ranger", npu=NPU | {"faults": {"rate": 1e-3}})
+    result.save_report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    for heading in ("What protection costs", "Outcomes of requests", "Single faults"):
+        assert heading in page
+    assert "residual FIT" in page
+    assert not problems_in(tmp_path / "report.html")
