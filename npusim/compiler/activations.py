@@ -63,6 +63,10 @@ class Activations:
             live + plan.layer.external_elements * each + plan.scratch_bytes
             for live, plan in zip(accumulate(changes), plans, strict=False)
         ]
+        for index, layer in enumerate(layers):
+            if layer.input_elements:  # a trace's row can be larger than the output before it
+                made_bytes = sum(self._bytes[source] for source in layer.inputs)
+                self._live_bytes[index] += max(0, layer.input_elements * each - made_bytes)
 
     @cached_property
     def peak_bytes(self) -> int:

@@ -167,3 +167,5 @@ def test_a_trace_row_reads_its_own_size_from_a_spilled_tensor():
     first = Layer("a", "gemm", 10, 100, 1, output_elements=1000)
     second = Layer("b", "gemm", 1, 1, 30, inputs=(0,), input_elements=30)
     assert [move.spill_bytes for move in moves([first, second], 500, chip())] == [500, 15]
+    larger = second._replace(k=4000, input_elements=4000)
+    assert [move.spill_bytes for move in moves([first, larger], 2000, chip())] == [500, 2000]
