@@ -1,0 +1,86 @@
+"""What redundancy costs the simulator: `python -m benchmarks.redundancy`.
+
+No other tool simulates it, so each row stands beside the same study unprotected. Every timing is
+the best of three whole `npusim.run` calls in a warm process, each on a new die, so that nothing
+worked out from a die is reused. Timing runs weave ResNet-50 with BERT-base, both protected, for
+two simulated seconds. Campaigns score 600 samples of digits-cnn, whose weights are cached.
+"""
+
+from importlib.util import find_spec
+from itertools import count
+from typing import Any
+
+import npusim
+from benchmarks.harness import Row, best_seconds, show
+
+_seeds = count()
+_TIMING_RUNS = (
+    ("tmr", 0),
+    ("tmr", 1e-7),
+    ("tmr", 2e-6),
+    ("dmr", 1e-9),
+    ("dmr", 1e-7),
+    ("abft", 1e-9),
+)
+_CAMPAIGN_RATES = (1e-6, 1e-5, 1e-4, 1e-3)
+
+
+def _timed(streams: list[dict[str, Any]], rate: float, **length: Any) -> tuple[float, Any]:
+    faults = {"rate": {"uniform": [0, 2 * rate]}} if rate else None
+    study = {"npu": {"base": "memory-centric", "faults": faults}, "streams": streams, **length}
+    summaries = []
+    seconds = best_seconds(
+        lambda: summaries.append(npusim.run(study | {"seed": next(_seeds)}).summary)
+    )
+    return seconds, summaries[-1]
+
+
+def _timing_row(kind: str, rate: float) -> Row:
+    speeds = []
+    for protections in ([], [kind]):
+        streams = [
+            {"model": name, "protections": protections} for name in ("resnet50", "bert-base")
+        ]
+        seconds, summary = _timed(streams, rate, duration="2 s")
+        speeds.append(summary["tasks"] / seconds / 1e6)
+    retries, issued = (
+        sum(each[key] for each in summary["streams"]) for key in ("retries", "issued")
+    )
+    return Row(
+        f"Timing run under {kind}, {retries / issued:.2g} retries a request",
+        f"{speeds[1]:.1f} M tasks/s",
+        f"unprotected: {speeds[0]:.1f} M tasks/s",
+        speeds[1] / speeds[0],
+        "0.5×",
+    )
+
+
+def _campaign_row(rate: float, accuracy: dict[str, int], kind: str = "tmr") -> Row:
+    streams = (
+        {"model": "digits-cnn", "protections": x, "accuracy": accuracy} for x in ([], [kind])
+    )
+    (plain_s, _), (guarded_s, summary) = (_timed([each], rate, requests=1) for each in streams)
+    figures = summary["streams"][0]["accuracy"]
+    if "trials" in figures:
+        what = f"{figures['trials']:,} single faults"
+    else:
+        what = f"{figures['hits'] / figures['samples']:.2g} hits a sample"
+    return Row(
+        f"Campaign under {kind}, {what}",
+        f"{guarded_s * 1e3:.0f} ms",
+        f"unprotected: {plain_s * 1e3:.0f} ms",
+        plain_s / guarded_s,
+        "0.67×",
+    )
+
+
+def measure() -> list[Row]:
+    rows = [_timing_row(*each) for each in _TIMING_RUNS]
+    if not find_spec("torch"):
+        return [*rows, Row("Campaigns under tmr", "the `accuracy` extra isn't installed")]
+    rows += [_campaign_row(rate, {"samples": 600}) for rate in _CAMPAIGN_RATES]
+    return [*rows, _campaign_row(0, {"trials": 10_000})]
+
+
+if __name__ == "__main__":
+    show(measure())
