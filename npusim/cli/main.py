@@ -3,22 +3,20 @@
 Those modules import anything heavy inside `command`, so that `--help` is quick.
 """
 
-import atexit
-import gc
-import os
 import sys
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import Annotated, Any
+from threading import Event
+from typing import Annotated
 
 import typer
 
 from npusim import __version__, cli
+from npusim.cli.process import take_over_process
 from npusim.errors import InputError
 
 _FIRST_IN_HELP = ("run", "layers", "report", "list", "sweep", "search", "plan")
-_BAD_INPUT, _INTERRUPTED = 2, 130
-_ALLOCATIONS_PER_COLLECTION = 50_000
+_FAILED, _BAD_INPUT, _INTERRUPTED = 1, 2, 130
 
 
 def _print_version(is_asked: bool) -> None:
@@ -52,22 +50,17 @@ def build_app() -> typer.Typer:
     return app
 
 
-def _stop_if_interrupted(unraisable: Any) -> None:
-    """Python drops a Ctrl-C that lands in a callback from C, as it can while numba compiles."""
-    if issubclass(unraisable.exc_type, KeyboardInterrupt):
-        os._exit(_INTERRUPTED)
-    sys.__unraisablehook__(unraisable)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    sys.unraisablehook = _stop_if_interrupted
-    # Searching the libraries' objects for cycles, as they load and again at exit, costs a second.
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
-    atexit.register(gc.freeze)
+    """With no arguments this is the whole program, and takes over the process."""
+    interrupted = take_over_process() if arguments is None else Event()
     try:
         build_app()(arguments, prog_name="npusim")
-    except InputError as error:
-        print(f"npusim: {error}", file=sys.stderr)
-        sys.exit(_BAD_INPUT)
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+    except BaseException as error:
+        # C extensions turn an interrupt into errors of other kinds.
+        if interrupted.is_set() or isinstance(error, KeyboardInterrupt):
+            sys.exit(_INTERRUPTED)
+        if not isinstance(error, InputError | OSError | MemoryError):
+            raise
+        cause = "out of memory" if isinstance(error, MemoryError) else error
+        print(f"npusim: {cause}", file=sys.stderr)
+        sys.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILED)

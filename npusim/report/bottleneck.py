@@ -8,7 +8,7 @@ ENGINE_NAMES = {"matrix": "the matrix engine", "vector": "the vector engine", "d
 _SATURATED = 0.9
 _POORLY_FILLED = 0.5
 _LIMITS = {
-    "no work": ("the load", "has no request to serve"),
+    "no work": ("the supply of requests, not the NPU", "has no request to serve"),
     "scheduler": ("the scheduler", "is held back by it"),
     "other engine": ("the order of the layers", "waits for the other engine's result"),
     "fetch": ("DRAM", "waits for weights"),
@@ -32,7 +32,7 @@ def bottleneck(summary: dict[str, Any]) -> str:
     sentence = f"The {verb} {names}, busy {shares} of the time."
     if "matrix" in full and 0 < summary["mac_utilization"] < _POORLY_FILLED * busy["matrix"]:
         share = number(summary["mac_utilization"], "%")
-        sentence += f" The array does only {share} of its peak MACs: the layers don't fill it."
+        sentence += f" The array does only {share} of its peak MACs: these layers don't fill it."
     if "dram" in full and summary["spill_bytes"] > summary["fetch_bytes"]:
         share = number(summary["spill_bytes"] / summary["dram_bytes"], "%")
         sentence += f" Activations make {share} of DRAM's traffic."

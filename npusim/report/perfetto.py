@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError
 from npusim.report.occupancy import buffer_fill, engine_spans
-from npusim.storage import write_text
+from npusim.storage import atomic_file
 
 if TYPE_CHECKING:
     from npusim.study.result import Result
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 _TRACKS = {"matrix": 1, "vector": 2, "fetch": 3, "spill": 4}
 _TRACK_NAMES = {"fetch": "DRAM fetch", "spill": "DRAM spill"}
 _DETAILS = ("request", "pass", "purpose", "attempt")
+_EVENTS_AT_A_TIME = 10_000
 _NS_PER_S, _NS_PER_US = 1e9, 1e3
 
 
@@ -24,9 +26,13 @@ def write_trace(result: "Result", path: Path, most_tasks: int | None = None) -> 
     starts_s = result.tasks["start_s"]
     is_cut = most_tasks is not None and len(starts_s) > most_tasks
     end_s = starts_s.nsmallest(most_tasks).max() if is_cut else float("inf")
-    events = [*_names(result), *_slices(result, end_s), *_counters(result, end_s)]
-    trace = {"displayTimeUnit": "ns", "traceEvents": events}
-    write_text(path, json.dumps(trace, separators=(",", ":")))
+    events = chain(_names(result), _slices(result, end_s), _counters(result, end_s))
+    with atomic_file(path) as draft, draft.open("w", encoding="ascii") as file:
+        lead = '{"displayTimeUnit":"ns","traceEvents":['
+        while batch := list(islice(events, _EVENTS_AT_A_TIME)):
+            file.write(lead + json.dumps(batch, separators=(",", ":"))[1:-1])
+            lead = ",\n"
+        file.write("]}\n")
 
 
 def _names(result: "Result") -> Iterator[dict[str, Any]]:

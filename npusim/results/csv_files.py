@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 
 _RISKY_START = re.compile(r"\s*[=+\-@]|['\t\r\n]")
 _ROWS_AT_A_TIME = 20_000
-_TEXT, _TEXT_WITH_GAPS, _ANY = "text", "text or missing", "any"
+_TEXT, _GAPPY_TEXT, _ANY = "text", "text or missing", "any"
+_MOST_CATEGORIES = 1000
+
+ColumnType = str | list[str]
+"""A NumPy type's name, one of the three above, or the values that a category may take."""
 
 
 def guarded(cell: Any) -> Any:
@@ -44,7 +48,7 @@ def rows_text(rows: Sequence[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 
-def write_csv(path: str | Path, frame: "DataFrame") -> dict[str, str]:
+def write_csv(path: str | Path, frame: "DataFrame") -> dict[str, ColumnType]:
     """Writes atomically. Returns the columns' types, for `read_csv`."""
     with (
         atomic_file(path) as draft,
@@ -57,22 +61,23 @@ def write_csv(path: str | Path, frame: "DataFrame") -> dict[str, str]:
     return {str(name): _type_of(column) for name, column in frame.items()}
 
 
-def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> "DataFrame":
+def read_csv(path: str | Path, types: Mapping[str, ColumnType] | None = None) -> "DataFrame":
     """Reads what `write_csv` wrote. Without `types`, text that looks like a number becomes one."""
     import pandas as pd
 
     if types is not None and not types:
         return pd.DataFrame()
     known = {guarded(name): kind for name, kind in (types or {}).items()}
-    texts = {_TEXT: "str", _TEXT_WITH_GAPS: "str"}
-    gaps = {name: [""] for name, kind in known.items() if kind not in (_TEXT, "category")}
+    dtypes = {
+        name: "str" if _is_text(kind) else kind for name, kind in known.items() if kind != _ANY
+    }
+    gaps = {name: [""] for name, kind in known.items() if kind == _GAPPY_TEXT or not _is_text(kind)}
     try:
         frame = pd.read_csv(
             path,
-            dtype={name: texts.get(kind, kind) for name, kind in known.items() if kind != _ANY},
+            dtype=dtypes,
             keep_default_na=False,
             na_values=gaps if known else [""],
-            float_precision="round_trip",
             skip_blank_lines=False,
             low_memory=False,
         )
@@ -82,7 +87,16 @@ def read_csv(path: str | Path, types: Mapping[str, str] | None = None) -> "DataF
         raise InputError(f"this is not the table that npusim wrote: {error}", path) from None
     if missing := [name for name in known if name not in frame]:
         raise InputError(f"the column {missing[0]!r} is missing", path, 1)
-    return _with_text(frame, unguarded)
+    frame = _with_text(frame, unguarded)
+    for name, kind in (types or {}).items():
+        if isinstance(kind, list):  # a name that the user has edited stays, as a new category
+            categories = list(dict.fromkeys([*kind, *frame[name].unique()]))
+            frame[name] = pd.Categorical(frame[name], categories)
+    return frame
+
+
+def _is_text(kind: ColumnType) -> bool:
+    return isinstance(kind, list) or kind in (_TEXT, _GAPPY_TEXT)
 
 
 def _with_text(frame: "DataFrame", change: Callable[[Any], Any]) -> "DataFrame":
@@ -98,7 +112,7 @@ def _with_text(frame: "DataFrame", change: Callable[[Any], Any]) -> "DataFrame":
     return frame.rename(columns=change)
 
 
-def _type_of(column: "Series") -> str:
+def _type_of(column: "Series") -> ColumnType:
     import pandas as pd
 
     if column.dtype.kind in "biuf":
@@ -106,4 +120,7 @@ def _type_of(column: "Series") -> str:
     is_category = isinstance(column.dtype, pd.CategoricalDtype)
     if pd.api.types.infer_dtype(column.cat.categories if is_category else column) != "string":
         return _ANY
-    return _TEXT_WITH_GAPS if column.hasnans else "category" if is_category else _TEXT
+    if column.hasnans:
+        return _GAPPY_TEXT
+    is_listed = is_category and len(column.cat.categories) <= _MOST_CATEGORIES
+    return list(column.cat.categories) if is_listed else _TEXT

@@ -39,7 +39,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return data
 
 
-def manifest(files: list[str], tables: Mapping[str, Mapping[str, str]]) -> dict[str, Any]:
+def manifest(files: list[str], tables: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "format": _FORMAT,
         "format_version": FORMAT_VERSION,

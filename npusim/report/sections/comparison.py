@@ -82,10 +82,12 @@ def comparison(result: "Result") -> Iterator[Block]:
             "batched, and one that interleaves them must divide the buffer among their activations."
         )
     yield Table(runs[list(_COLUMNS)], {"matrix_busy": "%", "dram_busy": "%"}, _COLUMNS)
-    if len(result.summary["streams"]) <= _MOST_STREAM_COLUMNS:
-        yield "The 99th percentile of each stream's latency, and any deadlines' miss rates:"
+    rows = _rows(result)
+    if len(result.summary["streams"]) <= _MOST_STREAM_COLUMNS and rows["completed"].any():
+        misses = ", and its share of missed deadlines" if "deadline_miss_rate" in rows else ""
+        yield f"The 99th percentile of each stream's latency{misses}:"
         names = {stream["name"]: stream["name"] for stream in result.summary["streams"]}
-        yield Table(_tails(_rows(result)), headings={"": "run", **names})
+        yield Table(_tails(rows), headings={"": "run", **names})
 
 
 def _tails(rows: pd.DataFrame) -> list[dict[str, str]]:

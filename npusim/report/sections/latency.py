@@ -28,9 +28,9 @@ _COLUMNS = {
     "slowdown": "slowdown",
 }
 _MARKS = {
-    "standalone_s": {"marker": "o", "markerfacecolor": "white"},
+    "standalone_s": {"marker": "o", "markerfacecolor": "white", "markersize": 6},
     "latency_p50_s": {"marker": "|", "markersize": 11, "markeredgewidth": 1.4},
-    "latency_p99_s": {"marker": "x"},
+    "latency_p99_s": {"marker": "x", "markersize": 7, "markeredgewidth": 1.3},
 }
 
 
@@ -54,7 +54,7 @@ def plot_latency(result: "Result") -> Figure:
         )
         latency_s = np.sort(own["latency_s"][own["arrival_s"] >= parse(warm_up or 0, "s")])
         look = line(index) | {"marker": ""}
-        bar = {"color": look["color"], "linewidth": 7, "solid_capstyle": "round"}
+        bar = {"color": look["color"], "linewidth": 4, "solid_capstyle": "round"}
         ranges.plot(latency_s[[0, -1]], [row, row], "-", **bar)
         ranks = np.unique(np.linspace(0, len(latency_s) - 1, _MOST_STEPS).round().astype(int))
         shares = np.append(0, (ranks + 1) / len(latency_s))
