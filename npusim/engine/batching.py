@@ -15,6 +15,7 @@ from npusim.compiler.workload import Workload
 from npusim.engine.alone import alone_ps
 from npusim.engine.closed_loop import rough_cost_ps
 from npusim.engine.lengths import RequestLengths, standalone_times_ps
+from npusim.networks.decoder import Decoder
 from npusim.networks.model import Group
 from npusim.schedulers.state import NEVER
 from npusim.spec import Count, Spec
@@ -22,6 +23,8 @@ from npusim.units import Seconds
 
 MAX_BATCH = 1_000_000
 _CONTINUOUS_TOKENS = 2048
+# A batch's mean context keeps this many bits, so that passes repeat and needn't be compiled anew.
+_CONTEXT_BITS = 7
 
 
 class Batching(Spec):
@@ -143,27 +146,42 @@ class TokenComposer(Composer):
 
     def __post_init__(self) -> None:
         self._most_tokens = self.batching.most_tokens // self.batch
+        model = self.workload.model
+        self._reach = (isinstance(model, Decoder) and model.shape.window) or NEVER
 
     def compose(self, carried: Sequence[Progress], queue: deque[int]) -> Pass:
         joined = self._join(carried, queue) if queue else []
         running, room = [*carried, *joined], self._most_tokens
-        groups, prompted, finished, going_on = [], [], [], []
+        groups, contexts, prompted, finished, going_on = [], [], [], [], []
         for request, context, seq, total, passes in running:
             tokens = 1
             if context < seq:
                 tokens = min(seq - context, max(1, room))
+                groups.append(Group(self.batch, tokens, context))
                 if context + tokens == seq:
                     prompted.append(request)
+            else:
+                contexts.append(context)
             room -= tokens
-            groups.append(Group(self.batch, tokens, context))
             if context + tokens == total - 1:  # the last token is never read
                 finished.append(request)
             else:
                 going_on.append(Progress(request, context + tokens, seq, total, passes + 1))
+        groups += self._decoding(contexts)
         members, oldest = [each.request for each in running], running[0]
         given = max(0, oldest.context - oldest.seq + 1)
         new = members[len(carried) :]
         return Pass(groups, members, new, prompted, finished, going_on, oldest.passes, given)
+
+    def _decoding(self, contexts: list[int]) -> list[Group]:
+        """Several requests run at their mean context, rounded to a token or by less than 0.8%."""
+        if len(contexts) < 2:
+            return [Group(self.batch, 1, context) for context in contexts]
+        if max(contexts) >= self._reach:
+            contexts = [min(context, self._reach - 1) for context in contexts]
+        mean = sum(contexts) / len(contexts)
+        step = 1 << max(0, int(mean).bit_length() - _CONTEXT_BITS)
+        return [Group(self.batch * len(contexts), 1, round(mean / step) * step)]
 
     def _join(self, carried: Sequence[Progress], queue: deque[int]) -> list[Progress]:
         if carried and self.batching.kind == "dynamic":

@@ -37,11 +37,20 @@ FORMAT_VERSION = 1
 DEFAULT_SLOWDOWN = 5
 _FIRST_LOAD, _LEAST_LOAD, _MOST_LOAD = 0.5, 2**-8, 2**16
 # Of the highest load, so that a curve has points away from its knee too.
-_CURVE = (0.1, 0.3, 0.5, 0.7, 0.85)
+_CURVE = (0.1, 0.3, 0.5, 0.7, 0.85, 1.15, 1.4)
 _REQUESTS, _GENERATIONS, _MOST_IN_ALL = 10_000, 200, 200_000
 _FEW_MISSES = 10
+# A trial that leaves more of its requests unfinished is run again, so many times longer.
+_MOST_UNFINISHED, _LONGER = 0.1, (1, 3, 9, 27, 81)
 _FIGURES = (
-    *("issued", "throughput_per_s", "latency_mean_s", "latency_p50_s", "latency_p99_s"),
+    *(
+        "issued",
+        "in_flight",
+        "throughput_per_s",
+        "latency_mean_s",
+        "latency_p50_s",
+        "latency_p99_s",
+    ),
     *("time_to_first_token_p99_s", "time_per_token_s", "tokens_per_s", "batch_size_mean"),
     *("deadline_s", "deadline_miss_rate", "goodput_per_s", "overloaded"),
 )
@@ -53,11 +62,16 @@ class Target(Spec):
     tolerance: Annotated[Positive, Field(ge=1e-6, le=0.5)] = 0.01
     schedulers: Annotated[tuple[Any, ...], BeforeValidator(lambda given: as_list(given) or ())] = ()
 
-    def is_met(self, stream: Mapping[str, Any]) -> bool:
-        if stream.get("overloaded"):
-            return False
-        missed = stream.get("deadline_miss_rate", 0)
-        return missed is not None and missed <= 1 - self.percentile / 100 + 1e-12
+    def is_missed(self, stream: Mapping[str, Any]) -> bool:
+        missed = stream.get("deadline_miss_rate") or 0
+        return bool(stream.get("overloaded")) or missed > 1 - self.percentile / 100 + 1e-12
+
+
+def _is_settled(stream: Mapping[str, Any]) -> bool:
+    """Whether a trial outlasted the stream's latency many times over, and so can be believed."""
+    if stream["rate_per_s"] is None:
+        return stream.get("deadline_miss_rate", 0) is not None
+    return stream["in_flight"] <= _MOST_UNFINISHED * stream["issued"]
 
 
 @dataclass
@@ -74,11 +88,11 @@ class Traffic:
     """As the study gives them; 0 for a closed loop."""
     load: float
 
-    def run(self, scheduler: Scheduler, load: float) -> list[dict[str, Any]]:
+    def run(self, scheduler: Scheduler, load: float, longer: int) -> list[dict[str, Any]]:
         """Each stream's figures. Every load sees the same random numbers."""
         factor = load / self.load
         tenants = [with_service(each, arrivals=_scaled(each, factor)) for each in self.tenants]
-        length = {"duration": self._duration_s(tenants, factor), "requests": None}
+        length = {"duration": longer * self._duration_s(tenants, factor), "requests": None}
         study = self.study.model_copy(
             update={"scheduler": scheduler, "recorded_tasks": 0, **length}
         )
@@ -120,15 +134,19 @@ class Search:
 
     def passes(self, load: float) -> bool:
         if load not in self.tried:
-            self.tried[load] = self.traffic.run(self.scheduler, load)
-        return all(map(self.target.is_met, self.tried[load]))
+            for longer in _LONGER:
+                streams = self.tried[load] = self.traffic.run(self.scheduler, load, longer)
+                if any(map(self.target.is_missed, streams)) or all(map(_is_settled, streams)):
+                    break
+        streams = self.tried[load]
+        return all(_is_settled(each) and not self.target.is_missed(each) for each in streams)
 
     def highest(self, report: Callable[[float], None]) -> float:
         """A load that passes, within the tolerance of one that doesn't; 0 if none passes."""
         low, high, load = 0.0, float("inf"), _FIRST_LOAD
         while high > low * (1 + self.target.tolerance) and load >= _LEAST_LOAD:
             if load > _MOST_LOAD:
-                raise InputError("no load is too much for so few requests; raise `requests`")
+                raise InputError("no load is too much for so few requests and such deadlines")
             low, high = (load, high) if self.passes(load) else (low, load)
             load = high / 2 if not low else 2 * low if high == float("inf") else sqrt(low * high)
             report(1 - 0.75 ** len(self.tried))
@@ -239,7 +257,7 @@ def find_capacity(
         rate_per_s = sum(traffic.rates_per_s) * load / traffic.load
         found[name] = {"load": load, "rate_per_s": rate_per_s, "streams": streams if load else []}
         if not load:
-            late = ", ".join(each["stream"] for each in streams if not target.is_met(each))
+            late = ", ".join(each["stream"] for each in streams if target.is_missed(each))
             notes.append(f"Under {name}, {late} can't meet the target even at a load of 0.004.")
     notes += _rough_notes(found, target)
     summary = {"npu": study.npu.name, "percentile": target.percentile, "schedulers": found}

@@ -2,11 +2,11 @@
 npu: memory-centric
 streams:
   - model: resnet50
-    arrivals: {kind: poisson, rate: 900/s}
+    arrivals: {kind: poisson, rate: 700/s}
     deadline: 4 ms
   - model: bert-base
     seq: 16
-    arrivals: {kind: bursty, rate: 900/s}
+    arrivals: {kind: bursty, rate: 700/s}
     deadline: 6 ms
     batching: {size: 8}
 duration: 2 s
