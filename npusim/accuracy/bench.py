@@ -18,7 +18,7 @@ from npusim.networks.model import Model
 from npusim.progress import progress
 
 DEFAULT_SAMPLES = 1000
-_CALIBRATION_SAMPLES = 2048
+_CALIBRATION_MACS, _MOST_CALIBRATED = 2 * 10**10, 2048
 _KEPT_ELEMENTS = 2**28  # of the clean passes of one set of samples: about a gigabyte
 
 
@@ -42,17 +42,24 @@ def torch_device(name: str) -> torch.device:
 
 
 class Bench:
-    """Opening it checks the input. Training and clean passes wait until they are needed."""
+    """Opening it checks the input. Training and clean passes wait until they are needed.
 
-    def __init__(self, model: Model, settings: Accuracy, formats: Formats) -> None:
-        self.name, self.settings, self._formats = model.name, settings, formats
+    With `searches`, data that has no training split keeps some samples from being scored.
+    """
+
+    def __init__(self, model: Model, settings: Accuracy, formats: Formats, searches: bool) -> None:
+        self.name, self.settings, self._precision = model.name, settings, Precision(formats)
         self.network = model.network(*model.passes(1))
         self.device = torch_device(settings.device)
         self._classifier = open_classifier(model, settings.data)
         self._data = self._classifier.data
         self._first, labels = self._load(self._data.test, np.arange(1))
         self.has_labels = labels is not None
-        self._held_out = 0
+        size, self._order = len(self._data.test), _shuffled(self._data.test)
+        keeps = not self._data.training and (searches or self._precision.needs_calibration)
+        kept = min(settings.search_samples, max(size // 4, 1), size - 1) if keeps else 0
+        self.scored_ids = self._order[: size - kept][: settings.samples or DEFAULT_SAMPLES]
+        """A fixed random choice, since data is often sorted by class."""
         self._kept: dict[str, list[Chunk]] = {}
         self.memo: dict[Any, Any] = {}
         """For what else doesn't depend on the die."""
@@ -77,22 +84,19 @@ class Bench:
 
     @cached_property
     def precision(self) -> Precision:
-        precision = Precision(self._formats)
+        precision = self._precision
         if precision.needs_calibration:
-            samples, ids = self._apart(self.settings.search_samples)
-            if self._classifier.classes:
-                samples, ids = self._apart(_CALIBRATION_SAMPLES)
+            samples, ids = self._apart(self._calibration_count)
             with precision.calibrating():
                 for part in self._batches(ids):
                     self.runner.clean(precision, self._load(samples, part)[0])
         return precision
 
     @property
-    def scored_ids(self) -> np.ndarray:
-        """A fixed random choice, since data is often sorted by class."""
-        self.precision  # noqa: B018 (its calibration may hold samples out)
-        order = _shuffled(self._data.test)
-        return order[: len(order) - self._held_out][: self.settings.samples or DEFAULT_SAMPLES]
+    def _calibration_count(self) -> int:
+        """Many where they are cheap, since a scale must cover the largest value."""
+        affordable = _CALIBRATION_MACS // max(self.network.macs, 1)
+        return max(self.settings.search_samples, min(affordable, _MOST_CALIBRATED))
 
     @property
     def search_count(self) -> int:
@@ -104,21 +108,22 @@ class Bench:
         return self._chunks(f"scored {len(ids)}", self._data.test, ids, label)
 
     def searched(self, label: str) -> Iterator[Chunk]:
-        """The samples that protections may search on, none of which is ever scored."""
-        return self._chunks("searched", *self._apart(self.settings.search_samples), label)
+        """The samples that protections may search on."""
+        return self.apart(self.settings.search_samples, label)
 
-    def _apart(self, count: int) -> tuple[Samples, np.ndarray]:
-        """From the training split. Without one, samples are held out from scoring."""
+    def apart(self, most: int, label: str) -> Iterator[Chunk]:
+        """Samples that are never scored: of the training split, or else those left over."""
+        return self._chunks(f"apart {most}", *self._apart(most), label)
+
+    def _apart(self, most: int) -> tuple[Samples, np.ndarray]:
         if self._data.training:
-            return self._data.training, _shuffled(self._data.training)[:count]
-        size = len(self._data.test)
-        if size < 2:
+            return self._data.training, _shuffled(self._data.training)[:most]
+        if len(self.scored_ids) == len(self._order):
             raise InputError(
-                "one sample can't be both searched and scored", key=("accuracy", "data")
+                "all of the data is scored, which leaves none to search or calibrate on: "
+                "set `accuracy.samples` lower, or give more data"
             )
-        spare = size - (self.settings.samples or DEFAULT_SAMPLES)
-        self._held_out = min(count, max(spare, size // 4, 1))
-        return self._data.test, _shuffled(self._data.test)[size - self._held_out :]
+        return self._data.test, self._order[len(self.scored_ids) :][::-1][:most]
 
     def _batches(self, ids: np.ndarray) -> list[np.ndarray]:
         return [np.sort(each) for each in np.array_split(ids, -(-len(ids) // self.runner.batch))]

@@ -64,16 +64,22 @@ def open_campaign(
         return open_language_campaign(model, settings, protections, target)
     from npusim.accuracy.classifier import ClassifierCampaign
 
-    return ClassifierCampaign(model, settings, target)
+    return ClassifierCampaign(model, settings, protections, target)
 
 
 def reader_from_data(source: Any, settings: Accuracy | None) -> Reader | None:
     """For a module that comes with data: a reader that has the shape of the first sample."""
     if settings is None or settings.data is None or not hasattr(source, "named_modules"):
         return None
+    import torch
+
     from npusim.accuracy.data import open_data
     from npusim.accuracy.samples import Intake
 
+    looks_up = any(
+        isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) for part in source.modules()
+    )
     with under_key("accuracy", "data"):
         first, _ = open_data(settings.data, Intake()).test.load(np.arange(1))
-    return TorchReader(inputs=list(first.shape))
+    is_tokens = looks_up and first.dim() == 2 and bool((first == first.round()).all())
+    return TorchReader(inputs={"shape": list(first.shape), "dtype": "int64" if is_tokens else None})

@@ -23,21 +23,25 @@ from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 
+_SEARCHING_STAGES = (0, 2)  # mappings and bounds; retiring and repeating need no samples
 _WATCHED_SAMPLES = 16
 _benches: WeakKeyDictionary[Model, tuple[Any, Bench]] = WeakKeyDictionary()
 
 
 class ClassifierCampaign(Campaign, Evaluator):
-    def __init__(self, model: Model, settings: Accuracy, target: Target) -> None:
+    def __init__(
+        self, model: Model, settings: Accuracy, protections: Sequence[Protection], target: Target
+    ) -> None:
         self.target, self.evaluator = target, self
         for key in ("prompts", "template"):
             if getattr(settings, key) is not None:
                 raise InputError("this is for language models", key=("accuracy", key))
         with under_key("accuracy"):
             check_chosen(settings.layers or (), model.network(*model.passes(1)).layers)
-        key = id(settings), target.formats  # the bench holds the settings, and so their id
+        searches = any(each.stage in _SEARCHING_STAGES for each in protections)
+        key = id(settings), target.formats, searches  # the bench keeps the settings' id taken
         if _benches.get(model, (None,))[0] != key:
-            _benches[model] = key, Bench(model, settings, target.formats)
+            _benches[model] = key, Bench(model, settings, target.formats, searches)
         self.bench = _benches[model][1]
         self._refuse_unplaced_layers()
 

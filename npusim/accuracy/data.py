@@ -11,8 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from npusim.accuracy.samples import ArraySamples, DatasetSamples, Intake, PictureSamples, Samples
+from npusim.accuracy.samples import (
+    ArraySamples,
+    DatasetSamples,
+    Intake,
+    PictureSamples,
+    Samples,
+    as_array,
+)
 from npusim.accuracy.settings import DATA_NAMES
 from npusim.errors import InputError, check_limit, require, unknown_name
 from npusim.storage import cache_folder
@@ -55,6 +63,12 @@ class Data(NamedTuple):
 
 
 def open_data(given: Any, intake: Intake) -> Data:
+    pair = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
+    if all(each is None or isinstance(each, np.ndarray | torch.Tensor) for each in pair):
+        inputs, labels = pair
+        return Data(
+            ArraySamples(as_array(inputs), None if labels is None else as_array(labels), intake)
+        )
     if not isinstance(given, str):
         return Data(DatasetSamples(given, intake))
     if given == "digits":

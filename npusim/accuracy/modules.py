@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -127,8 +128,12 @@ def _from_pretrained(auto: Any, config: HubConfig, **options: Any) -> Any:
 
 
 def logits_of(module: nn.Module, input_name: str | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    has_lstm = any(isinstance(part, nn.LSTM) for part in module.modules())
+
     def forward(inputs: torch.Tensor) -> torch.Tensor:
-        output = module(**{input_name: inputs}) if input_name else module(inputs)
+        # oneDNN would run a whole LSTM as one opaque operator.
+        with torch.backends.mkldnn.flags(False, None, None, None) if has_lstm else nullcontext():
+            output = module(**{input_name: inputs}) if input_name else module(inputs)
         output = output.get("logits") if isinstance(output, dict) else output
         output = output[0] if isinstance(output, tuple | list) else output
         shape = [size for size in getattr(output, "shape", ())[1:] if size > 1]

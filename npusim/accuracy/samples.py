@@ -166,11 +166,11 @@ class DatasetSamples(Samples):
         if hasattr(given[0], "getbands"):
             inputs = self._intake.from_pictures(given)
         else:
-            inputs = torch.cat([self._intake.from_array(_array(each)[None]) for each in given])
+            inputs = torch.cat([self._intake.from_array(as_array(each)[None]) for each in given])
         if len(items[0]) == 1:
             return inputs, None
-        return inputs, as_labels([_array(each[1]) for each in items], len(items))
+        return inputs, as_labels([as_array(each[1]) for each in items], len(items))
 
 
-def _array(value: Any) -> np.ndarray:
+def as_array(value: Any) -> np.ndarray:
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)

@@ -29,7 +29,8 @@ class Accuracy(Spec):
 
     data: Annotated[Any, BeforeValidator(_located)] = None
     """`digits`, `mnist` or `fashion-mnist`; a folder of IDX files, or of images by class; an
-    `.npz` file; a file of prompts; or, in Python, a `Dataset`. A built-in model has its own."""
+    `.npz` file; a file of prompts; or, in Python, a `Dataset`, an array or a pair of inputs and
+    labels. A built-in model has its own."""
     samples: Annotated[Count, Field(le=MAX_SAMPLES)] | None = None
     """Samples to score under the NPU's standing faults; by default 1,000, or all if there are
     fewer. With `trials`, the samples that the trials take turns on."""

@@ -58,7 +58,7 @@ class Layout:
         """None for a form of matrix work that the injector doesn't know."""
         step, first = self.tape.steps[at], _FIRST_OPERAND[self.tape.steps[at].operator]
         left, right = step.args[first : first + 2]
-        if not isinstance(left, Slot) or left not in self.tape.from_input or step.kwargs:
+        if not isinstance(left, Slot) or step.kwargs:
             return None
         inputs, shape = self.by_request(left, values, batch), values[left].shape
         if step.operator is aten.convolution.default:
@@ -75,7 +75,7 @@ class Layout:
             if step.reads != [left] or (bias is not None and bias.dim() != 1):
                 return None
             return Dense(inputs.reshape(batch, -1, shape[-1]), right.T, bias)
-        if not isinstance(right, Slot) or right not in self.tape.from_input:
+        if not isinstance(right, Slot) or not {left, right} <= self.tape.from_input:
             return None
         held = self.by_request(right, values, batch).reshape(batch, -1, *values[right].shape[1:])
         return Batched(inputs.reshape(batch, -1, *shape[1:]), held)

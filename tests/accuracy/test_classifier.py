@@ -59,6 +59,15 @@ class Attentive(nn.Module):
         return {"logits": self.head(self.block(tokens)[:, 0])}
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cells, self.head = nn.LSTM(4, 6, batch_first=True), nn.Linear(6, 5)
+
+    def forward(self, x):
+        return self.head(self.cells(x[:, 0])[0][:, -1])
+
+
 class Wrapped(nn.Module):
     def __init__(self, change, inner=None):
         super().__init__()
@@ -193,8 +202,9 @@ def test_hits_depend_on_the_seed_and_not_on_batches_or_threads(images, monkeypat
         torch.set_num_threads(threads)
 
 
-def test_time_and_values_count_the_same_hits(images):
-    study = study_of(Attentive(), images, {"rate": {"uniform": [0, 0.2]}, "bits": 0})
+@pytest.mark.parametrize("network", [Attentive, Recurrent])
+def test_time_and_values_count_the_same_hits(images, network):
+    study = study_of(network(), images, {"rate": {"uniform": [0, 0.2]}, "bits": 0})
     stream = npusim.run(study).summary["streams"][0]
     expected = 24 * stream["expected_hits_per_request"]
     assert stream["accuracy"]["hits"] == pytest.approx(expected, abs=4 * expected**0.5)
@@ -227,6 +237,7 @@ def test_labels_give_accuracy_and_none_give_agreement(images):
     labelled = accuracy_of(module, torch.utils.data.TensorDataset(images, labels))
     assert (labelled["measure"], labelled["clean"], labelled["samples"]) == ("accuracy", 0.75, 24)
     assert labelled["clean_interval"][0] < 0.75 < labelled["clean_interval"][1]
+    assert accuracy_of(module, (images.numpy(), labels)) == labelled
     bare = accuracy_of(module, images)
     assert (bare["measure"], bare["clean"]) == ("agreement", 1)
 
