@@ -58,8 +58,7 @@ def inject(
 def _hazards(placement: Placement, flaws: tuple[Flaw, ...]) -> kernels.Hazards:
     classes = element_classes([placement])
     chains = np.arange(ceil_div(placement.writes, placement.chain_writes))
-    total = np.sum([flaw.hazards for flaw in flaws], axis=0)
-    by_chain = chain_sums(placement, total, classes, chains).reshape(-1, len(chains))
+    by_chain = chain_sums(placement, flaws, "hazards", classes, chains).reshape(-1, len(chains))
     before_chain = np.pad(np.cumsum(by_chain, axis=1), ((0, 0), (1, 0)))
     unit, row, col = chain_starts(placement, classes, chains)
     first_pe = (unit * placement.array.cols + col) * placement.array.rows + row

@@ -1,13 +1,18 @@
 """Sums of per-PE values along chains of writes, taken once for all outputs that share PEs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import lcm
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from npusim.compiler.placement import Placement, ceil_div
+from npusim.compiler.region import Region
+from npusim.hardware.die import Flaw
+
+Quantity = Literal["rates", "hazards", "marks"]
 
 
 class Classes(NamedTuple):
@@ -36,26 +41,42 @@ def element_classes(placements: Sequence[Placement]) -> Classes:
     return Classes(firsts, repeats, periods)
 
 
-def element_sums(placement: Placement, per_pe: np.ndarray, classes: Classes) -> np.ndarray:
-    """For one element of each class, the sum of a die's `per_pe` values over all its writes."""
+def element_sums(
+    placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity, classes: Classes
+) -> np.ndarray:
+    """For one element of each class, the sum of the flaws' quantity over all its writes."""
     full, some = divmod(placement.writes, placement.chain_writes)
     period = max(full, 1) if placement.seating else placement.team_units
     chains, repeats = _periodic([0, full, full + bool(some)], period)
-    return chain_sums(placement, per_pe, classes, chains) @ repeats
+    return chain_sums(placement, flaws, quantity, classes, chains) @ repeats
 
 
 def chain_sums(
-    placement: Placement, per_pe: np.ndarray, classes: Classes, chains: np.ndarray
+    placement: Placement,
+    flaws: tuple[Flaw, ...],
+    quantity: Quantity,
+    classes: Classes,
+    chains: np.ndarray,
 ) -> np.ndarray:
     """The same for each of these chains of an element, along a last axis."""
-    values = placement.pes.take(per_pe)
     unit, top, col = chain_starts(placement, classes, chains)
     lengths = np.minimum(placement.chain_writes, placement.writes - chains * placement.chain_writes)
     if placement.array.dataflow == "os":
-        return values[unit, top, col] * lengths
-    above = np.zeros((len(values), placement.array.rows + 1, placement.array.cols))
-    np.cumsum(values, axis=1, out=above[:, 1:])
+        return _per_pe(placement.pes, flaws, quantity)[unit, top, col] * lengths
+    above = _above(placement.pes, flaws, quantity)
     return above[unit, top + lengths, col] - above[unit, top, col]
+
+
+@lru_cache(maxsize=32)
+def _per_pe(region: Region, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
+    return sum((region.take(getattr(flaw, quantity)) for flaw in flaws), np.zeros(region.shape))
+
+
+@lru_cache(maxsize=32)
+def _above(region: Region, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
+    """Sums down each column, before each row and after the last."""
+    values = _per_pe.__wrapped__(region, flaws, quantity)
+    return np.pad(np.cumsum(values, axis=1), ((0, 0), (1, 0), (0, 0)))
 
 
 def chain_starts(

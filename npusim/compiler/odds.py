@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from math import expm1
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.chains import Classes, element_classes, element_sums
+from npusim.compiler.chains import Classes, Quantity, element_classes, element_sums
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Guard, LayerPlan, Target
 from npusim.compiler.protection import check_chosen, is_chosen
@@ -71,19 +72,14 @@ def check_fault_layers(npu: Npu, layers: Sequence[Layer]) -> None:
 def unprotected_guard(plan: LayerPlan, target: Target) -> Guard | None:
     """Every hit goes on undetected. None if no fault reaches the plan's placement."""
     flaws = flaws_on(plan.layer, target)
-    hit = _any_hit(plan.placement, flaws) if plan.placement and flaws else 0
-    return Guard(undetected=hit) if hit else None
-
-
-@lru_cache(maxsize=4096)
-def _any_hit(placement: Placement, flaws: tuple[Flaw, ...]) -> float:
-    return float(-np.expm1(-_over_all_writes(placement, sum(flaw.hazards for flaw in flaws))))
+    hazard = _over_all_writes(plan.placement, flaws, "hazards") if plan.placement and flaws else 0
+    return Guard(undetected=-expm1(-hazard)) if hazard else None
 
 
 def expected_hits(layer: Layer, placement: Placement, target: Target) -> float:
     """Corrupted writes in one run of the layer."""
     flaws = flaws_on(layer, target)
-    return _over_all_writes(placement, sum(flaw.rates for flaw in flaws)) if flaws else 0.0
+    return _over_all_writes(placement, flaws, "rates") if flaws else 0.0
 
 
 def element_odds(layer: Layer, placements: Iterable[Placement], target: Target) -> Odds:
@@ -96,21 +92,19 @@ def _odds(placements: tuple[Placement, ...], flaws: tuple[Flaw, ...]) -> Odds:
     classes = element_classes(placements)
     counts = classes.counts
 
-    def summed(parts: list[np.ndarray]) -> np.ndarray:
-        if not parts:
+    def summed(quantity: Quantity, permanent: bool) -> np.ndarray:
+        own = tuple(flaw for flaw in flaws if flaw.profile.is_permanent == permanent)
+        if not own:
             return np.zeros((len(placements), counts.size))
-        totals = (element_sums(each, sum(parts[1:], parts[0]), classes) for each in placements)
-        return np.stack([np.broadcast_to(total, counts.shape).ravel() for total in totals])
+        return np.stack([element_sums(each, own, quantity, classes).ravel() for each in placements])
 
-    hazards = [flaw.hazards for flaw in flaws if flaw.picks is None]
-    # Whole numbers add up exactly, in any order.
-    marks = [f.rates * (1 + np.floor(f.picks * 2**28)) for f in flaws if f.picks is not None]
-    return Odds(counts.ravel(), -np.expm1(-summed(hazards)), summed(marks))
+    return Odds(counts.ravel(), -np.expm1(-summed("hazards", False)), summed("marks", True))
 
 
-def _over_all_writes(placement: Placement, per_pe: np.ndarray) -> float:
+@lru_cache(maxsize=8192)
+def _over_all_writes(placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity) -> float:
     classes = element_classes([placement])
-    return float((element_sums(placement, per_pe, classes) * classes.counts).sum())
+    return float((element_sums(placement, flaws, quantity, classes) * classes.counts).sum())
 
 
 def draw_elements(
@@ -132,5 +126,5 @@ def draw_elements(
 @lru_cache(maxsize=256)
 def _cumulative_rates(placement: Placement, flaws: tuple[Flaw, ...]) -> tuple[Classes, np.ndarray]:
     classes = element_classes([placement])
-    rates = element_sums(placement, sum(each.rates for each in flaws), classes) if flaws else 0
+    rates = element_sums(placement, flaws, "rates", classes) if flaws else 0
     return classes, np.cumsum(classes.counts * (rates if np.any(rates) else 1))

@@ -34,6 +34,11 @@ class Flaw:
         with np.errstate(divide="ignore"):
             return np.minimum(-np.log1p(-self.rates), CERTAIN_HAZARD)
 
+    @cached_property
+    def marks(self) -> np.ndarray:
+        """A random whole number for each broken PE, so that equal sums mean the same PEs."""
+        return self.rates * (0 if self.picks is None else 1 + np.floor(self.picks * 2**28))
+
 
 @dataclass(frozen=True, eq=False)
 class Die:

@@ -108,8 +108,12 @@ def logits_on_chip(study, flips=None):
 @torch.no_grad()
 def test_without_faults_outputs_equal_the_plain_models_under_any_mapping(images, protections):
     module = Residual().eval()
-    logits = logits_on_chip(study_of(module, images, {"rate": 0}, protections=protections))[0]
-    torch.testing.assert_close(logits, module(images), rtol=0, atol=1e-6)
+    logits, tenant = logits_on_chip(study_of(module, images, {"rate": 0}, protections=protections))
+    torch.testing.assert_close(logits, module(scored(images, tenant)), rtol=0, atol=1e-6)
+
+
+def scored(images, tenant):
+    return images[np.sort(tenant.campaign.bench.scored_ids)]
 
 
 def slowly(module, images, tenant):
@@ -148,8 +152,9 @@ def test_a_whole_network_agrees_with_the_slow_array(images, dataflow, protection
     logits, tenant = logits_on_chip(
         study_of(module, images[:3], faults, npu, protections=protections)
     )
-    assert (logits - module(images[:3])).abs().max() > 0.05
-    torch.testing.assert_close(logits, slowly(module, images[:3], tenant), rtol=0, atol=1e-5)
+    images = scored(images, tenant)
+    assert (logits - module(images)).abs().max() > 0.05
+    torch.testing.assert_close(logits, slowly(module, images, tenant), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("network", [Residual, Attentive])

@@ -51,12 +51,12 @@ def _rows(found: list[Seats]) -> Rows:
     return rows
 
 
-def _hits(placement: Placement, flaws: Sequence[Flaw]) -> np.ndarray:
+def _hits(placement: Placement, flaws: tuple[Flaw, ...]) -> np.ndarray:
     """Expected in one request, by row."""
     if not flaws:
         return np.zeros(placement.n)
     classes = element_classes([placement])
-    sums = element_sums(placement, np.sum([flaw.rates for flaw in flaws], axis=0), classes)
+    sums = element_sums(placement, flaws, "rates", classes)
     by_class = (sums * classes.counts).sum(axis=(0, 1)) / classes.repeats[2]
     return by_class[np.arange(placement.n) % classes.periods[2]]
 
