@@ -10,6 +10,12 @@ _QUIET_FOR_S = 2.0
 _LOG_EVERY_S = 10.0
 
 
+def announce(message: str) -> None:
+    """For long work whose length can't be known."""
+    if not environ.get("NPUSIM_QUIET"):
+        print(message, file=sys.stderr)
+
+
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with the amount done so far.

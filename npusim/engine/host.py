@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 import simpy
 
 from npusim.compiler.program import Task, transfer_ps
-from npusim.engine.ledger import Ledger, close_plan, new_ledger, open_plan, settle, settle_running
+from npusim.engine.ledger import Ledger, new_ledger, settle_running
 from npusim.engine.machine import Machine, Order, Process
 from npusim.engine.queues import new_queues
 from npusim.engine.source import Source
+from npusim.engine.stretches import FINISHED, REOPENED, close_plan, end_stretch, open_plan
 from npusim.errors import check_limit
 from npusim.progress import progress
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.state import NEVER, NONE, Timeline
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
-# Every run steps through its first tasks, and stops if the predictor disagrees about any.
-_AUDITED_TASKS = 24
+# A process's first run steps through its first tasks, and stops if the predictor disagrees about
+# any. Later runs take turns, so that a sweep isn't slowed.
+_AUDITED_TASKS, _AUDIT_EVERY = 64, 32
+_audits_asked = count()
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Host:
         self._ledger = new_ledger(self._first_lanes[-1], len(sources), window, recorded_tasks)
         lanes, workload = self._ledger.lanes, sources[0].workload
         dram = workload.npu.dram
+        self._ps_per_byte = dram.ps_per_byte
         for stream, source in enumerate(sources):
             own = lanes[self._first_lanes[stream] : self._first_lanes[stream + 1]]
             own["stream"], own["seed"] = stream, seeds[stream] if seeds else NONE
@@ -61,42 +65,45 @@ class Host:
         for source, first_lane in zip(self._sources, self._first_lanes, strict=False):
             source.start(self._queues, first_lane, end_ps)
         machine = self._new_machine(env) if stepping else None
-        env.run(env.process(self._serve(env, machine, end_ps, audited and not stepping)))
-        settle_running(self._queues.timeline, self._ledger)
+        audited = audited and not stepping and next(_audits_asked) % _AUDIT_EVERY == 0
+        env.run(env.process(self._serve(env, machine, end_ps, audited)))
+        settle_running(self._queues.timeline, self._ledger, self._ps_per_byte)
         return History(self._ledger, int(env.now))
 
     def _serve(
         self, env: simpy.Environment, machine: Machine | None, end_ps: int, audited: bool
     ) -> Process:
         sources, scheduler, ledger = self._sources, self._scheduler, self._ledger
-        now_ps, keeps_order, stretches = 0, True, 0
+        now_ps, keeps_order = 0, True
         with progress("Simulating", 1) as report:
-            while now_ps < end_ps:
+            for stretch in count(1):
                 timeline = self._queues.timeline
                 wake_ps = min([source.wakes_at_ps for source in sources])
-                running = open_plan(timeline, ledger, min(wake_ps, end_ps), keeps_order)
-                scheduler.plan(timeline)
-                until_ps, has_work = close_plan(timeline, wake_ps == NEVER)
-                if not has_work and wake_ps == NEVER:
+                horizon_ps, is_last, jobs = min(wake_ps, end_ps), wake_ps == NEVER, REOPENED
+                open_plan(timeline, ledger, horizon_ps, keeps_order)
+                while jobs == REOPENED:
+                    scheduler.plan(timeline)
+                    if machine or audited:
+                        until_ps, has_work = close_plan(timeline, is_last)
+                        if machine and (has_work or not is_last):
+                            yield from self._step(machine, timeline, until_ps)
+                        elif has_work:
+                            audited = False
+                            self._audit(timeline, until_ps)
+                    now_ps, jobs = end_stretch(timeline, ledger, horizon_ps, is_last)
+                if jobs == FINISHED:
                     return
-                check_limit("simulated seconds", until_ps / PS_PER_S, MAX_TIME_S)
-                if audited and has_work:
-                    audited = False
-                    self._audit(timeline, now_ps, until_ps)
-                if machine:
-                    yield from _step(machine, timeline, running, until_ps)
-                else:
-                    yield env.timeout(until_ps - now_ps)
-                now_ps = until_ps
-                ended = ledger.completions[: settle(timeline, ledger, now_ps)]
-                submitted = self._queues.submissions
+                check_limit("simulated seconds", now_ps / PS_PER_S, MAX_TIME_S)
+                yield env.timeout(now_ps - env.now)
+                ended, submitted = ledger.completions[:jobs], self._queues.submissions
                 self._update_sources(now_ps, ended)
+                if now_ps >= end_ps:
+                    return
                 keeps_order = not scheduler.preempts or self._queues.submissions == submitted
                 if machine:
                     self._discard_orphans(machine, ended)
-                if (stretches := stretches + 1) % 16 == 0:
-                    done = min(source.share_done() for source in sources)
-                    report(max(done, now_ps / end_ps))
+                if stretch % 16 == 0:
+                    report(max(min(source.share_done() for source in sources), now_ps / end_ps))
 
     def _update_sources(self, now_ps: int, ended: np.ndarray) -> None:
         streams = self._ledger.lanes["stream"][ended["lane"]] if len(self._sources) > 1 else None
@@ -115,9 +122,20 @@ class Host:
         chip, withheld_ps = self._queues.timeline.chip[0], self._ledger.lanes["withheld_ps"]
         return Machine(env, int(chip["capacity_ps"]), int(chip["latency_ps"]), withheld_ps.tolist())
 
-    def _audit(self, timeline: Timeline, now_ps: int, until_ps: int) -> None:
+    def _step(self, machine: Machine, timeline: Timeline, until_ps: int) -> Process:
+        """Runs a stretch event by event, and puts what happened in place of what was predicted."""
+        chip = timeline.chip[0]
+        rows = timeline.rows[self._ledger.books[0]["running"] : chip["rows"]]
+        orders = _orders(timeline, rows)
+        yield from machine.follow(orders, until_ps)
+        for field in ("start_ps", "end_ps", "loaded_ps"):
+            rows[field] = [getattr(order, field) for order in orders]
+        transfers = _joined(machine.transfers)
+        timeline.transfers[: len(transfers)], chip["transfers"] = transfers, len(transfers)
+
+    def _audit(self, timeline: Timeline, until_ps: int) -> None:
         rows = timeline.rows[: min(_AUDITED_TASKS, timeline.chip[0]["rows"])]
-        orders, env = _orders(timeline, rows), simpy.Environment(now_ps)
+        orders, env = _orders(timeline, rows), simpy.Environment(int(timeline.chip[0]["now_ps"]))
         env.run(env.process(self._new_machine(env).follow(orders, until_ps)))
         predicted_ps = np.minimum(rows["start_ps"], until_ps).tolist()
         if predicted_ps != [min(order.start_ps, until_ps) for order in orders]:
@@ -128,18 +146,6 @@ def _orders(timeline: Timeline, rows: np.ndarray) -> list[Order]:
     tasks = map(Task._make, timeline.tasks[rows["task"]].tolist())
     fields = rows["lane"].tolist(), tasks, rows["gate_ps"].tolist(), rows["alarm"].tolist()
     return list(map(Order, *fields))
-
-
-def _step(machine: Machine, timeline: Timeline, running: int, until_ps: int) -> Process:
-    """Runs a stretch event by event, and puts what happened in place of what was predicted."""
-    chip = timeline.chip[0]
-    rows = timeline.rows[running : chip["rows"]]
-    orders = _orders(timeline, rows)
-    yield from machine.follow(orders, until_ps)
-    for field in ("start_ps", "end_ps", "loaded_ps"):
-        rows[field] = [getattr(order, field) for order in orders]
-    transfers = _joined(machine.transfers)
-    timeline.transfers[: len(transfers)], chip["transfers"] = transfers, len(transfers)
 
 
 def _joined(pieces: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:

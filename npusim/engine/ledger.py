@@ -1,4 +1,4 @@
-"""Turns a plan into history up to a moment, and starts the next plan from what really happened."""
+"""Turns a plan into history, up to a moment."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,9 @@ from npusim.compiler.plan import Purpose
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.predictor import (
     advance,
-    book,
     end_job,
-    find_task,
-    is_ready,
     job_of,
     pass_time,
-    reissue,
     request_of,
 )
 from npusim.schedulers.state import (
@@ -24,7 +20,6 @@ from npusim.schedulers.state import (
     IDLE_CAUSES,
     LANE,
     MATRIX,
-    NEVER,
     NO_WORK,
     NONE,
     OTHER_ENGINE,
@@ -37,8 +32,8 @@ from npusim.schedulers.state import (
 
 DRAM = 2
 
-BOOKS = integers("kept", "completions", "records", "fetch_records", "fetch_ps")
-TALLY = integers("start_ps", "retries", "deepest_attempt", "fetched_ps")
+BOOKS = integers("running", "kept", "completions", "records", "fetch_records", "fetch_ps")
+TALLY = integers("start_ps", "retries", "deepest_attempt", "fetched_ps", "wasted_ps", "last_record")
 COMPLETION = np.dtype(
     [("start_ps", "i8"), ("end_ps", "i8"), ("retries", "i4"), ("lane", "i2"), ("failed", "?")],
     align=True,
@@ -74,7 +69,7 @@ class Ledger(NamedTuple):
     kept: np.ndarray
     """The lanes of tasks that haven't started but whose fetches have, in order."""
     completions: np.ndarray
-    """Jobs that ended in the last stretch."""
+    """Jobs that have ended since the sources last heard."""
     records: np.ndarray
     fetch_records: np.ndarray
 
@@ -88,108 +83,21 @@ def new_ledger(lanes: int, streams: int, window: int, recorded_tasks: int) -> Le
         idle_ps=np.zeros((3, len(IDLE_CAUSES)), np.int64),
         totals=np.zeros((streams, len(Purpose)), TOTAL),
         kept=np.empty(window, np.int64),
-        completions=np.empty(window, COMPLETION),
+        completions=np.empty(2 * window, COMPLETION),
         records=np.empty(recorded_tasks, RECORD),
         fetch_records=np.empty(4 * (recorded_tasks + window) if recorded_tasks else 0, SPAN),
     )
 
 
 @kernel
-def open_plan(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) -> int:
-    """Resets the predictor to the real state. Returns how many of the plan's tasks are running."""
-    chip, running = t.chip[0], t.chip[0].rows
-    chip.horizon_ps, chip.host_ps, chip.pinned_ps = horizon_ps, chip.now_ps, 0
-    chip.first_release = chip.releases = chip.first_spill = chip.spills = chip.transfers = 0
-    chip.matrix_free_ps = min(chip.matrix_free_ps, chip.now_ps)
-    chip.vector_free_ps = min(chip.vector_free_ps, chip.now_ps)
-    chip.matrix_start_ps = chip.spill_free_ps = 0
-    _forgive_idle_lanes(ledger.lanes, chip.now_ps)
-    for index in range(len(t.lanes)):
-        lane = ledger.lanes[index]
-        find_task(t, ledger.lanes, index)
-        if lane.task == NONE:
-            ledger.tallies[index].fetched_ps += lane.prefetched_ps
-            lane.prefetched_ps = 0
-        t.lanes[index] = lane
-        chip.pinned_ps += lane.prefetched_ps + lane.holding_ps
-    for at in range(chip.rows):
-        chip.pinned_ps += t.rows[at].loaded_ps
-    chip.free_ps = chip.capacity_ps - chip.pinned_ps
-    for at in range(chip.rows):
-        row = t.rows[at]
-        row.task = t.lanes[row.lane].task
-        book(t, row.lane, row.start_ps, row.end_ps)
-        if row.alarm:
-            chip.horizon_ps = min(chip.horizon_ps, row.end_ps)
-    while chip.first_spill < chip.spills and t.spills[chip.first_spill].end_ps <= chip.now_ps:
-        chip.first_spill += 1
-    if keeps_order and ledger.books[0].kept:
-        _replay_kept(t, ledger)
-    return running
-
-
-@kernel
-def _forgive_idle_lanes(lanes: np.ndarray, now_ps: int) -> None:
-    """Time without work earns no credit against the lanes that had some."""
-    least_ps = NEVER
-    for lane in lanes:
-        if lane.task != NONE:
-            least_ps = min(least_ps, lane.served_ps)
-    if least_ps == NEVER:
-        least_ps = 0
-        for lane in lanes:
-            least_ps = max(least_ps, lane.served_ps)
-    for lane in lanes:
-        if lane.task == NONE and lane.ready_ps < now_ps:
-            lane.served_ps = max(lane.served_ps, least_ps)
-
-
-@kernel
-def _replay_kept(t: Timeline, ledger: Ledger) -> None:
-    """Retries first, since they hold their weights; then what was fetched, in its old order."""
-    chip, retrying, replayed = t.chip[0], 0, 0
-    while chip.rows < len(t.rows) and replayed < ledger.books[0].kept:
-        if chip.fetched_ps >= chip.horizon_ps:
-            return
-        if retrying < len(t.lanes) and t.lanes[retrying].retry_row == NONE:
-            retrying += 1
-            continue
-        index = retrying if retrying < len(t.lanes) else ledger.kept[replayed]
-        replayed += retrying == len(t.lanes)
-        if is_ready(t, index):
-            reissue(t, index, 0)
-
-
-@kernel
-def close_plan(t: Timeline, is_last: bool) -> tuple[int, bool]:
-    """The moment at which the host must plan again, and whether there is any work."""
-    chip, has_more = t.chip[0], _has_work(t)
-    if chip.rows == len(t.rows) and has_more:
-        # Early enough that the engines always have half a window ahead of them.
-        half_done_ps = max(t.rows[chip.rows // 2].start_ps, chip.now_ps + 1)
-        chip.horizon_ps = min(chip.horizon_ps, max(chip.fetched_ps, half_done_ps))
-    elif chip.rows and not has_more and is_last:
-        chip.horizon_ps = min(chip.horizon_ps, max(chip.matrix_free_ps, chip.vector_free_ps))
-    return chip.horizon_ps, has_more or chip.rows > 0
-
-
-@kernel
-def _has_work(t: Timeline) -> bool:
-    for lane in t.lanes:  # noqa: SIM110 (numba has no generators here)
-        if lane.task != NONE:
-            return True
-    return False
-
-
-@kernel
-def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
-    """Books what has ended, keeps what is running, drops the rest. Returns the jobs ended."""
+def settle(t: Timeline, ledger: Ledger, now_ps: int) -> None:
+    """Books what has ended, keeps what is running, and drops the rest of the plan."""
     chip, books = t.chip[0], ledger.books[0]
     _settle_dram(t, ledger, now_ps)
     for index in range(len(t.lanes)):
         ledger.lanes[index].prefetched_ps = t.lanes[index].prefetched_ps
         ledger.lanes[index].landed_ps = t.lanes[index].landed_ps
-    books.completions = books.kept = running = waiting = 0
+    books.kept = running = waiting = 0
     for at in range(chip.rows):
         row = t.rows[at]
         task = t.tasks[row.task]
@@ -203,7 +111,7 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
             t.rows[running] = row
             running += 1
         elif ledger.lanes[row.lane].prefetched_ps == NONE:  # its request has just failed
-            ledger.tallies[row.lane].fetched_ps += row.loaded_ps
+            waste(ledger, row.lane, row.loaded_ps)
         else:
             ledger.lanes[row.lane].prefetched_ps += row.loaded_ps
             ledger.kept[waiting] = row.lane
@@ -215,14 +123,29 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
         ledger.idle_ps[engine, NO_WORK] += max(0, now_ps - ledger.accounted_ps[engine])
         ledger.accounted_ps[engine] = max(now_ps, ledger.accounted_ps[engine])
     chip.rows, chip.now_ps = running, now_ps
-    return books.completions
 
 
 @kernel
-def settle_running(t: Timeline, ledger: Ledger) -> None:
-    """At the end of the run, books the part of each running task that was done."""
+def settle_running(t: Timeline, ledger: Ledger, ps_per_byte: float) -> None:
+    """At the end of the run, books what running tasks have done, and bytes that no task used."""
+    for index in range(len(t.lanes)):
+        lane = ledger.lanes[index]
+        unused_ps = lane.prefetched_ps + ledger.tallies[index].wasted_ps
+        ledger.totals[lane.stream, Purpose.LAYER.value].fetch_bytes += round(
+            unused_ps / ps_per_byte
+        )
     for at in range(t.chip[0].rows):
         _account_run(t, ledger, t.rows[at], t.chip[0].now_ps)
+
+
+@kernel
+def waste(ledger: Ledger, index: int, size_ps: int) -> None:
+    """Drops bytes that were fetched for tasks that will never run, as of the lane's last task."""
+    tally = ledger.tallies[index]
+    tally.fetched_ps += size_ps
+    tally.wasted_ps += size_ps
+    if tally.last_record and ledger.books[0].records < len(ledger.records):
+        ledger.records[tally.last_record - 1].released_ps += size_ps
 
 
 @kernel
@@ -273,6 +196,7 @@ def _account_run(t: Timeline, ledger: Ledger, row: Any, until_ps: int) -> None:
     if books.records < len(ledger.records):
         job, record = job_of(t, ledger.lanes, row.lane), ledger.records[books.records]
         books.records += 1
+        ledger.tallies[row.lane].last_record = books.records
         record.lane, record.request = row.lane, request_of(job, lane)
         record.pass_index, record.layer = job.pass_index, task.layer
         record.engine, record.purpose = task.engine, task.purpose
@@ -303,7 +227,7 @@ def _retire(t: Timeline, ledger: Ledger, row: Any) -> None:
         return
     lane.holding_ps *= not task.releases
     if row.alarm:
-        tally.fetched_ps += lane.prefetched_ps
+        waste(ledger, row.lane, lane.prefetched_ps)
         lane.ready_ps, lane.prefetched_ps = row.end_ps, NONE
         end_job(t, ledger.lanes, row.lane)
         lane.open = False

@@ -3,26 +3,44 @@
 from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
+from npusim.progress import announce
 from npusim.storage import cache_folder
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
 # numba notices a change only in a function's own file, and would run stale code after one in
 # these, which others inline. So the cache folder is named after their contents.
-_INLINED = ["state.py", "predictor.py", "picks.py", "kernel.py"]
-_SOURCES = b"".join((Path(__file__).parent / name).read_bytes() for name in _INLINED)
+_INLINED = [f"schedulers/{name}" for name in ("state", "predictor", "picks", "outlook", "beam")]
+_INLINED += ["schedulers/kernel", "engine/ledger"]
+_SOURCES = b"".join((Path(__file__).parents[1] / f"{name}.py").read_bytes() for name in _INLINED)
 _CACHE = cache_folder("kernels") / sha256(_SOURCES).hexdigest()[:16]
 
 
 def kernel(function: FunctionT) -> FunctionT:
     """Inlined into its callers and free of reference counting, so it can't allocate arrays."""
+    options = {"cache": True, "forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
     usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
     try:
-        options = {"cache": True, "forceinline": True, "_nrt": False, "error_model": "numpy"}
-        return cast(FunctionT, numba.njit(function, no_cfunc_wrapper=True, **options))
+        return cast(FunctionT, numba.njit(function, error_model="numpy", **options))
     finally:
         numba.config.CACHE_DIR = usual
+
+
+class _FirstCompile(event.Listener):
+    is_announced = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.is_announced and started.data["dispatcher"].__module__.startswith("npusim."):
+            self.is_announced = True
+            announce("Compiling the simulator's kernels, which is done only once…")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _FirstCompile())

@@ -107,7 +107,7 @@ def reissue(t: Timeline, index: int, gate_ps: int) -> None:
         row.arrival_ps = job_of(t, t.lanes, index).arrival_ps
         row.alarm = task.alarm_odds > 0 and lane.seed != NONE and _draw(t, index) < task.alarm_odds
         if row.alarm:
-            chip.horizon_ps = min(chip.horizon_ps, end_ps)
+            disturb(chip, end_ps, not task.retry_offset)
     book(t, index, start_ps, end_ps)
 
 
@@ -132,7 +132,14 @@ def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
         lane.holding_ps = 0
     job = job_of(t, t.lanes, index)
     if advance(t, t.lanes, index, end_ps) and job.wakes and not chip.speculating:
-        chip.horizon_ps = min(chip.horizon_ps, end_ps)
+        disturb(chip, end_ps, True)
+
+
+@kernel
+def disturb(chip: Any, at_ps: int, wakes_source: bool) -> None:
+    chip.horizon_ps = min(chip.horizon_ps, at_ps)
+    if wakes_source:
+        chip.wake_ps = min(chip.wake_ps, at_ps)
 
 
 @kernel
@@ -147,6 +154,7 @@ def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
         return False
     lane.retry_row = NONE
     lane.spent_ps += task.duration_ps
+    lane.matrix_spent_ps += task.duration_ps * (task.engine == MATRIX)
     lane.moved_ps += task.fetch_ps + task.spill_ps
     lane.position += 1
     if lane.position < job.length:
@@ -162,7 +170,7 @@ def end_job(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane.served_ps += job.service_ps
     lane.open, lane.job_ready_ps = not job.closes, lane.ready_ps
     lane.serial += 1
-    lane.position = lane.spent_ps = lane.moved_ps = 0
+    lane.position = lane.spent_ps = lane.matrix_spent_ps = lane.moved_ps = 0
     lane.retry_row = NONE
     find_task(t, lanes, index)
 

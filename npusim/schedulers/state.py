@@ -47,6 +47,7 @@ CHIP = integers(
     "speculating",  # a fork, which records nothing and meets no disturbance
     # The rest is the engine's; a policy that read it would see the future.
     "horizon_ps",  # when the plan will next be disturbed
+    "wake_ps",  # the same, leaving retries aside: when a source must act
     "rows",
     "transfers",
     "dram_unasked_ps",
@@ -65,6 +66,7 @@ LANE = integers(
     "ready_ps",  # the end of its last task
     "job_ready_ps",  # the end of its last job
     "spent_ps",  # compute in this job so far
+    "matrix_spent_ps",
     "moved_ps",  # DRAM time in this job so far
     "served_ps",  # its jobs' `service_ps` so far
     "prefetched_ps",  # space that holds bytes of tasks not yet planned

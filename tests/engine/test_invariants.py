@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import npusim
 from npusim.networks.layer import Layer, Network, Repeat
 
-SCHEDULERS = ["fair", "double-buffer", "ai-mt", "layerweaver"]
+SCHEDULERS = ["fair", "double-buffer", "ai-mt", "layerweaver", "lookahead"]
 SLACK_S = 1e-15
 
 

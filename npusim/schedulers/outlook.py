@@ -1,0 +1,158 @@
+"""How `lookahead` scores a partial plan: idle time at the bound's prices, plus lateness."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.schedulers.kernel import kernel
+from npusim.schedulers.predictor import arrival_ps, is_ready, job_of, next_task, predict
+from npusim.schedulers.state import MATRIX, NEVER, NONE, Timeline, integers
+
+WATCHED_JOBS = 8
+DUE = integers(
+    "lane", "serial", "priority", "arrival_ps", "allowed_ps", "compute_ps", "matrix_ps", "dram_ps"
+)
+
+# Work is worth a little more than its price, or the search would put hard layers off for ever.
+_WORTH = 1.03
+# At its deadline, delaying a request costs this much against idling the whole NPU.
+_URGENCY = 0.5
+# A request that arrives with no deadline is due after this many times its share of the NPU.
+_IMPLIED_SLOWDOWN = 5
+_PRICE_STEPS = 16
+
+
+class Outlook(NamedTuple):
+    """What holds for a whole search."""
+
+    matrix_price: float
+    dram_price: float
+    dues: np.ndarray
+    """The most urgent jobs: by priority, then by deadline."""
+
+
+@kernel
+def survey(t: Timeline, dues: np.ndarray) -> Outlook:
+    matrix_price, count = _matrix_price(t), 0
+    for index in range(len(t.lanes)):
+        count = _add_dues(t, index, dues, count)
+    return Outlook(matrix_price, 1 - matrix_price, dues[:count])
+
+
+@kernel
+def _matrix_price(t: Timeline) -> float:
+    """Solves the dual of the bound's programme: the prices at which no pass is a bargain."""
+    best_price, least_bargain = 1.0, np.inf
+    for step in range(_PRICE_STEPS + 1):
+        price, bargain = 1 - step / _PRICE_STEPS, 0.0
+        for index in range(len(t.lanes)):
+            job = job_of(t, t.lanes, index)
+            dram_ps = max(job.dram_ps, job.buffered_ps) if job.largest_fetch_ps else job.dram_ps
+            if t.lanes[index].task != NONE:
+                paid = price * job.matrix_ps + (1 - price) * dram_ps
+                bargain = max(bargain, job.cost_ps / max(paid, 1.0))
+        if bargain < least_bargain:
+            best_price, least_bargain = price, bargain
+    return best_price
+
+
+@kernel
+def _add_dues(t: Timeline, index: int, dues: np.ndarray, count: int) -> int:
+    lane = t.lanes[index]
+    for serial in range(lane.serial, min(lane.submitted, lane.serial + len(dues))):
+        job = t.jobs[index, serial & lane.slot_mask]
+        allowed_ps, has_arrived = job.deadline_ps, job.arrival_ps != NONE
+        if allowed_ps == NEVER and has_arrived and job.closes and not job.pass_index:
+            allowed_ps = _IMPLIED_SLOWDOWN * job.service_ps + 1
+        if allowed_ps == NEVER or (serial > lane.serial and not has_arrived):
+            break
+        arrived_ps, place = job.arrival_ps if has_arrived else arrival_ps(t, index), count
+        while place and _rank(dues[place - 1]) > (-job.priority, arrived_ps + allowed_ps):
+            if place < len(dues):
+                dues[place] = dues[place - 1]
+            place -= 1
+        count = min(count + 1, len(dues))
+        if place < len(dues):
+            due = dues[place]
+            due.lane, due.serial, due.priority = index, serial, job.priority
+            due.arrival_ps, due.allowed_ps = arrived_ps, allowed_ps
+            due.compute_ps, due.matrix_ps, due.dram_ps = job.compute_ps, job.matrix_ps, job.dram_ps
+    return count
+
+
+@kernel
+def _rank(due: Any) -> tuple[int, int]:
+    return -due.priority, due.arrival_ps + due.allowed_ps
+
+
+@kernel
+def worth(t: Timeline, task: Any, outlook: Outlook) -> float:
+    """The engines' time that a task must take, with the DRAM idle that is inherent in it."""
+    dram_ps, matrix_ps = task.fetch_ps + task.spill_ps, task.duration_ps * (task.engine == MATRIX)
+    dram_ps += max(0, matrix_ps - (t.chip[0].capacity_ps - task.fetch_ps))
+    return _WORTH * (outlook.matrix_price * matrix_ps + outlook.dram_price * dram_ps)
+
+
+@kernel
+def prospects(t: Timeline, index: int, outlook: Outlook) -> tuple[float, int]:
+    """With this lane's task next: the time used and the lateness to come, and the backlog."""
+    chip, lane = t.chip[0], t.lanes[index]
+    task = next_task(t, lane)
+    fetched_ps, _, end_ps = predict(t, index)
+    matrix_ps = end_ps if task.engine == MATRIX else max(chip.matrix_free_ps, fetched_ps)
+    backlog_ps = matrix_ps - fetched_ps
+    # DRAM will idle for as much of the backlog as the buffer has no room to fetch through.
+    dram_ps = max(fetched_ps, matrix_ps - (chip.capacity_ps - task.fetch_ps))
+    cost = outlook.matrix_price * (matrix_ps - chip.now_ps)
+    cost += outlook.dram_price * (dram_ps - chip.now_ps)
+
+    # Each job ends once both engines have done its work and that of all more urgent ones.
+    dram_ps = fetched_ps
+    for due in outlook.dues:
+        own = t.lanes[due.lane]
+        if due.serial < own.serial:
+            continue
+        matrix_ps, dram_ps, alone_ps = matrix_ps + due.matrix_ps, dram_ps + due.dram_ps, 0
+        if due.serial == own.serial:
+            matrix_ps -= own.matrix_spent_ps
+            dram_ps -= own.moved_ps + own.prefetched_ps
+            alone_ps = own.ready_ps + due.compute_ps - own.spent_ps
+            if due.lane == index:
+                matrix_ps -= task.duration_ps * (task.engine == MATRIX)
+                dram_ps -= max(0, task.fetch_ps - own.prefetched_ps) + task.spill_ps
+                alone_ps += end_ps - task.duration_ps - own.ready_ps
+        cost += lateness(due, max(matrix_ps, dram_ps, alone_ps), outlook)
+    return cost, backlog_ps
+
+
+@kernel
+def lateness(due: Any, end_ps: int, outlook: Outlook) -> float:
+    """Quadratic up to the deadline, and then linear, so that a lost cause can't take over."""
+    used = (end_ps - due.arrival_ps) / due.allowed_ps
+    urgency = _URGENCY * (1 if due.priority == outlook.dues[-1].priority else 8)
+    return urgency * due.allowed_ps * (used - 0.5 if used > 1 else used * used / 2)
+
+
+@kernel
+def is_ahead(t: Timeline, index: int) -> bool:
+    """Whether the lane has had too much of the NPU to start another request.
+
+    Service is in proportion to weight within a class, and between classes if the weights differ.
+    Otherwise the classes mix as idles least. Arrivals with deadlines are governed by those.
+    """
+    lane, job = t.lanes[index], job_of(t, t.lanes, index)
+    if lane.open or _is_promised(job):
+        return False
+    for other in range(len(t.lanes)):
+        rival = job_of(t, t.lanes, other)
+        is_behind = t.lanes[other].served_ps + rival.service_ps < lane.served_ps
+        if is_behind and is_ready(t, other) and not _is_promised(rival):
+            weights = (job.cost_ps / job.service_ps) / (rival.cost_ps / rival.service_ps)
+            if rival.compute_bound == job.compute_bound or abs(weights - 1) > 0.01:
+                return True
+    return False
+
+
+@kernel
+def _is_promised(job: Any) -> bool:
+    return job.deadline_ps != NEVER and job.arrival_ps != NONE
