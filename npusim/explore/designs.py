@@ -7,6 +7,8 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from pydantic import ValidationError
+
 from npusim.documents import Document
 from npusim.errors import InputError, Key, unknown_name
 from npusim.explore.space import Axis, Place, Values, label_of, read_axes
@@ -19,6 +21,8 @@ EXPLORING_KEYS = ("sweep", "search", "plan")
 _OTHER_PLACES = 16
 # Past this many, a key's numbers are checked against the schema alone.
 _MOST_NUMBERS_OPENED = 16
+# These take other forms beside a whole number, so the schema refuses a fraction in other words.
+_WHOLE_OR_MORE = ("depth", "bits", "pe_bits")
 _TOO_LARGE = ("npu", "dram", "capacity")
 
 
@@ -74,15 +78,14 @@ class Designs:
 
     def _is_whole(self, key: str, fraction: float) -> bool:
         """Asks the schema. Other errors don't matter yet: other keys may still be missing."""
-        from pydantic import ValidationError
-
+        if key_of(key)[-1] in _WHOLE_OR_MORE:
+            return True
         with paths_relative_to(self._folder), suppress(InputError):
             try:
                 Study.model_validate(open_study(self._base, {key: fraction}).data)
             except ValidationError as error:
-                causes = (str(each["msg"]) for each in error.errors())
-                return any("valid integer" in each or "number of a bit" in each for each in causes)
-        return key_of(key)[-1] == "depth"
+                return any(each["type"] == "int_from_float" for each in error.errors())
+        return False
 
     def check(self) -> None:
         """Refuses a value that is wrong beside every choice of the others that is tried.

@@ -36,8 +36,6 @@ class Dispatcher:
         self._deaths = Counter[str]()
         self._out = 0
         self.listed = self.ran = 0
-        self.last_name = ""
-        """Of the point that was listed last."""
 
     @property
     def ended(self) -> int:
@@ -62,12 +60,10 @@ class Dispatcher:
         for cells, study in points:
             self.listed += 1
             if isinstance(study, InputError):
-                self.last_name = f"refused {self.listed}"
-                self.store.save(self.last_name, failure(str(study)).row)
-                self.store.list(self.last_name, cells)
+                self.store.save(name := f"refused {self.listed}", failure(str(study)).row)
+                self.store.list(name, cells)
                 continue
             names = self._identities.names(study)
-            self.last_name = names.point
             self.store.list(names.point, cells)
             if names.point in self._unfinished or self.store.get(names.point):
                 tick()
@@ -78,11 +74,9 @@ class Dispatcher:
     def _take(self, count: int, new: Iterator[Job]) -> list[Job]:
         jobs: list[Job] = []
         while len(jobs) < count:
-            if self._ready:
-                job = self._ready.popleft()
-            elif len(self._unfinished) - self._out > _MOST_WAITING:
-                break
-            elif (job := next(new, None)) is None:  # type: ignore[assignment]
+            is_full = len(self._unfinished) - self._out > _MOST_WAITING
+            job = self._ready.popleft() if self._ready else None if is_full else next(new, None)
+            if job is None:
                 break
             campaigns = {name for name in job.names.campaigns if name}
             if running := campaigns & self._waiting.keys():

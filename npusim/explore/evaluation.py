@@ -1,7 +1,7 @@
 """Runs one point, wherever it is sent, and keeps what the next points may need again."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ from npusim.accuracy.campaign import Assessment
 from npusim.errors import InputError, under_key
 from npusim.explore.identity import Names
 from npusim.networks.model import Model
+from npusim.results.flat import summary_row
 from npusim.study.result import Result
 from npusim.study.runner import gather
 from npusim.study.schema import Stream, Study
@@ -71,7 +72,7 @@ class Workshop:
         found: dict[str, Finding] = {}
         try:
             with _one_thread(any(job.names.campaigns)):
-                return Outcome(flattened(self._result(job, found).summary), found)
+                return Outcome(summary_row(self._result(job, found).summary), found)
         except InputError as error:
             return failure(str(error))
         except Exception as error:  # a user's plug-in may raise anything
@@ -146,22 +147,3 @@ def _one_thread(needs_torch: bool) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def flattened(summary: Mapping[str, Any]) -> Row:
-    """Each figure under its dotted path. `NAME_interval` becomes `NAME_low` and `NAME_high`."""
-    row: Row = {}
-    _flatten({k: v for k, v in summary.items() if k not in ("npu", "scheduler", "notes")}, "", row)
-    return row | {"notes": " ".join(summary.get("notes", ()))}
-
-
-def _flatten(figures: Any, prefix: str, row: Row) -> None:
-    for key, value in figures.items() if isinstance(figures, dict) else enumerate(figures):
-        name = f"{prefix}{key}"
-        if name.endswith("_interval"):
-            stem = name.removesuffix("_interval")
-            row[f"{stem}_low"], row[f"{stem}_high"] = value or (None, None)
-        elif isinstance(value, dict | list | tuple):
-            _flatten(value, f"{name}.", row)
-        else:
-            row[name] = value.item() if hasattr(value, "item") else value

@@ -16,6 +16,7 @@ from npusim.study.schema import Stream, Study
 # Under standing faults, built-in protections give the same values whatever these are. Any key of
 # the NPU that is not named here counts as one that may change them.
 _TIMING_ONLY = {"name", "sources", "clock", "vector", "buffer", "dram", "launch", "energy", "area"}
+_SEARCHING_STAGES = (0, 2)
 
 
 class Names(NamedTuple):
@@ -52,7 +53,7 @@ class Identities:
         streams = list(zip(study.streams, whole["streams"], strict=True))
         return Names(
             digest([self._simulator, whole]),
-            tuple(digest(_model_facts(whole, facts)) for _, facts in streams),
+            tuple(digest(_model_facts(whole, stream, facts)) for stream, facts in streams),
             tuple(_campaign_name(whole, stream, facts) for stream, facts in streams),
         )
 
@@ -103,11 +104,12 @@ class Identities:
         return self._hub_files[source]
 
 
-def _model_facts(study: Mapping[str, Any], stream: Mapping[str, Any]) -> list[Any]:
-    facts = [stream[key] for key in ("model", "reader", "seq", "new_tokens", "accuracy")]
-    if stream["accuracy"]:
-        facts += [study["npu"]["formats"], stream["formats"], bool(stream["protections"])]
-    return facts
+def _model_facts(study: Mapping[str, Any], stream: Stream, facts: Mapping[str, Any]) -> list[Any]:
+    own = [facts[key] for key in ("model", "reader", "seq", "new_tokens", "accuracy")]
+    if stream.accuracy:  # a model keeps one set of clean passes at a time, and these decide it
+        searches = any(each.stage in _SEARCHING_STAGES for each in stream.protections)
+        own += [study["npu"]["formats"], facts["formats"], searches]
+    return own
 
 
 def _campaign_name(
@@ -116,7 +118,7 @@ def _campaign_name(
     """A campaign sees its model, its protections and the die; trials also see a request's time."""
     if stream.accuracy is None:
         return None
-    npu, own = study["npu"], [_model_facts(study, facts), facts["protections"]]
+    npu, own = study["npu"], [_model_facts(study, stream, facts), facts["protections"]]
     if stream.accuracy.trials:
         own.append(facts)
     elif all(is_ours(type(each)) for each in stream.protections):

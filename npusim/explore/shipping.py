@@ -8,6 +8,7 @@ from hashlib import sha256
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -66,8 +67,8 @@ class Packer:
             if not self._carries_files:
                 return None
             return self._add(thing, lambda: _carried(self._identities.input(thing)))
-        if isinstance(thing, type) or callable(thing) and not hasattr(thing, "parameters"):  # fmt: skip
-            if is_installed(getattr(thing, "__module__", None) or "builtins"):
+        if isinstance(thing, type | FunctionType | BuiltinFunctionType):
+            if is_installed(thing.__module__ or "builtins"):
                 return None
         elif isinstance(thing, Spec) or is_ours(type(thing)):
             return None

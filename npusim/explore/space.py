@@ -140,6 +140,11 @@ class Axis:
         listed = self.keys[0].listed
         return None if listed is None else len(listed)
 
+    @property
+    def is_ordered(self) -> bool:
+        """Whether values that are listed side by side are alike."""
+        return any(values.unit is not None for values in self.keys)
+
     def place_of(self, share: float) -> float:
         return share if self.size is None else min(self.size - 1, int(share * self.size))
 

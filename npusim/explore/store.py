@@ -73,11 +73,12 @@ class Store:
         )
         return [*dict.fromkeys(name for (layout,) in layouts for name in self._columns[layout])]
 
-    def rows(self) -> Iterator[tuple[Sequence[Any], Row | None]]:
+    def rows(self, skipped: int = 0) -> Iterator[tuple[Sequence[Any], Row | None]]:
         """Each listed point's cells, and its figures if it has ended."""
         for cells, layout, figures in self._database.execute(
             "SELECT cells, layout, figures FROM listed LEFT JOIN results USING (name) "
-            "ORDER BY number"
+            "WHERE number > ? ORDER BY number",
+            [skipped],
         ):
             yield json.loads(cells), None if layout is None else self._row(layout, figures)
 

@@ -65,8 +65,6 @@ class Exploration:
     folder: Path | None
     total: int
     repeats: int = 1
-    facts: dict[str, Any] = field(default_factory=dict)
-    """Added to the description."""
     failed: int = 0
     _due_s: float = field(default_factory=lambda: time.monotonic() + _FIRST_WRITE_S)
 
@@ -92,7 +90,6 @@ class Exploration:
             "types": {
                 name: "text or missing" if name in texts else "any" for name in table.columns
             },
-            **self.facts,
         }
 
     def frame(self) -> "DataFrame":

@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim import __version__
 from npusim.errors import InputError
-from npusim.results.folder import MANIFEST, REPORT, read_json, to_json
-from npusim.storage import write_text
+from npusim.results.folder import MANIFEST, REPORT
+from npusim.results.marks import read_marked, write_marked
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -31,18 +30,11 @@ def claim(folder: Path) -> None:
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:
-    head = {"format": _FORMAT, "format_version": FORMAT_VERSION, "npusim_version": __version__}
-    write_text(folder / DESCRIPTION, to_json(head | description))
+    write_marked(folder / DESCRIPTION, _FORMAT, FORMAT_VERSION, description)
 
 
 def read_description(folder: Path) -> dict[str, Any]:
-    found = read_json(folder / DESCRIPTION)
-    version = found.get("format_version")
-    if found.get("format") != _FORMAT or not isinstance(version, int):
-        raise InputError("npusim didn't write this; name another folder", folder / DESCRIPTION)
-    if version > FORMAT_VERSION:
-        raise InputError("this is in a newer format, so upgrade npusim", folder / DESCRIPTION)
-    return found
+    return read_marked(folder / DESCRIPTION, _FORMAT, FORMAT_VERSION)
 
 
 def read_points(folder: Path) -> "DataFrame":

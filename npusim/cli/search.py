@@ -1,0 +1,39 @@
+"""npusim search"""
+
+import typer
+
+from npusim.cli.options import OutOption, SetOption, StudyArgument, settings_of
+from npusim.cli.sweep import DaskOption, JobsOption, ReportOption, print_outcome
+
+_MOST_SHOWN = 20
+
+
+def command(
+    study: StudyArgument,
+    out: OutOption,
+    settings: SetOption = None,
+    jobs: JobsOption = None,
+    dask: DaskOption = None,
+    report: ReportOption = True,
+) -> None:
+    """Find the Pareto front under a study's objectives and constraints."""
+    from npusim.explore.search import searched
+    from npusim.report.columns import cell_text
+    from npusim.report.text import table_text
+    from npusim.report.words import count
+    from npusim.results.sweep_folder import FRONT
+    from npusim.study.loading import open_study
+
+    with searched(open_study(study, settings_of(settings)), out, jobs, dask, report) as found:
+        front, units = list(found.front().rows()), {x.key: x.unit for x in found.designs.keys}
+        shown = [*dict.fromkeys([*found.keys, *(each.column for each in found.objectives)])]
+        if front:
+            spaced = front[:: -(-len(front) // _MOST_SHOWN)]
+            cells = [{name: cell_text(row[name], name, units) for name in shown} for row in spaced]
+            typer.echo(table_text(cells))
+            typer.echo(
+                f"\n{len(spaced)} of the front's {count(len(front), 'point')}: {out / FRONT}"
+            )
+        else:
+            typer.echo("No point that was tried meets the constraints.")
+        print_outcome(found, report)

@@ -1,0 +1,30 @@
+"""The folder of a protection plan."""
+
+from pathlib import Path
+from typing import Any
+
+from npusim.errors import InputError
+from npusim.results import folder as run_folder
+from npusim.results.marks import read_marked, write_marked
+
+FORMAT_VERSION = 1
+SUMMARY, _FORMAT = "plan.json", "npusim-plan"
+
+
+def check_destination(folder: Path, force: bool) -> None:
+    if (folder / SUMMARY).is_file():
+        read_summary(folder)
+        if not force:
+            raise InputError("this folder holds a plan; name another, or pass --force", folder)
+    elif run_folder.is_results_folder(folder):
+        raise InputError("this folder holds a run's results; name another", folder)
+    else:
+        run_folder.check_destination(folder, force=False)
+
+
+def write_summary(folder: Path, summary: dict[str, Any]) -> None:
+    write_marked(folder / SUMMARY, _FORMAT, FORMAT_VERSION, summary)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    return read_marked(folder / SUMMARY, _FORMAT, FORMAT_VERSION)

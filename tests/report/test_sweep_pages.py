@@ -1,0 +1,83 @@
+import numpy as np
+import pandas as pd
+import pytest
+from sweep_studies import sweep
+
+import npusim
+from npusim.cli.main import main
+from npusim.report import sweep_plots
+from npusim.report.sweep_page import sweep_page
+
+NCF = {"streams": ["ncf"], "requests": 2}
+CLOCK = {"npu.clock": ["1 GHz", "2 GHz"]}
+BANDWIDTH = {"npu.dram.bandwidth": ["1 GB/s", "9 GB/s"]}
+SAMPLED = {"npu.clock": {"from": "1 GHz", "to": "2 GHz"}, "sample": {"points": 8}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (BANDWIDTH | {"seed": [3]}, {"curves"}),
+        (BANDWIDTH | CLOCK, {"curves", "heat_map", "importance"}),
+        (BANDWIDTH | CLOCK | {"seed": [0, 1]}, {"heat_map", "importance"}),
+        (BANDWIDTH | SAMPLED, {"scatter", "importance"}),
+        ({"seed": [3]}, set()),
+    ],
+)
+def test_the_page_chooses_its_plots_from_the_keys(keys, expected, monkeypatch):
+    drawn = set()
+    for name in ("curves", "heat_map", "scatter", "importance"):
+        monkeypatch.setattr(sweep_plots, f"plot_{name}", lambda *_, n=name, **__: drawn.add(n) or n)
+    monkeypatch.setattr(sweep_plots, "plot_front", lambda *_: "front")
+    sweep_page(sweep(NCF, keys))
+    assert drawn == expected
+
+
+def grid():
+    points = pd.MultiIndex.from_product([[2, 1], [0, 1], "xy"], names=[*"abc"]).to_frame(False)
+    return points.assign(figure=3.0 * points["a"] + points["b"])
+
+
+def test_importance_is_each_keys_share_of_the_variance():
+    shares = sweep_plots.importance(grid(), [*"abc"], "figure")
+    assert shares.tolist() == pytest.approx([0.9, 0.1, 0])
+
+
+def test_noise_earns_a_sampled_key_next_to_nothing():
+    points = pd.DataFrame(np.random.default_rng(0).random((200, 2)), columns=[*"ab"])
+    shares = sweep_plots.importance(points.assign(figure=1 + points["a"]), [*"ab"], "figure")
+    assert shares["a"] > 0.95 and shares["b"] < 0.03
+
+
+def test_plots_show_the_tables_values():
+    (image,) = sweep_plots.plot_heat_map(grid(), "a", "b", "figure", "c").axes[1].images
+    assert image.get_array().tolist() == [[3, 6], [4, 7]]
+    lines = sweep_plots.plot_curves(grid(), "a", "figure", by="b").axes[0].lines
+    assert [line.get_xydata().tolist() for line in lines] == [[[1, 3], [2, 6]], [[1, 4], [2, 7]]]
+
+
+def test_a_sweeps_page_is_redrawn_from_its_folder(tmp_path):
+    sweep(NCF, BANDWIDTH | {"repeats": 2}, out=tmp_path)
+    with pytest.raises(SystemExit) as ended:
+        main(["report", str(tmp_path)])
+    assert ended.value.code == 0 and "means of 2 seeds" in (tmp_path / "report.html").read_text()
+
+
+def test_two_runs_are_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr(npusim.Result, "save_report", lambda *_: None)
+    for name, clock in (("<i>", "1 MHz"), ("b_s", "2 MHz")):
+        npusim.run(NCF, {"npu.clock": clock, "npu.dram.bandwidth": "900 TB/s"}).save(
+            tmp_path / name
+        )
+    with pytest.raises(SystemExit) as ended:
+        main(
+            [
+                "report",
+                *(str(tmp_path / x) for x in ("<i>", "b_s")),
+                "--out",
+                str(tmp_path / "c.html"),
+            ]
+        )
+    page = (tmp_path / "c.html").read_text()
+    assert ended.value.code == 0 and "<i>" not in page
+    assert "(+100.0%)" in page and "(-50.0%)" in page and "npu.clock" in page
