@@ -47,16 +47,26 @@ class LayerRun:
         return self.computed.product.output_strides[0]
 
     def execute(
-        self, placement: Placement, attempt: int = 0, rows: np.ndarray | None = None
+        self,
+        placement: Placement,
+        attempt: int = 0,
+        rows: np.ndarray | None = None,
+        only: np.ndarray | None = None,
     ) -> Errors:
         """One run on these PEs, for all rows or some. Each `attempt` has its own hits.
 
-        Attempt 0 is the unprotected run's, and carries a trial's single fault.
+        Attempt 0 is the unprotected run's, and carries a trial's single fault. With `only`, which
+        are sorted positions in sorted `rows`, standing faults are worked out there alone, and their
+        hits are those that `touched` gives.
         """
         rows = np.arange(len(self.requests)) if rows is None else np.asarray(rows, np.int64)
         if self.flips is not None:
             return self._flipped(self.flips, rows) if attempt == 0 else NO_ERRORS
-        return self._injected(placement, attempt, rows) if self.flaws else NO_ERRORS
+        return self._injected(placement, attempt, rows, only) if self.flaws else NO_ERRORS
+
+    def touched(self, placement: Placement, attempt: int, rows: np.ndarray) -> np.ndarray:
+        """The positions that standing faults hit in one run, which is far quicker than values."""
+        return self._drawn(placement, attempt, rows, NO_ERRORS.at)[0]
 
     def clean(self, at: np.ndarray) -> np.ndarray:
         """The fault-free accumulators at these flat positions."""
@@ -77,8 +87,13 @@ class LayerRun:
         tally.first_layer[event][slots[tally[event][slots] == 0]] = self.layer.name
         np.add.at(tally[event], slots, amounts)
 
-    def _injected(self, placement: Placement, attempt: int, rows: np.ndarray) -> Errors:
+    def _drawn(
+        self, placement: Placement, attempt: int, rows: np.ndarray, only: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         computed, accumulator = self.computed, self.target.formats.accumulator
+        if only is not None:
+            row, within = np.divmod(only, self.row_size)
+            only = np.searchsorted(rows, row) * self.row_size + within
         streams = (self.requests.ids << _TOKEN_BITS) + self.requests.tokens
         at, deltas, hits = injector.inject(
             placement,
@@ -89,11 +104,19 @@ class LayerRun:
             injector.hit_key(self.target, self.layer.name, computed.instance, attempt),
             streams[rows].astype(np.uint64),
             self.sources[rows],
+            only=only,
         )
         self.count("hits", rows[hits > 0], hits[hits > 0])
         row, within = np.divmod(at, self.row_size)
-        at = rows[row] * self.row_size + within
-        clean = self.clean(at)
+        return rows[row] * self.row_size + within, deltas
+
+    def _injected(
+        self, placement: Placement, attempt: int, rows: np.ndarray, only: np.ndarray | None
+    ) -> Errors:
+        at, deltas = self._drawn(placement, attempt, rows, only)
+        if only is not None:
+            at, deltas = at[deltas != 0], deltas[deltas != 0]
+        clean, accumulator = self.clean(at), self.target.formats.accumulator
         values = (torch.from_numpy(deltas) + torch.from_numpy(clean)).float()
         values = round_to(values, accumulator) if FORMATS[accumulator].is_float else values
         return _differing(at, values.numpy(), clean)

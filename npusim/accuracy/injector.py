@@ -48,10 +48,12 @@ def inject(
     streams: np.ndarray,
     sources: np.ndarray,
     log: np.ndarray = _NO_LOG,
+    only: np.ndarray | None = None,
 ) -> Injected:
     """Draws the hits and replays the chains that they fall into: see `kernels.inject`."""
     tables = _hazards(placement, flaws), _damages(flaws, accumulator)
-    return Injected(*kernels.inject(*tables, operands, unit, key, streams, sources, log))
+    chosen = only is not None, np.empty(0, np.int64) if only is None else only
+    return Injected(*kernels.inject(*tables, operands, unit, key, streams, sources, log, *chosen))
 
 
 @lru_cache(maxsize=512)

@@ -193,12 +193,17 @@ def inject(
     streams: np.ndarray,
     sources: np.ndarray,
     log: np.ndarray,
+    picky: bool,
+    only: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each hit output's flat index and its faulty minus clean value, and each request's hits.
 
     Request i draws from `streams[i]` and reads the operands of request `sources[i]`. `unit` is
     the worth of an integer accumulator's lowest bit. The first hits are written to the rows of
     `log`: request, group, m, n, step, flaw and damage.
+
+    If `picky`, it replays `only` these sorted indices, and gives the other hit outputs a delta of
+    0. Each output then draws apart from the rest, so that the choice changes no hit.
 
     The loops stay in one function because handing numba's arrays on costs more than a replay.
     """
@@ -218,6 +223,16 @@ def inject(
             if kind < 0:
                 break
             group, m, n = _element(hazards, kind, member)
+            at = row * y_strides[0] + group * y_strides[1] + m * y_strides[2] + n * y_strides[3]
+            resumed = state + _GOLDEN
+            if picky:
+                place = np.searchsorted(only, at)
+                if place == len(only) or only[place] != at:
+                    indices.append(at)
+                    deltas.append(0.0)
+                    state, gap = resumed, _gap(resumed)
+                    continue
+                state = _mixed(~resumed)
             x_at = sources[row] * x_strides[0] + group * x_strides[1] + operands.m_offsets[m]
             w_at = sources[row] * w_strides[0] + group * w_strides[1] + n * w_strides[2]
             delta = 0.0
@@ -255,7 +270,8 @@ def inject(
                 if faulty != clean and not (math.isnan(faulty) and math.isnan(clean)):
                     delta += faulty - clean
             if delta != 0:
-                at = group * y_strides[1] + m * y_strides[2] + n * y_strides[3]
-                indices.append(row * y_strides[0] + at)
+                indices.append(at)
                 deltas.append(delta * unit)
+            if picky:
+                state, gap = resumed, _gap(resumed)
     return np.array(indices), np.array(deltas), hits

@@ -9,9 +9,11 @@ import numpy as np
 from npusim.accuracy.hooks import NO_ERRORS, Errors
 from npusim.compiler.placement import Placement
 from npusim.protections.redundancy.execution import Checker, are_equal, conclude, running_rows
+from npusim.protections.redundancy.replicas import Replicas
 
 if TYPE_CHECKING:
     from npusim.accuracy.datapath import LayerRun
+    from npusim.protections.redundancy.vote_odds import Attempt
     from npusim.protections.redundancy.voting import Voting
 
 
@@ -28,29 +30,42 @@ class Ballot(Checker):
             return NO_ERRORS
         voting, placements = self._voting, self._voting.placements(placement)
         rows, kept = running_rows(run), list[Errors]()
-        for number in range(voting.retries + 1):
-            attempt = voting.attempt(number)
-            replicas = [run.execute(placements[each], each, rows) for each in attempt.runs]
-            if not number or not attempt.keeps_winners:
-                at, votes = np.unique(np.concatenate([each.at for each in replicas])), []
-            if not number and not len(at):
-                return NO_ERRORS
-            clean = run.clean(at)
-            votes = votes if attempt.keeps_votes else []
-            votes += [_values_at(at, clean, each) for each in replicas]
+        at, votes, outvoted = self._first_votes(run, placements, voting.attempt(0), rows)
+        if not len(at) + len(outvoted):
+            return NO_ERRORS
+        noticed = rows_of(run, np.append(outvoted, at[~self._are_unanimous(votes)]))
+        for number in range(1, voting.retries + 2):
             winners, is_settled = self.elect(votes)
-            if not number:
-                noticed = rows_of(run, at[~self._are_unanimous(votes)])
-            rows = rows_of(run, at[~is_settled])
-            if not voting.attempt(number + 1).keeps_winners:
+            retry, rows = voting.attempt(number), rows_of(run, at[~is_settled])
+            if not retry.keeps_winners:
                 is_settled = ~np.isin(at // run.row_size, rows)
-            won = is_settled & (winners != clean)
-            kept.append(Errors(at[won], winners[won]))
-            if not len(rows) or number == voting.retries:
+            kept.append(Errors(at[is_settled], winners[is_settled]))
+            if not len(rows) or number > voting.retries:
                 break
             run.count("retries", rows)
-            at, votes = at[~is_settled], [each[~is_settled] for each in votes]
+            if retry.keeps_winners:
+                earlier = [each[~is_settled] for each in votes] if retry.keeps_votes else []
+                at = at[~is_settled]
+                votes = earlier + _votes(run, placements, retry, at)
+            else:
+                at, votes, _ = self._first_votes(run, placements, retry, rows)
         return conclude(run, kept, noticed, rows)
+
+    def _first_votes(
+        self, run: "LayerRun", placements: Replicas, attempt: "Attempt", rows: np.ndarray
+    ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+        """The positions that need a vote, each run's values there, and those that need none.
+
+        Where one run of three is hit, the other two win whatever its value is.
+        """
+        if len(attempt.runs) > 2 and run.flips is None:
+            touched = [run.touched(placements[each], each, rows) for each in attempt.runs]
+            at, runs = np.unique(np.concatenate(touched), return_counts=True)
+            return at[runs > 1], _votes(run, placements, attempt, at[runs > 1]), at[runs == 1]
+        replicas = [run.execute(placements[each], each, rows) for each in attempt.runs]
+        at = np.unique(np.concatenate([each.at for each in replicas]))
+        clean = run.clean(at)
+        return at, [_values_at(at, clean, each) for each in replicas], at[:0]
 
     def exposed(self, run: "LayerRun", placement: Placement) -> tuple[Placement, int]:
         first = self._voting.placements(placement)[0]
@@ -77,11 +92,19 @@ class Ballot(Checker):
         return np.all([self.agree(*pair) for pair in combinations(votes, 2)], axis=0)
 
 
+def _votes(
+    run: "LayerRun", placements: Replicas, attempt: "Attempt", at: np.ndarray
+) -> list[np.ndarray]:
+    """Each of an attempt's runs' accumulators at these sorted positions."""
+    clean, rows = run.clean(at), rows_of(run, at)
+    replicas = (
+        run.execute(placements[each], each, rows, only=at) if len(at) else NO_ERRORS
+        for each in attempt.runs
+    )
+    return [_values_at(at, clean, each) for each in replicas]
+
+
 def _values_at(at: np.ndarray, clean: np.ndarray, replica: Errors) -> np.ndarray:
-    """One replica's accumulators at these sorted positions."""
     values = clean.copy()
-    if len(at):
-        places = np.minimum(np.searchsorted(at, replica.at), len(at) - 1)
-        is_there = at[places] == replica.at
-        values[places[is_there]] = replica.values[is_there]
+    values[np.searchsorted(at, replica.at)] = replica.values
     return values
