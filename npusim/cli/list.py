@@ -11,7 +11,7 @@ _WIDTH = 100
 
 
 def command() -> None:
-    """List the examples, NPUs, models, schedulers, protections and readers."""
+    """List the examples and all else that is built in."""
     from npusim import registry
     from npusim.hardware.presets import preset_names, resolve_npu
     from npusim.networks.model import built_in_names

@@ -19,7 +19,7 @@ _OTHER_FOLDERS = {
 def command(
     folders: Annotated[
         list[Path],
-        typer.Argument(metavar="DIR...", help="A results folder, or several runs to compare."),
+        typer.Argument(metavar="DIR", help="A results folder, or several runs to compare."),
     ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a run's or a comparison's page here.")

@@ -13,7 +13,7 @@ def command(
     study: Annotated[
         str | None,
         typer.Argument(
-            metavar="[STUDY]", help="A study file or a bundled example; by default, the first."
+            metavar="STUDY", help="A study file or a bundled example; by default, the first."
         ),
     ] = None,
     settings: SetOption = None,
