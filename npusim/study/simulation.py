@@ -33,8 +33,8 @@ def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
         end_ps = max(source.natural_duration_ps() for source in sources)
     chip = tenants[0].target.chip
     seeds = [
-        int(_seed(study, index, _ALARMS, chip).generate_state(1, np.uint64)[0]) >> 1
-        for index in range(len(tenants))
+        int(_seed(study, tenant, _ALARMS, chip).generate_state(1, np.uint64)[0]) >> 1
+        for tenant in tenants
     ]
     host = Host(sources, study.scheduler, seeds, study.recorded_tasks)
     with under_key("duration" if study.duration else "requests"):
@@ -45,9 +45,9 @@ def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
             tenant.stream.batch,
             source.workload,
             source.finish(history.makespan_ps),
-            _seed(study, index, _OUTCOMES, chip),
+            _seed(study, tenant, _OUTCOMES, chip),
         )
-        for index, (tenant, source) in enumerate(zip(tenants, sources, strict=True))
+        for tenant, source in zip(tenants, sources, strict=True)
     ]
     return Run(study.npu, study.scheduler.kind, streams, history.ledger, history.makespan_ps)
 
@@ -55,11 +55,11 @@ def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
 def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
     """Real inference, for the streams that ask for it."""
     assessments: list[Assessment | None] = []
-    for index, tenant in enumerate(tenants):
+    for tenant in tenants:
         if tenant.campaign is None or tenant.stream.accuracy is None:
             assessments.append(None)
             continue
-        with under_key("streams", index):
+        with under_key("streams", tenant.index):
             exposed = partial(exposure, tenant.baseline)
             assessments.append(tenant.campaign.assess(tenant.protections, exposed))
     return assessments
@@ -67,25 +67,23 @@ def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
 
 def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:
     needs = []
-    for index, tenant in enumerate(tenants):
-        with under_key("streams", index):
+    for tenant in tenants:
+        with under_key("streams", tenant.index):
             needs.append(tenant.stream.need(tenant.lowering))
     budgets = divide(study.npu.buffer, needs, study.scheduler.interleaves)
     spare_bytes = spare_dram_bytes(tenants) / max(1, sum(each.model.generates for each in tenants))
     sources = []
-    for index, (tenant, budget) in enumerate(zip(tenants, budgets, strict=True)):
-        with under_key("streams", index):
-            baseline, recipe = (
-                tenant.baseline,
-                (tenant.lowering, budget, tenant.stream.longest_task_ps),
-            )
+    for tenant, budget in zip(tenants, budgets, strict=True):
+        with under_key("streams", tenant.index):
+            baseline = tenant.baseline
+            recipe = tenant.lowering, budget, tenant.stream.longest_task_ps
             is_baseline = recipe == (baseline.lowering, baseline.budget, None)
             workload = baseline if is_baseline else Workload(*recipe)
-            seed = _seed(study, index, _ARRIVALS)
+            seed = _seed(study, tenant, _ARRIVALS)
             supply = Supply(workload, baseline, study.requests, seed, spare_bytes)
             sources.append(tenant.stream.source(supply))
     return sources
 
 
-def _seed(study: Study, stream: int, use: int, chip: int = 0) -> np.random.SeedSequence:
-    return np.random.SeedSequence(study.seed, spawn_key=(stream, use, chip))
+def _seed(study: Study, tenant: Tenant, use: int, chip: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(study.seed, spawn_key=(tenant.index, use, chip))
