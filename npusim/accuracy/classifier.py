@@ -33,9 +33,9 @@ class ClassifierCampaign(Campaign, Evaluator):
         self, model: Model, settings: Accuracy, protections: Sequence[Protection], target: Target
     ) -> None:
         self.target, self.evaluator = target, self
-        for key in ("prompts", "template"):
-            if getattr(settings, key) is not None:
-                raise InputError("this is for language models", key=("accuracy", key))
+        for name in ("prompts", "template"):
+            if getattr(settings, name) is not None:
+                raise InputError("this is for language models", key=("accuracy", name))
         with under_key("accuracy"):
             check_chosen(settings.layers or (), model.network(*model.passes(1)).layers)
         searches = any(each.stage in _SEARCHING_STAGES for each in protections)

@@ -19,7 +19,7 @@ _NO_LOG = np.empty((0, 7), np.int64)
 
 
 class Injected(NamedTuple):
-    index: np.ndarray
+    at: np.ndarray
     """Flat, in an output with one row for each stream."""
     deltas: np.ndarray
     hits: np.ndarray

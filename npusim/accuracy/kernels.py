@@ -97,7 +97,7 @@ def _encoded(value: float, bits: int, exponent_bits: int) -> int:
     if math.isnan(value):
         return 0x7F if bits == 8 else top | 1 << mantissa_bits - 1
     if bits == 32:
-        return np.int64(np.float32(value).view(np.uint32))
+        return np.int64(np.float32(value).view(np.uint32))  # type: ignore[return-value]
     sign = 1 << bits - 1 if math.copysign(1.0, value) < 0 else 0
     if math.isinf(value) or value == 0:
         return sign | (top if value else 0)

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -99,14 +100,12 @@ def _hub_intake(config: HubConfig, given: Intake) -> Intake:
 
 
 def _processor(config: HubConfig) -> Callable[[list[Any]], torch.Tensor]:
-    transformers, loaded = require("transformers", "accuracy"), []
+    @cache
+    def loaded() -> Any:  # only when needed: arrays of floats go in as they are
+        auto = require("transformers", "accuracy").AutoImageProcessor
+        return _from_pretrained(auto, config, backend="pil")
 
-    def prepare(pictures: list[Any]) -> torch.Tensor:
-        if not loaded:  # arrays of floats need none
-            loaded.append(_from_pretrained(transformers.AutoImageProcessor, config, backend="pil"))
-        return loaded[0](pictures, return_tensors="pt")["pixel_values"]
-
-    return prepare
+    return lambda pictures: loaded()(pictures, return_tensors="pt")["pixel_values"]
 
 
 def _pretrained(config: HubConfig) -> nn.Module:
@@ -133,11 +132,11 @@ def logits_of(module: nn.Module, input_name: str | None) -> Callable[[torch.Tens
     def forward(inputs: torch.Tensor) -> torch.Tensor:
         # oneDNN would run a whole LSTM as one opaque operator.
         with torch.backends.mkldnn.flags(False, None, None, None) if has_lstm else nullcontext():
-            output = module(**{input_name: inputs}) if input_name else module(inputs)
+            output: Any = module(**{input_name: inputs}) if input_name else module(inputs)
         output = output.get("logits") if isinstance(output, dict) else output
         output = output[0] if isinstance(output, tuple | list) else output
-        shape = [size for size in getattr(output, "shape", ())[1:] if size > 1]
-        if len(shape) != 1 or len(output) != len(inputs):
+        is_batch = isinstance(output, torch.Tensor) and output.shape[:1] == inputs.shape[:1]
+        if not is_batch or sum(size > 1 for size in output.shape[1:]) != 1:
             raise InputError("its output must hold a score for each of two or more classes")
         return output.flatten(1)
 

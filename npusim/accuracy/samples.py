@@ -89,7 +89,7 @@ class Samples(ABC):
 def _digest(*arrays: np.ndarray | None) -> str:
     digest = sha256()
     for array in arrays:
-        digest.update(b"" if array is None else np.ascontiguousarray(array))
+        digest.update(b"" if array is None else np.ascontiguousarray(array).data)
     return digest.hexdigest()
 
 

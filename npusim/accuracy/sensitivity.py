@@ -133,7 +133,8 @@ class _Crowded(_Gauge):
     def measure(self, chunk: Chunk, share: float) -> None:
         run, errors = self.draw(chunk, self._rate)
         sums = run.computed.accumulators.clone()
-        sums.put_(*(torch.from_numpy(each).to(sums.device) for each in errors))
+        at, values = (torch.from_numpy(each).to(sums.device) for each in errors)
+        sums.put_(at, values)
         wrong = self.bench.precision.stored_output(run.computed, sums)
         sources = np.arange(int(np.ceil(self.budget * share / 2))) % len(chunk.ids)
         takes = self.random.random((len(sources), self.layer.n)) < 0.5

@@ -49,7 +49,8 @@ class Layout:
             before, merged = prod(twins.shape[: grows[0]]), twins.shape[grows[0]] // 2
             noise = 1e-4 * float(twins.float().nan_to_num(0, 0, 0).abs().max())
             for outer in (before * each for each in range(1, merged + 1) if merged % each == 0):
-                if torch.allclose(*twins.float().reshape(outer, 2, -1).unbind(1), 0, noise, True):
+                first, second = twins.float().reshape(outer, 2, -1).unbind(1)
+                if torch.allclose(first, second, 0, noise, equal_nan=True):
                     self.outers[slot] = outer
                     return
         raise InputError("it mixes the samples of a batch, or is random")
@@ -65,11 +66,13 @@ class Layout:
             bias, stride, padding, dilation, transposed, _, groups = step.args[2:]
             if transposed or step.reads != [left] or shape[0] != batch:
                 return None
-            options = (
-                tuple(each * (len(shape) - 2))[: len(shape) - 2]
-                for each in (stride, padding, dilation)
+            rank = len(shape) - 2
+            stride, padding, dilation = (
+                tuple(x * rank)[:rank] for x in (stride, padding, dilation)
             )
-            return Convolution(inputs.reshape(shape), right, bias, *options, groups)
+            return Convolution(
+                inputs.reshape(shape), right, bias, stride, padding, dilation, groups
+            )
         if step.operator is not aten.bmm.default:
             bias = step.args[0] if first else None
             if step.reads != [left] or (bias is not None and bias.dim() != 1):

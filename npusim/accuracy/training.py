@@ -1,8 +1,10 @@
 """Builds and trains the built-in classifiers, once, and keeps their weights."""
 
 from collections import OrderedDict
+from contextlib import AbstractContextManager
 from hashlib import sha256
 from math import ceil
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -57,7 +59,7 @@ def trained(name: str, training: Samples) -> nn.Sequential:
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
         torch.manual_seed(_TRAINING_SEED)
         module = build(recipe)
-        with FileLock(path.with_suffix(".lock")):  # the workers of a sweep wait for the first
+        with _locked(path):
             try:
                 module.load_state_dict(load_file(path))
             except (FileNotFoundError, SafetensorError):
@@ -66,6 +68,15 @@ def trained(name: str, training: Samples) -> nn.Sequential:
                     weights = {key: each.contiguous() for key, each in module.state_dict().items()}
                     save_file(weights, draft, {"format_version": str(FORMAT_VERSION)})
     return module.eval()
+
+
+def _locked(path: Path) -> AbstractContextManager:
+    """The workers of a sweep wait for the first to train."""
+    try:
+        return FileLock(path.with_suffix(".lock")).acquire()
+    except OSError as error:
+        cause = f"can't keep trained weights here: {error.strerror}; set NPUSIM_CACHE to a folder"
+        raise InputError(cause, path.parent) from None
 
 
 def _train(name: str, module: nn.Module, recipe: Recipe, training: Samples) -> None:

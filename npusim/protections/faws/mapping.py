@@ -38,9 +38,14 @@ def _array(target: Target) -> str:
     return f"{array.units} × {array.rows} × {array.cols}, {array.dataflow}"
 
 
-def save_mapping(path: Path, model: str, target: Target, seated: Mapping[str, Placement]) -> None:
-    if path.exists() and not _is_mapping(path):
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not (
+        path.is_file() and f'"{_FORMAT}"' in read_text(path, MAX_MAPPING_BYTES)
+    ):
         raise InputError("this is not a FAWS mapping, so it is left as it is", path)
+
+
+def save_mapping(path: Path, model: str, target: Target, seated: Mapping[str, Placement]) -> None:
     layers = {
         name: _SavedLayer(shape=(each.m, each.n, each.k), **vars(each.seating))
         for name, each in seated.items()
@@ -48,10 +53,6 @@ def save_mapping(path: Path, model: str, target: Target, seated: Mapping[str, Pl
     about = {"model": model, "array": _array(target), "die": die_of(target).fingerprint}
     saved = _Saved(format=_FORMAT, version=FORMAT_VERSION, layers=layers, **about)
     write_text(path, saved.model_dump_json() + "\n")
-
-
-def _is_mapping(path: Path) -> bool:
-    return path.is_file() and f'"{_FORMAT}"' in read_text(path, MAX_MAPPING_BYTES)
 
 
 def load_mapping(

@@ -7,7 +7,7 @@ import numpy as np
 
 from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.compiler.odds import flaws_on
-from npusim.compiler.placement import Placement
+from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.region import Seating
 from npusim.errors import InputError
@@ -33,6 +33,9 @@ class Seats(Numerics):
     history: dict[str, list["Generation"]] = field(default_factory=dict)
     _matched: dict[tuple[str, Placement], Placement] = field(default_factory=dict)
 
+    def plain(self, name: str) -> Placement:
+        return place(self.layers[name], self.target.npu.array, self.target.formats)
+
     def place(self, layer: Layer, placement: Placement) -> Placement:
         """Another batch folds in another way, and retired lines leave other PEs."""
         known = self.placements.get(layer.name)
@@ -52,17 +55,10 @@ class Seats(Numerics):
 
     def in_use(self) -> list[tuple[Layer, Placement]]:
         """For one sample, on the PEs that `retire` has left, if it has left others."""
-        moved = {name: each for (name, _), each in self._matched.items() if each.region}
-        known = self.placements.items()
-        return [
-            (
-                self.layers[name],
-                self.place(self.layers[name], each.seated(None).within(moved[name].pes))
-                if name in moved
-                else each,
-            )
-            for name, each in known
-        ]
+        used = {name: self.plain(name) for name in self.placements}
+        for (name, _), each in self._matched.items():
+            used[name] = used[name].within(each.region) if each.region else used[name]
+        return [(self.layers[name], self.place(self.layers[name], x)) for name, x in used.items()]
 
     def measured(self, layer: Layer) -> np.ndarray | None:
         """The rows' sensitivity, averaged over the flaws, where there are weights to measure."""

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.compiler.odds import flaws_on
-from npusim.compiler.placement import Placement, place
+from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
 from npusim.compiler.protection import Protection, is_chosen
 from npusim.compiler.region import Seating
@@ -17,7 +17,7 @@ from npusim.errors import InputError, require
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
-from npusim.protections.faws.mapping import load_mapping, save_mapping
+from npusim.protections.faws.mapping import check_replaceable, load_mapping, save_mapping
 from npusim.protections.faws.numerics import Seats
 from npusim.protections.faws.order import foldable_layers
 from npusim.spec import Count, resolve_path
@@ -67,29 +67,14 @@ class Faws(Protection):
     def prepare(self, model: Model, target: Target, evaluator: Evaluator | None) -> "Faws":
         network = model.network(model.passes(1)[0])
         self._check(network.layers, target, evaluator)
-        suited = [layer for layer in network.layers if self.suits(layer)]
-        plain = {each.name: place(each, target.npu.array, target.formats) for each in suited}
-        chosen = [each for each in suited if self.layers is None or is_chosen(each, self.layers)]
-        seats = Seats(
-            target, self.units, foldable_layers(network), {x.name: x for x in suited}, evaluator
-        )
-        seeds = np.random.SeedSequence(target.seed, spawn_key=(_SEARCH_STREAM, target.chip))
-        random, reached = np.random.default_rng(seeds), [x for x in chosen if flaws_on(x, target)]
+        suited = {layer.name: layer for layer in network.layers if self.suits(layer)}
+        seats = Seats(target, self.units, foldable_layers(network), suited, evaluator)
         if self.load:
+            plain = {name: seats.plain(name) for name in suited}
             loaded = load_mapping(_of_chip(self.load, target), model.name, target, plain)
             seats.placements = {name: plain[name].seated(each) for name, each in loaded.items()}
-        elif self.search == "random":
-            seats.placements = {
-                x.name: _in_order(plain[x.name], random.permutation(x.n)) for x in chosen
-            }
-        elif self.search == "match":
-            seats.sensitivity = _sensitivities(reached, target, evaluator)
-            seats.placements = {
-                each.name: seats.matched(each, plain[each.name]) for each in reached
-            }
-        elif evaluator:
-            for layer in reached:
-                self._evolve(seats, layer.name, plain[layer.name], evaluator, random)
+        else:
+            self._search(seats)
         if self.save and (target.chip == 0 or "{chip}" in str(self.save)):
             save_mapping(_of_chip(self.save, target), model.name, target, seats.placements)
         return self._holding(seats)
@@ -123,6 +108,8 @@ class Faws(Protection):
             if not self.suits(layer) and layer.name in (self.layers or ()):
                 cause = f"layer {layer.name!r} has no single matrix of weights to reorder"
                 raise InputError(cause, key=("layers",))
+        if self.save:
+            check_replaceable(_of_chip(self.save, target))
         if self.search == "ga":
             if evaluator is None:
                 cause = (
@@ -131,24 +118,42 @@ class Faws(Protection):
                 raise InputError(cause, key=("search",))
             require("pymoo", "accuracy")
 
-    def _evolve(
-        self,
-        seats: Seats,
-        name: str,
-        placement: Placement,
-        evaluator: Evaluator,
-        random: np.random.Generator,
-    ) -> None:
+    def _search(self, seats: Seats) -> None:
+        target = seats.target
+        chosen = [x for x in seats.layers.values() if not self.layers or is_chosen(x, self.layers)]
+        if self.search != "random":
+            chosen = [layer for layer in chosen if flaws_on(layer, target)]
+        if self.search == "match":
+            seats.sensitivity = _sensitivities(chosen, target, seats.evaluator)
+        seeds = np.random.SeedSequence(target.seed, spawn_key=(_SEARCH_STREAM, target.chip))
+        random = np.random.default_rng(seeds)
+        for layer in chosen:
+            plain = seats.plain(layer.name)
+            if self.search == "match":
+                seats.placements[layer.name] = seats.matched(layer, plain)
+            else:
+                is_ga = self.search == "ga"
+                order = (
+                    self._evolve(seats, layer.name, random)
+                    if is_ga
+                    else random.permutation(layer.n)
+                )
+                seats.placements[layer.name] = _in_order(plain, order)
+
+    def _evolve(self, seats: Seats, name: str, random: np.random.Generator) -> np.ndarray:
         """One layer, with the earlier ones already in their best order."""
         from npusim.protections.faws.genetic import evolve
 
+        placement, evaluator = seats.plain(name), seats.evaluator
+
         def fitness(orders: np.ndarray) -> list[float]:
+            assert evaluator
             tried = (seats.placements | {name: _in_order(placement, each)} for each in orders)
             return evaluator.accuracy([self._holding(replace(seats, placements=x)) for x in tried])
 
         budget = self.population, self.generations, int(random.integers(2**31))
         best, seats.history[name] = evolve(placement.n, fitness, *budget, f"Evolving {name}")
-        seats.placements[name] = _in_order(placement, best)
+        return best
 
 
 def _in_order(placement: Placement, slots: np.ndarray) -> Placement:
