@@ -17,6 +17,7 @@ from benchmarks.harness import Row, best_seconds, show
 from benchmarks.mixes import pair_study
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.layerweaver import Layerweaver
+from npusim.schedulers.lookahead import Lookahead
 from npusim.schedulers.state import Timeline
 
 _GROWTH_RUN = """
@@ -86,6 +87,14 @@ def planner() -> Row:
     return Row("Greedy planner, layers/µs", f"{rate:.1f}", paper, target="30")
 
 
+def lookahead(streams: int) -> Row:
+    models = ["resnet50", "bert-base", "mobilenet-v2", "bert-large"]
+    study = {"streams": list(islice(cycle(models), streams)), "duration": "300 ms"}
+    seconds, summary = planning_cost(Lookahead(), study)
+    what = f"Lookahead's planning over the NPU's time, {streams} streams"
+    return Row(what, f"{seconds / summary['makespan_s']:.2f}", target="1" if streams == 2 else "")
+
+
 def design_point(base: str) -> Row:
     sides = count(65)
 
@@ -110,7 +119,15 @@ def growth() -> list[Row]:
 
 def measure() -> list[Row]:
     points = [design_point(base) for base in ("memory-centric", "tpu-v4", "nvdla")]
-    return [whole_runs("RN+BB"), whole_runs("MN+NCF"), planner(), *points, *growth()]
+    return [
+        whole_runs("RN+BB"),
+        whole_runs("MN+NCF"),
+        planner(),
+        lookahead(2),
+        lookahead(16),
+        *points,
+        *growth(),
+    ]
 
 
 if __name__ == "__main__":

@@ -24,9 +24,10 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return min(times)
 
 
-def show(rows: Iterable[Row]) -> None:
+def show(rows: Iterable[Row], header: bool = True) -> None:
     """Prints a Markdown table."""
-    print("| What | npusim | Peer | Ratio | Target |\n|---|---|---|---|---|")
+    if header:
+        print("| What | npusim | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     for row in rows:
         ratio = "" if row.ratio is None else f"{row.ratio:,.1f}×"
         print(f"| {row.what} | {row.ours} | {row.peer} | {ratio} | {row.target} |", flush=True)

@@ -1,6 +1,6 @@
 """The host: plans a stretch, lets the machine run it, and plans again from what happened."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, count
 
@@ -59,19 +59,30 @@ class Host:
             to_ps(scheduler.planning_time),
         )
 
-    def run(self, end_ps: int = NEVER, stepping: bool = False, audited: bool = False) -> History:
-        """Until `end_ps`, or until the sources have no more requests."""
+    def run(
+        self,
+        end_ps: int = NEVER,
+        stepping: bool = False,
+        audited: bool = False,
+        until: Callable[[], bool] = lambda: False,
+    ) -> History:
+        """Until `end_ps`, until `until()` after a source has acted, or until no work is left."""
         env = simpy.Environment()
         for source, first_lane in zip(self._sources, self._first_lanes, strict=False):
             source.start(self._queues, first_lane, end_ps)
         machine = self._new_machine(env) if stepping else None
         audited = audited and not stepping and next(_audits_asked) % _AUDIT_EVERY == 0
-        env.run(env.process(self._serve(env, machine, end_ps, audited)))
+        env.run(env.process(self._serve(env, machine, end_ps, audited, until)))
         settle_running(self._queues.timeline, self._ledger, self._ps_per_byte)
         return History(self._ledger, int(env.now))
 
     def _serve(
-        self, env: simpy.Environment, machine: Machine | None, end_ps: int, audited: bool
+        self,
+        env: simpy.Environment,
+        machine: Machine | None,
+        end_ps: int,
+        audited: bool,
+        until: Callable[[], bool],
     ) -> Process:
         sources, scheduler, ledger = self._sources, self._scheduler, self._ledger
         now_ps, keeps_order = 0, True
@@ -97,7 +108,7 @@ class Host:
                 yield env.timeout(now_ps - env.now)
                 ended, submitted = ledger.completions[:jobs], self._queues.submissions
                 self._update_sources(now_ps, ended)
-                if now_ps >= end_ps:
+                if now_ps >= end_ps or until():
                     return
                 keeps_order = not scheduler.preempts or self._queues.submissions == submitted
                 if machine:

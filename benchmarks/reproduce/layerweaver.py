@@ -1,0 +1,139 @@
+"""Redraws the throughput, utilization and ANTT figures of Oh et al., HPCA 2021.
+
+python -m benchmarks.reproduce.layerweaver [FOLDER]
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import npusim
+from benchmarks.mixes import BATCH_ON, BERT_PAIRS, PAIRS, pair_study
+from npusim.report import style
+
+SCHEDULERS = ("ai-mt", "layerweaver")
+# Percent over one network at a time, in the order of PAIRS, as read off the paper's Fig. 14.
+# fmt: off
+PAPER_GAIN = {
+    ("memory-centric", "ai-mt"): (
+        38.2, 29.3, 20.2, 37.1, 43.9, 40.1, 30.9, 38.8,
+        48.5, 36.3, 22.3, 43.5, 62.4, 49.7, 31.2, 54.6,
+    ),
+    ("memory-centric", "layerweaver"): (
+        54.0, 51.4, 54.3, 54.2, 47.3, 47.1, 48.4, 48.3,
+        64.9, 65.4, 65.1, 64.5, 75.2, 74.4, 74.1, 73.4,
+    ),
+    ("compute-centric", "ai-mt"): (
+        43.7, 39.0, 31.8, 42.3, 19.9, 22.3, 20.1, 21.0,
+        52.5, 47.3, 38.3, 48.5, 36.9, 47.1, 36.6, 47.2,
+    ),
+    ("compute-centric", "layerweaver"): (
+        54.6, 50.3, 51.3, 59.8, 29.5, 27.7, 26.5, 31.7,
+        59.1, 54.5, 54.6, 65.6, 79.2, 72.0, 73.6, 90.3,
+    ),
+}
+# fmt: on
+# Of these we have only the paper's means over the pairs, for each NPU.
+PAPER_MEANS = {
+    ("layerweaver", "matrix_busy"): (0.997, 0.999),
+    ("layerweaver", "dram_busy"): (0.913, 0.707),
+    ("layerweaver", "antt"): (1.27, 1.36),
+    ("ai-mt", "antt"): (1.55, 1.58),
+}
+
+
+def measure() -> pd.DataFrame:
+    rows = []
+    for (npu, scheduler), gains in PAPER_GAIN.items():
+        for pair, paper_gain in zip(PAIRS, gains, strict=True):
+            summary = npusim.run(pair_study(pair, npu, scheduler=scheduler)).summary
+            rows.append(
+                {
+                    "npu": npu,
+                    "scheduler": scheduler,
+                    "pair": pair,
+                    "paper_gain": paper_gain,
+                    "gain": 100 * (summary["stp"] - 1),
+                    "bound": 100 * (summary["stp_bound"] - 1),
+                    **{key: summary[key] for key in ("matrix_busy", "dram_busy", "antt")},
+                }
+            )
+    return pd.DataFrame(rows)
+
+
+def _panels(table: pd.DataFrame, y_label: str) -> tuple[style.Figure, list]:
+    figure, axes = style.subplots(2, 1, height_in=5, sharex=True)
+    axes[-1].set_xticks(range(len(PAIRS)), PAIRS, rotation=45, ha="right")
+    for each, (npu, batch) in zip(axes, BATCH_ON.items(), strict=True):
+        each.set(title=f"{npu}, batch {batch}", ylabel=y_label)
+        each.grid(axis="y")
+    by_scheduler = [dict(list(table[table["npu"] == npu].groupby("scheduler"))) for npu in BATCH_ON]
+    return figure, list(zip(axes, by_scheduler, strict=True))
+
+
+def _bars(axes, series: dict[str, pd.Series]) -> None:
+    width = 0.8 / len(series)
+    for at, (label, values) in enumerate(series.items()):
+        places = np.arange(len(PAIRS)) - 0.4 + (at + 0.5) * width
+        axes.bar(places, values, width, label=label, **style.fill(at))
+
+
+def throughput(table: pd.DataFrame) -> style.Figure:
+    figure, panels = _panels(table, "STP gain over fair, %")
+    for axes, runs in panels:
+        whose = {"ours": "gain", "paper": "paper_gain"}
+        _bars(
+            axes, {f"{kind}, {who}": runs[kind][key] for kind in runs for who, key in whose.items()}
+        )
+        axes.plot(runs["layerweaver"]["bound"].to_numpy(), "k_", markersize=20, label="our bound")
+    style.legend(figure)
+    return figure
+
+
+def against_means(table: pd.DataFrame, y_label: str, series: dict[str, tuple]) -> style.Figure:
+    figure, panels = _panels(table, y_label)
+    for at, (axes, runs) in enumerate(panels):
+        _bars(axes, {f"{name}, ours": runs[kind][key] for name, (kind, key) in series.items()})
+        for dashes, (name, which) in zip(("--", ":"), series.items(), strict=True):
+            mean, label = PAPER_MEANS[which][at], f"{name}, the paper's mean"
+            axes.axhline(mean, color=style.INK, linestyle=dashes, linewidth=1, label=label)
+        if y_label == "ANTT":
+            axes.set_ylim(1, 2.2)
+            for place, antt in enumerate(runs["layerweaver"]["antt"]):
+                if antt > 2.2:
+                    axes.text(place + 0.42, 2.18, f"{antt:.0f}", va="top")
+    style.legend(figure)
+    return figure
+
+
+def figures(table: pd.DataFrame) -> dict[str, style.Figure]:
+    busy = {"array": ("layerweaver", "matrix_busy"), "DRAM": ("layerweaver", "dram_busy")}
+    with style.styled():
+        return {
+            "throughput": throughput(table),
+            "utilization": against_means(table, "Share of time busy", busy),
+            "antt": against_means(table, "ANTT", {kind: (kind, "antt") for kind in SCHEDULERS}),
+        }
+
+
+def means(table: pd.DataFrame, pairs: list[str] = BERT_PAIRS) -> pd.DataFrame:
+    chosen = table[table["pair"].isin(pairs)].drop(columns="pair")
+    return chosen.groupby(["npu", "scheduler"], sort=False).mean()
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1] if len(sys.argv) > 1 else ".")
+    folder.mkdir(parents=True, exist_ok=True)
+    measured = measure()
+    for name, drawn in figures(measured).items():
+        drawn.savefig(folder / f"layerweaver-{name}.png", dpi=100)
+    print(measured[measured["scheduler"] == "layerweaver"].round(2).to_string(index=False))
+    print(
+        "\nWith BERT:",
+        means(measured).round(3),
+        "\nAll:",
+        means(measured, PAIRS).round(3),
+        sep="\n",
+    )
