@@ -160,3 +160,24 @@ def test_a_real_model(run, tmp_path):
     result = run(accuracy, model=model, new_tokens=10, protections=["ft2-plus"])
     assert set(result.tables["answers"].text) == {"The capital of France is Paris."}
     assert accuracy_of(result)["sdc_protected"] < accuracy_of(result)["sdc_unprotected"]
+
+
+def test_the_report_shows_rates_cost_and_examples_as_text(run, tmp_path):
+    (tmp_path / "asked.txt").write_text("abc<script>def")
+    keys = {"data": tmp_path / "asked.txt", **TRIALS, "trials": 40}
+    run(keys, protections=["ft2"]).save_report(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    for part in (
+        "Added latency",
+        "SDC protected",
+        "Struck layer",
+        "Repaired",
+        "abc&lt;script&gt;def",
+    ):
+        assert part in page
+
+
+def test_the_report_shows_answers_that_standing_faults_changed(run, tmp_path):
+    faults = {"kind": "flip", "bits": [30, 30], "rate": 1e-3, "layers": ["o"]}
+    run({"samples": 2}, {"faults": faults}).save_report(tmp_path / "report.html")
+    assert "standing faults changed" in (tmp_path / "report.html").read_text()

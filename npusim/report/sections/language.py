@@ -1,4 +1,4 @@
-"""Language models: token rates, what protections cost, and the answers that faults corrupt."""
+"""Language models: what protections cost, and the answers that faults corrupt."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -26,22 +26,12 @@ _AXES = {
 _MOST_SERIES, _TOKEN_BINS, _EXAMPLES = 8, 8, 4
 
 
-@section("Tokens", order=40)
-def tokens(result: "Result") -> Iterator[Block]:
-    streams = [each for each in result.summary["streams"] if "tokens_per_s" in each]
-    keys = {
-        "name": "Stream",
-        "time_to_first_token_s": "Time to first token",
-        "time_per_token_s": "Time per later token",
-        "tokens_per_s": "Tokens a second",
-    }
-    if streams:
-        yield Table([{key: each[key] for key in keys} for each in streams], headings=keys)
-    names = {each["name"] for each in streams}
+@section("The cost of guarding a language model", order=40)
+def cost(result: "Result") -> Iterator[Block]:
     pairs = zip(result.study["streams"], result.summary["streams"], strict=True)
-    guarded = [(a, b) for a, b in pairs if b["name"] in names and a["protections"]]
+    guarded = [(a, b) for a, b in pairs if "tokens_per_s" in b and a["protections"]]
     if guarded and result.has("comparisons"):
-        yield "What the protections cost, against the same study without them:"
+        yield "Mean latency, against the same study without protections."
         yield Table(
             [_overhead(result, *each) for each in guarded],
             units={"Added latency": "%"},
