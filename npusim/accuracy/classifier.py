@@ -11,18 +11,19 @@ from npusim.accuracy.campaign import Assessment, Campaign, Exposure, Rows
 from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.accuracy.intervals import rate_with_interval
-from npusim.accuracy.scoring import Outcomes, run_samples
+from npusim.accuracy.scoring import Outcomes, hits_per_sample, run_samples
 from npusim.accuracy.sensitivity import sensitivities
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.vulnerability import Vulnerability
 from npusim.compiler.odds import flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, is_chosen
-from npusim.errors import InputError, under_key
+from npusim.errors import InputError, check_limit, under_key
 from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 
+MAX_HITS = 10**11
 _SEARCHING_STAGES = (0, 2)  # mappings and bounds; retiring and repeating need no samples
 _WATCHED_SAMPLES = 16
 _benches: WeakKeyDictionary[Model, tuple[Any, Bench]] = WeakKeyDictionary()
@@ -44,6 +45,10 @@ class ClassifierCampaign(Campaign, Evaluator):
             _benches[model] = key, Bench(model, settings, target.formats, searches)
         self.bench = _benches[model][1]
         self._refuse_unplaced_layers()
+        if not settings.trials:
+            hits = len(self.bench.scored_ids) * hits_per_sample(self.bench, target)
+            with under_key("accuracy", "samples"):
+                check_limit("hits to inject", hits, MAX_HITS)
 
     def _refuse_unplaced_layers(self) -> None:
         settings, names = self.bench.settings, []

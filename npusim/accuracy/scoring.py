@@ -9,6 +9,9 @@ from npusim.accuracy.bench import Bench, Chunk
 from npusim.accuracy.datapath import Datapath
 from npusim.accuracy.hooks import Requests
 from npusim.accuracy.runner import answers
+from npusim.compiler.odds import expected_hits
+from npusim.compiler.placement import place
+from npusim.compiler.plan import Target
 
 _EVENTS = ("hits", "retries", "failed")
 
@@ -22,6 +25,15 @@ class Outcomes(NamedTuple):
     hits: np.ndarray
     retries: np.ndarray
     failed: np.ndarray
+
+
+def hits_per_sample(bench: Bench, target: Target) -> float:
+    """Expected without protection."""
+    return sum(
+        expected_hits(layer, place(layer, target.npu.array, target.formats), target)
+        for layer in bench.network.layers
+        if layer.on_array
+    )
 
 
 def run_samples(

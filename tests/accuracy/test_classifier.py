@@ -312,3 +312,9 @@ def test_patching_a_clean_convolution_gives_the_plain_ones_sums(stride, padding,
     faulty.inputs[0, 2, 0, 10], faulty.inputs[2, 0, 5, 5] = 100, float("nan")
     sums = patches.patched(faulty, clean, clean.compute(), sources)
     torch.testing.assert_close(sums, faulty.compute(), equal_nan=True)
+
+
+def test_more_hits_than_can_be_injected_are_refused():
+    module = nn.Conv2d(1, 64, 32, padding=48), nn.AdaptiveAvgPool2d(1)
+    with pytest.raises(InputError, match="hits to inject is past the limit"):
+        accuracy_of(nn.Sequential(*module), torch.ones(1000, 1, 1, 1), {"rate": 1})

@@ -171,3 +171,15 @@ def test_a_transformers_folder_takes_faults_in_every_layer(tmp_path, family):
     figures = npusim.run({"npu": npu, "streams": [stream], "requests": 1}).summary["streams"][0]
     expected = 6 * figures["expected_hits_per_request"]
     assert figures["accuracy"]["hits"] == pytest.approx(expected, abs=4 * expected**0.5)
+
+
+@pytest.mark.hub
+def test_resnet50_from_the_hub_knows_a_palace(tmp_path):
+    from sklearn.datasets import load_sample_image
+
+    (tmp_path / "palace").mkdir()
+    Image.fromarray(load_sample_image("china.jpg")).save(tmp_path / "palace" / "0.png")
+    stream = {"model": "microsoft/resnet-50", "accuracy": {"data": tmp_path}}
+    npu = {"base": "tpu-v3", "faults": {"rate": 1e-7, "bits": 30}}
+    figures = npusim.run({"npu": npu, "streams": [stream], "requests": 1}).summary["streams"][0]
+    assert (figures["accuracy"]["clean"], figures["accuracy"]["unprotected"]) == (1, 0)
