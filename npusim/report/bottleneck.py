@@ -5,7 +5,7 @@ from typing import Any
 from npusim.report.words import number
 
 ENGINE_NAMES = {"matrix": "the matrix engine", "vector": "the vector engine", "dram": "DRAM"}
-_SATURATED = 0.9
+_SATURATED, _NEARLY_SATURATED = 0.9, 0.75
 _POORLY_FILLED = 0.5
 _LIMITS = {
     "no work": ("the supply of requests, not the NPU", "has no request to serve"),
@@ -48,7 +48,8 @@ def _unsaturated(summary: dict[str, Any], busy: dict[str, float]) -> str:
     if cause == "fetch":
         dram_cause = max(dram_idle, key=dram_idle.__getitem__)
         if dram_cause in _BEHIND_A_FETCH:
-            limit, dram_waits = _BEHIND_A_FETCH[dram_cause]
+            behind, dram_waits = _BEHIND_A_FETCH[dram_cause]
+            limit = f"DRAM, and then {behind}" if busy["dram"] >= _NEARLY_SATURATED else behind
             evidence += f", and {dram_waits} {number(dram_idle[dram_cause], '%')} of it"
     busiest = max(busy, key=busy.__getitem__)
     return (

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from npusim.report.words import number, rate
+from npusim.report.words import count, number, rate
 
 Row = dict[str, str]
 # Each column's key in a stream's summary, heading and unit.
@@ -82,7 +82,10 @@ def _accuracy(stream: dict[str, Any], size: str) -> Row:
 def chips_sentence(summary: dict[str, Any]) -> str:
     chips = summary["chips"]
     low, high = (number(chips["stp"][end]) for end in ("min", "max"))
-    sentence = f"These figures are the first die's. Over {chips['count']:,}, STP is {low} to {high}"
+    sentence = (
+        f"These figures are the first die's. Over {count(chips['count'], 'die')}, STP is {low}"
+    )
+    sentence += f" to {high}" if high != low else ""
     if "yield" in chips:
         sentence += f", and the yield is {rate(chips, 'yield')}"
         sentence += f", or {rate(chips, 'yield_unprotected')} unprotected"

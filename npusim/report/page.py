@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 
 from npusim import __version__
@@ -62,7 +62,7 @@ _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _LONGEST_CELL = 600
 _OUTLINE = re.compile(r'<path d="[^"]*"')
 _SPARE_DECIMALS = re.compile(r"(?<=\.\d\d)\d+|\n")
-_QUANTITY = re.compile(r"–|[-+−]?\d[\d.,e+-]*[%×]?( \S{1,6})?( \([\d.e%–-]+\))?")
+_QUANTITY = re.compile(r"–|[-+−]?\d[\d.,e+-]*[%×]?( \S{1,6})?( \([\d.e%–-]+\))?(, \S+ \w+)?")
 
 
 def render_page(title: str, subtitle: str, sections: Iterable[tuple[str, Iterable[Block]]]) -> str:
@@ -79,12 +79,18 @@ def render_page(title: str, subtitle: str, sections: Iterable[tuple[str, Iterabl
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["prose"] = _prose
     return environment.get_template("page.html").render(
         title=title,
         subtitle=subtitle,
         sections=[(heading, blocks) for heading, blocks in drawn if blocks],
         version=__version__,
     )
+
+
+def _prose(text: str) -> Markup:
+    """Escaped, with a study's keys, written as `key`, set as code."""
+    return Markup(re.sub(r"`([a-z_.]+)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _draw_section(heading: str, blocks: Iterable[Block]) -> list[tuple[str, Any]]:

@@ -73,10 +73,10 @@ def comparison(result: "Result") -> Iterator[Block]:
         ratio = number(stp / fair["stp"].iloc[0], "×")
         sentence += f", and {ratio} the STP of fair, which runs one request at a time"
     yield f"{sentence}."
-    if len(runs) == 1:
+    if len(result.summary["streams"]) == 1 and _are_alike(runs[["stp", "antt"]].fillna(0)):
         return
     yield plot_comparison(result)
-    if np.ptp(runs["stp_bound"][runs["case"] != "alone"]) > _ALIKE * bound:
+    if not _are_alike(runs[runs["case"] != "alone"][["stp_bound"]]):
         yield (
             "The bounds differ because the work does: a scheduler changes how requests are "
             "batched, and one that interleaves them must divide the buffer among their activations."
@@ -88,6 +88,10 @@ def comparison(result: "Result") -> Iterator[Block]:
         yield f"The 99th percentile of each stream's latency{misses}:"
         names = {stream["name"]: stream["name"] for stream in result.summary["streams"]}
         yield Table(_tails(rows), headings={"": "run", **names})
+
+
+def _are_alike(figures: pd.DataFrame) -> bool:
+    return bool((figures.max() <= (1 + _ALIKE) * figures.min()).all())
 
 
 def _tails(rows: pd.DataFrame) -> list[dict[str, str]]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from npusim.study.result import Result
 
 _MOST_STEPS = 400
-_WIDE_RANGE = 20
+_ALIKE, _WIDE_RANGE = 1.02, 20
 _COLUMNS = {
     "name": "stream",
     "standalone_s": "alone",
@@ -92,7 +92,10 @@ def latency(result: "Result") -> Iterator[Block]:
         return
     cut = f" The figure shows the first {MOST_SHOWN} streams." if len(streams) > MOST_SHOWN else ""
     yield f"From a request's arrival to its end, for those that completed after any warm-up.{cut}"
-    if _timed(result):
+    timed = _timed(result).values()
+    if len(timed) > 1 or any(
+        each["latency_max_s"] > _ALIKE * each["latency_p50_s"] for each in timed
+    ):
         yield plot_latency(result)
     rows = [{key: stream[key] for key in _COLUMNS} for stream in streams]
     yield Table(rows, {"slowdown": "×"}, _COLUMNS)

@@ -9,6 +9,7 @@ from npusim.report.catalogue import section
 from npusim.report.digest import chips_sentence, speed_rows, topic_tables
 from npusim.report.page import Block, Code, Details, Note, Table, Tiles
 from npusim.report.words import number
+from npusim.units import parse
 
 if TYPE_CHECKING:
     from npusim.study.result import Result
@@ -66,10 +67,13 @@ def study(result: "Result") -> Iterator[Block]:
 def _chip_sentence(npu: dict[str, Any]) -> str:
     array, buffer, formats = npu["array"], npu["buffer"], npu["formats"]
     units = f"{array['units']} arrays" if array["units"] > 1 else "one array"
-    memory = f"a shared buffer of {buffer['shared']}"
-    if not buffer["shared"]:
-        activations = buffer["activations"] or "unlimited room"
-        memory = f"{buffer['weights']} for weights and {activations} for activations"
+    shared, weights, activations = (
+        buffer[key] and number(parse(buffer[key], "B"), "B")
+        for key in ("shared", "weights", "activations")
+    )
+    memory = f"a shared buffer of {shared}"
+    if not shared:
+        memory = f"{weights} for weights and {activations or 'unlimited room'} for activations"
     return (
         f"{npu['name']} has {units} of {array['rows']} × {array['cols']} "
         f"{_DATAFLOWS[array['dataflow']]}-stationary PEs at {npu['clock']}, "

@@ -162,6 +162,15 @@ def _draw_buffer(axes: Any, result: "Result", series: list[Series], edges_s: np.
     quantity_axis(axes.yaxis, "B")
 
 
+def _close_up_s(tasks: pd.DataFrame) -> tuple[float, float]:
+    """Where the streams take turns most often, in the later half, once the run has settled."""
+    later = tasks.sort_values("start_s").iloc[len(tasks) // 2 :]
+    turns = np.cumsum(np.diff(pd.factorize(later["stream"])[0]) != 0)
+    first = np.argmax(turns[_CLOSE_UP_TASKS:] - turns[:-_CLOSE_UP_TASKS])
+    shown = later.iloc[first : first + _CLOSE_UP_TASKS]
+    return shown["start_s"].min(), shown["end_s"].max()
+
+
 @section("Timeline", order=52, needs=["tasks"])
 def timeline(result: "Result") -> Iterator[Block]:
     start_s, end_s = _window_s(result, 0.0, None)
@@ -171,14 +180,12 @@ def timeline(result: "Result") -> Iterator[Block]:
     yield f"{span}. {marks} Weights fill the buffer as they arrive, and leave when they are used."
     yield plot_timeline(result)
     if is_dense:
-        starts_s = np.sort(_within(result.tasks, start_s, end_s)["start_s"])
-        middle = len(starts_s) // 2
-        yield f"A close-up of {_CLOSE_UP_TASKS} tasks from the middle of that."
-        yield plot_timeline(result, starts_s[middle], starts_s[middle + _CLOSE_UP_TASKS])
+        yield f"A close-up of {_CLOSE_UP_TASKS} of those tasks."
+        yield plot_timeline(result, *_close_up_s(_within(result.tasks, start_s, end_s)))
     if len(result.tasks) < result.summary["tasks"]:
         yield (
             f"The tasks table holds the first {len(result.tasks):,} of "
-            f"{count(result.summary['tasks'], 'task')}, as recorded_tasks asks. Totals cover all."
+            f"{count(result.summary['tasks'], 'task')}, as `recorded_tasks` asks. Totals cover all."
         )
     yield "To zoom, open the results folder's trace.json in Perfetto."
     yield Details("How the buffers were divided", [Table(result.tables["buffers"])])
