@@ -64,7 +64,7 @@ class Host:
         end_ps: int = NEVER,
         stepping: bool = False,
         audited: bool = False,
-        until: Callable[[], bool] = lambda: False,
+        until: Callable[[], bool] | None = None,
     ) -> History:
         """Until `end_ps`, until `until()` after a source has acted, or until no work is left."""
         env = simpy.Environment()
@@ -82,7 +82,7 @@ class Host:
         machine: Machine | None,
         end_ps: int,
         audited: bool,
-        until: Callable[[], bool],
+        until: Callable[[], bool] | None,
     ) -> Process:
         sources, scheduler, ledger = self._sources, self._scheduler, self._ledger
         now_ps, keeps_order = 0, True
@@ -108,7 +108,7 @@ class Host:
                 yield env.timeout(now_ps - env.now)
                 ended, submitted = ledger.completions[:jobs], self._queues.submissions
                 self._update_sources(now_ps, ended)
-                if now_ps >= end_ps or until():
+                if now_ps >= end_ps or (until and until()):
                     return
                 keeps_order = not scheduler.preempts or self._queues.submissions == submitted
                 if machine:
