@@ -101,9 +101,11 @@ def against_means(table: pd.DataFrame, y_label: str, series: dict[str, tuple]) -
             axes.axhline(mean, color=style.INK, linestyle=dashes, linewidth=1, label=label)
         if y_label == "ANTT":
             axes.set_ylim(1, 2.2)
-            for place, antt in enumerate(runs["layerweaver"]["antt"]):
-                if antt > 2.2:
-                    axes.text(place + 0.42, 2.18, f"{antt:.0f}", va="top")
+            for side, kind in enumerate(SCHEDULERS):
+                for place, antt in enumerate(runs[kind]["antt"]):
+                    if antt > 2.2:  # off the scale, so written beside its bar
+                        x, align = (place + 0.42, "left") if side else (place - 0.42, "right")
+                        axes.text(x, 2.18, f"{antt:.3g}", va="top", ha=align)
     style.legend(figure)
     return figure
 
@@ -132,8 +134,8 @@ if __name__ == "__main__":
     print(measured[measured["scheduler"] == "layerweaver"].round(2).to_string(index=False))
     print(
         "\nWith BERT:",
-        means(measured).round(3),
+        means(measured).round(3).to_string(),
         "\nAll:",
-        means(measured, PAIRS).round(3),
+        means(measured, PAIRS).round(3).to_string(),
         sep="\n",
     )

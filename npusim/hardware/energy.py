@@ -11,13 +11,17 @@ class MacEnergy(Spec):
     """One multiply and one add at 7 nm (Jouppi et al., ISCA 2021), by the wider operand."""
 
     fp32: Joules = Field("1.69 pJ")
+    """1.31 + 0.38 pJ in the source."""
     fp16: Joules = Field("0.5 pJ")
+    """0.34 + 0.16 pJ in the source."""
     bf16: Joules = Field("0.32 pJ")
+    """0.21 + 0.11 pJ in the source."""
     fp8: Joules = Field("0.16 pJ")
     """Not in the source: half of bf16."""
     int32: Joules = Field("1.69 pJ")
     """Not in the source: as fp32."""
     int8: Joules = Field("0.077 pJ")
+    """0.07 + 0.007 pJ in the source."""
     int4: Joules = Field("0.0385 pJ")
     """Not in the source: half of int8."""
 

@@ -28,6 +28,7 @@ class Depth(Spec):
     """MACs between two writes of a partial sum. One number sets both."""
 
     default: Count = 1
+    """For every layer."""
     conv: Count | None = None
     """For convolutions, if they differ."""
 

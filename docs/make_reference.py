@@ -1,0 +1,131 @@
+"""Writes docs/study.md from the schema: python docs/make_reference.py"""
+
+import json
+import types
+import typing
+from inspect import cleandoc
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from npusim import registry
+from npusim.explore.goals import Search
+from npusim.explore.planning_goal import Plan
+from npusim.explore.space import Range, Sample
+from npusim.study.schema import Study
+
+PAGE = Path(__file__).with_name("study.md")
+INTRODUCTION = """\
+# Study reference
+
+<!-- Written by docs/make_reference.py from the schema: change that, not this page. -->
+
+A study is a YAML file or a dict. Only `streams` is required. An unknown or repeated key is an
+error. Sizes, times and rates need their unit: `48 MB` is 48 × 10⁶ bytes and `48 MiB` is
+48 × 2²⁰; `225 GB/s`, `700 MHz`, `10 ms`, `300/s`. A path is looked for beside the file that names
+it, and then from the current folder.
+
+`--set KEY=VALUE`, and `settings` in Python, reach any key by its dotted path: `npu.dram.bandwidth`,
+`streams.0.batch`, or `streams.*.batch` for every stream.
+"""
+
+
+def specs_in(annotation: object) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [] if issubclass(annotation, registry.Plugin) else [annotation]
+    return [spec for part in typing.get_args(annotation) for spec in specs_in(part)]
+
+
+def choices_in(annotation: object) -> list[str]:
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return [f"`{part}`" for part in parts]
+    is_wrapper = origin in (typing.Union, types.UnionType, typing.Annotated)
+    return [choice for part in parts for choice in choices_in(part)] if is_wrapper else []
+
+
+def summary_of(spec: type) -> str:
+    return cleandoc(spec.__doc__ or "").split("\n\n")[0].replace("\n", " ")
+
+
+def table(spec: type[BaseModel], left_out: typing.Container[str] = ()) -> list[str]:
+    lines = []
+    for name, field in spec.model_fields.items():
+        if name in left_out:
+            continue
+        default = "required" if field.is_required() else ""
+        if not field.is_required() and field.default not in (None, {}, ()):
+            shown = (
+                field.default
+                if isinstance(field.default, str)
+                else json.dumps(field.default, default=str)
+            )
+            default = f"`{shown}`" if shown else ""
+        notes = [" ".join((field.description or "").split())]
+        if len(choices := choices_in(field.annotation)) > 1:
+            notes.append(f"One of {', '.join(choices)}.")
+        notes += [
+            f"See [{each.__name__}](#{each.__name__.lower()})."
+            for each in specs_in(field.annotation)
+        ]
+        meaning = " ".join(filter(None, notes)).replace("|", "\\|")
+        lines.append(f"| `{field.alias or name}` | {default} | {meaning} |")
+    return ["| Key | Default | Meaning |", "|---|---|---|", *lines, ""] if lines else []
+
+
+def sections(spec: type[BaseModel], seen: set[type]) -> list[str]:
+    if spec in seen:
+        return []
+    seen.add(spec)
+    variants = variants_of(spec)
+    left_out = ["kind"] if variants else []
+    own = [f"## {spec.__name__}", "", summary_of(spec), "", *table(spec, left_out)]
+    for kind, variant in variants.items():
+        own += [f"### `{kind}`", "", summary_of(variant), "", *table(variant, spec.model_fields)]
+    return own + nested_sections(spec, seen)
+
+
+def variants_of(spec: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """The subclasses that a `kind` chooses between."""
+    found = {}
+    for each in spec.__subclasses__() if "kind" in spec.model_fields else ():
+        kind = each.model_fields["kind"]
+        found |= variants_of(each) if kind.is_required() else {kind.default: each}
+    return found
+
+
+def nested_sections(spec: type[BaseModel], seen: set[type]) -> list[str]:
+    inner = (each for field in spec.model_fields.values() for each in specs_in(field.annotation))
+    return [line for each in inner for line in sections(each, seen)]
+
+
+def family(name: str, seen: set[type]) -> list[str]:
+    plugins = {kind: registry.find(name, kind) for kind in registry.kinds(name)}
+    plugins = {
+        kind: each for kind, each in plugins.items() if each.__module__.startswith("npusim.")
+    }
+    shared = set.intersection(*(set(each.model_fields) for each in plugins.values()))
+    first = next(iter(plugins.values()))
+    common = table(first, {"kind", *first.model_fields.keys() - shared})
+    lines = [
+        f"## {name.capitalize()}",
+        "",
+        *(["All take these keys.", "", *common] if common else []),
+    ]
+    for kind, plugin in plugins.items():
+        lines += [f"### `{kind}`", "", summary_of(plugin), "", *table(plugin, shared)]
+    return lines + [line for each in plugins.values() for line in nested_sections(each, seen)]
+
+
+def reference() -> str:
+    seen: set[type] = set()
+    lines = [INTRODUCTION, *sections(Study, seen)]
+    for name in ("schedulers", "protections", "readers"):
+        lines += family(name, seen)
+    for spec in (Range, Sample, Search, Plan):
+        lines += sections(spec, seen)
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")

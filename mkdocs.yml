@@ -1,0 +1,34 @@
+site_name: npusim
+theme: {name: readthedocs, highlightjs: false}
+use_directory_urls: false
+exclude_docs: "*.py"
+validation: {anchors: warn, omitted_files: warn}
+markdown_extensions: [tables, pymdownx.superfences]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            {heading_level: 3, show_root_heading: true, show_root_full_path: false, show_source: false}
+nav:
+  - index.md
+  - tutorial.md
+  - Using it:
+      - networks.md
+      - traces.md
+      - language-models.md
+      - schedulers.md
+      - serving.md
+      - faults.md
+      - faws.md
+      - redundancy.md
+      - ft2.md
+      - custom-protection.md
+      - sweeps.md
+      - search.md
+      - planner.md
+      - scalesim.md
+      - calibration.md
+  - Trusting it: [model.md, stripes.md, validation.md, layerweaver.md, speed.md]
+  - Reference: [study.md, commands.md, results.md, api.md, architecture.md]
