@@ -48,6 +48,12 @@ class Spec(BaseModel):
                     raise InputError(unknown_name("key", key, known), key=(key,))
         return data
 
+    def as_written(self) -> dict[str, Any]:
+        """The keys that were given, with units on quantities. Inner specs stay as they are."""
+        given = {name: value for name, value in self if name in {*self.model_fields_set, "kind"}}
+        numbers = {name for name, value in given.items() if isinstance(value, int | float)}
+        return given | self.model_dump(include=numbers, by_alias=False)
+
     def changed(self, **changes: Any) -> Self:
         """A validated copy with some fields replaced, written as in a study file."""
         return validate(type(self), {**self.model_dump(), **changes})

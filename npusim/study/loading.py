@@ -62,7 +62,7 @@ def _find(source: StudySource) -> Document:
     if isinstance(source, Document):
         return source
     if isinstance(source, Study):
-        return Document(dict(source))
+        return Document(source.as_written())
     if isinstance(source, Mapping):
         return Document(source)
     if source is not None and not isinstance(source, str | PathLike):
@@ -102,6 +102,5 @@ def _as_mapping(data: Any, parent: str) -> Mapping[str, Any]:
             raise InputError(f"this is a list: name an item, as in {parent}.0, or all, {parent}.*")
         return _as_mapping(data[0] if data else None, parent)
     if isinstance(data, Spec) and parent != "npu":
-        given = data.model_fields_set | {"kind"}
-        return {name: value for name, value in data if name in given}
+        return data.as_written()
     return {_SHORT_FORMS.get(parent, "kind"): data}

@@ -119,3 +119,12 @@ def test_quantities(text, unit, amount):
 @given(st.floats(1e-15, 1e18), st.sampled_from(["s", "Hz", "/s", "B/s", "J"]))
 def test_a_written_quantity_reads_back_exactly(amount, unit):
     assert units.parse(units.exact(amount, unit), unit) == amount
+
+
+def test_a_study_object_runs_and_takes_settings():
+    stream = {"model": "ncf", "deadline": "1 ms"}
+    scheduler = {"kind": "fair", "planning_time": "1 ns"}
+    study = npusim.Study(streams=[stream], scheduler=scheduler, duration="2 ms")
+    resolved = npusim.run(study, {"streams.0.batch": 2, "scheduler.window": 64}).study
+    assert (resolved["duration"], resolved["streams"][0]["deadline"]) == ("2 ms", "1 ms")
+    assert (resolved["scheduler"]["planning_time"], resolved["scheduler"]["window"]) == ("1 ns", 64)
