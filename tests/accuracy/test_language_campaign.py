@@ -10,6 +10,8 @@ from npusim.accuracy.hooks import Numerics
 from npusim.accuracy.language import bench
 from npusim.accuracy.language.runner import TrialRunner
 from npusim.errors import InputError
+from npusim.report.page import render_page
+from npusim.report.sections import language
 
 TRIALS = {"trials": 120, "fault_model": "exp"}
 
@@ -162,22 +164,20 @@ def test_a_real_model(run, tmp_path):
     assert accuracy_of(result)["sdc_protected"] < accuracy_of(result)["sdc_unprotected"]
 
 
+def page_of(result, *sections):
+    return render_page("", "", [("", section(result)) for section in sections])
+
+
 def test_the_report_shows_rates_cost_and_examples_as_text(run, tmp_path):
     (tmp_path / "asked.txt").write_text("abc<script>def")
-    keys = {"data": tmp_path / "asked.txt", **TRIALS, "trials": 40}
-    run(keys, protections=["ft2"]).save_report(tmp_path / "report.html")
-    page = (tmp_path / "report.html").read_text()
-    for part in (
-        "Added latency",
-        "SDC protected",
-        "Struck layer",
-        "Repaired",
-        "abc&lt;script&gt;def",
-    ):
+    result = run({**TRIALS, "data": tmp_path / "asked.txt"}, protections=["ft2-plus"])
+    page = page_of(result, language.cost, language.corrupted_answers)
+    for part in ("Added latency", "SDC protected", "Struck layer", "Repaired", "abc&lt;script&gt;"):
         assert part in page
 
 
-def test_the_report_shows_answers_that_standing_faults_changed(run, tmp_path):
+def test_the_report_shows_answers_that_standing_faults_changed(run):
     faults = {"kind": "flip", "bits": [30, 30], "rate": 1e-3, "layers": ["o"]}
-    run({"samples": 2}, {"faults": faults}).save_report(tmp_path / "report.html")
-    assert "standing faults changed" in (tmp_path / "report.html").read_text()
+    result = run({"samples": 2}, {"faults": faults})
+    page = page_of(result, language.standing_answers)
+    assert all(text in page for text in result.tables["answers"].text)
