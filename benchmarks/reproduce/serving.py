@@ -1,12 +1,21 @@
-"""The checks of docs/serving.md that take minutes: `queue`, `trace` or, by default, both."""
+"""The checks of docs/serving.md that take minutes: `queue`, `trace`, `errors`, `seeds`, or all."""
 
 import resource
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 
 import npusim
 from benchmarks.serving import SERVICE_S, azure_study, cpu_seconds, one_task_study
+from npusim.engine import batching
+from npusim.engine.alone import alone_ps
+from npusim.engine.lengths import interpolated_times_ps, request_lengths
+from npusim.networks.model import Lengths
+from npusim.spec import validate
+from npusim.study.tenants import prepare_tenants
 
 REQUESTS = 1_000_000
 
@@ -36,7 +45,36 @@ def trace() -> None:
     print(f"{result}\n\nMean batch {batch:.1f}; {seconds:.0f} CPU-seconds; {peak_mb:.0f} MB")
 
 
+def errors() -> None:
+    """What the two shortcuts for language requests cost, on Azure's."""
+    (tenant,) = prepare_tenants(validate(npusim.Study, azure_study()))
+    seq, new_tokens = request_lengths(tenant.model, tenant.stream.arrivals)
+    sample = np.random.default_rng(0).choice(len(seq), 200, replace=False)
+    requests = (Lengths(seq.item(at), new_tokens.item(at)) for at in sample)
+    exact_ps = [alone_ps(tenant.baseline, tenant.model.passes(1, each)) for each in requests]
+    error = abs(interpolated_times_ps(tenant.baseline, 1, seq, new_tokens)[sample] / exact_ps - 1)
+    print(f"Standalone time of 200 requests: {error.mean():.3%} off, at worst {error.max():.3%}")
+
+    def latencies_s() -> np.ndarray:
+        table = npusim.run(azure_study(), {"requests": 500}).requests
+        return table.sort_values("request")["latency_s"].to_numpy()
+
+    rounded_s = latencies_s()
+    with patch.object(batching, "_CONTEXT_BITS", 64):
+        exact_s = latencies_s()
+    error, bias = abs(rounded_s / exact_s - 1), rounded_s.mean() / exact_s.mean() - 1
+    print(f"Latency of 500 requests: {error.mean():.3%} off, and their mean {bias:+.3%}")
+
+
+def seeds() -> None:
+    """How far the highest load depends on the seed."""
+    for requests in (1000, 10_000):
+        found = (npusim.capacity("weave", {"requests": requests, "seed": at}) for at in range(8))
+        loads = np.array([each.summary["schedulers"]["layerweaver"]["load"] for each in found])
+        print(f"{requests:,} requests: {loads.mean():.3f} ± {loads.std(ddof=1) / loads.mean():.1%}")
+
+
 if __name__ == "__main__":
-    for check in (queue, trace):
+    for check in (queue, trace, errors, seeds):
         if check.__name__ in (sys.argv[1:] or [check.__name__]):
             check()

@@ -72,7 +72,7 @@ class Batcher(Source):
         demand, generates = self.composer.rough_demand(), self.workload.model.generates
         work_ps = max(demand.chain_ps, demand.dram_ps) + self._wait_ps
         if self.arrivals:
-            return natural_span_ps(self.arrivals, generates, work_ps)
+            return natural_span_ps(self.arrivals, generates, work_ps, self._size)
         # A batch takes from one request's time to all of theirs.
         rounds = natural_requests(generates) / min(self._size, self.clients) ** 0.5
         return int(max(4, rounds) * self.clients * work_ps)
@@ -216,6 +216,7 @@ class Batcher(Source):
         return Load(demand, float(completed_ps.mean()), self.lanes, rate)
 
     def finish(self, now_ps: int) -> Served:
+        del self._arrival_ps[bisect_right(self._arrival_ps, now_ps) :]
         ended = np.array(self._ended).view([(name, np.int64) for name in _ENDED])
         request, failed = ended["request"], ended["failed"].astype(bool)
         arrival_ps, dropped = np.array(self._arrival_ps), np.array(self._dropped)

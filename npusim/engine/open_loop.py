@@ -18,16 +18,18 @@ from npusim.units import MAX_TIME_S, to_ps
 # Enough that twenty requests lie past the 99th percentile.
 _NATURAL_REQUESTS = 2000
 _NATURAL_GENERATIONS = 200
+# Beside endless streams, a trace may take this many times longer than alone before the run ends.
+_PATIENCE = 16
 
 
-def natural_span_ps(arrivals: Arrivals, generates: bool, work_ps: float) -> int:
-    """Long enough for a percentile, or for the last request, which takes `work_ps`, to end."""
+def natural_span_ps(arrivals: Arrivals, generates: bool, work_ps: float, size: int = 1) -> int:
+    """Long enough for a percentile, or more than enough to serve them all, `size` at a time."""
     if isinstance(arrivals, Process):
         requests = _NATURAL_GENERATIONS if generates else _NATURAL_REQUESTS
         return to_ps(min(MAX_TIME_S, arrivals.start + requests / arrivals.rate))
     arrival_ps = arrivals.timetable(np.random.SeedSequence(0), None, NEVER).arrival_ps
-    behind_ps = np.arange(len(arrival_ps), 0, -1) * work_ps
-    return int(min((arrival_ps + 2 * behind_ps).max(), to_ps(MAX_TIME_S)))
+    left_ps = np.ceil(np.arange(len(arrival_ps), 0, -1) / size) * work_ps
+    return int(min((arrival_ps + _PATIENCE * left_ps).max(), to_ps(MAX_TIME_S)))
 
 
 def realised_rate(issued: int, span_ps: int) -> float:
@@ -83,7 +85,7 @@ class OpenLoop(Source):
             (terms.deadline_ps, terms.priority, terms.weight),
         )
         for request, arrival_ps in enumerate(times_ps[first : self._submitted].tolist(), first):
-            wakes = request % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1
+            wakes = request % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1 or request == len(times_ps) - 1
             queues.submit(self._lane, Job(*head, request, 0, True, wakes, arrival_ps, *tail))
         queues.set_queued(self._lane, max(0, arrived - self._submitted))
         # Behind a full lane an arrival changes nothing, so a long queue costs no time.
@@ -94,7 +96,7 @@ class OpenLoop(Source):
     def finish(self, now_ps: int) -> Served:
         count, program = self._count, self._program
         ended, arrival_ps = self._ended[:count], self._arrival_ps[:count]
-        rate = realised_rate(len(self._arrival_ps), now_ps)
+        issued = int(self._arrival_ps.searchsorted(now_ps, "right"))
         free_ps = np.maximum(arrival_ps, np.concatenate([[0], ended["end_ps"]])[:-1])
         return Served(
             request=np.arange(count, dtype=np.int32),
@@ -108,8 +110,8 @@ class OpenLoop(Source):
             failed=ended["failed"],
             corrected_odds=np.broadcast_to(program.corrected, count),
             undetected_odds=np.broadcast_to(program.undetected, count),
-            load=Load(program.demand, self.standalone_ps, 1, rate),
-            in_flight_ps=self._arrival_ps[count:],
+            load=Load(program.demand, self.standalone_ps, 1, realised_rate(issued, now_ps)),
+            in_flight_ps=self._arrival_ps[count:issued],
             terms=self.terms,
             is_open_loop=True,
             blocked_ps=ended["end_ps"] - free_ps - self.cost_ps,

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from npusim.compiler.buffers import Need
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.alone import alone_ps
-from npusim.engine.arrivals import AnyArrivals
+from npusim.engine.arrivals import AnyArrivals, Trace
 from npusim.engine.batcher import Batcher
 from npusim.engine.batching import MAX_BATCH, Batching, Composer, OnePassComposer, TokenComposer
 from npusim.engine.closed_loop import ClosedLoop
@@ -113,7 +113,7 @@ class Service(Spec):
         return [Group(self.batch, int(request_lengths(model, self.arrivals).seq.max()))]
 
     def need(self, lowering: Lowering) -> Need:
-        self._refuse_language_keys(lowering.model)
+        self._check_against(lowering.model)
         batching, (largest,) = self._batching, self.largest_pass(lowering.model)
         size, seq = batching.size, largest.new_tokens
         if seq:  # as many prompts, or as much of one, as a pass may hold
@@ -157,7 +157,12 @@ class Service(Spec):
         room = lengths.most_kv_tokens + spare
         return TokenComposer(workload, supply.baseline, self.batch, self._batching, lengths, room)
 
-    def _refuse_language_keys(self, model: Model) -> None:
+    def _check_against(self, model: Model) -> None:
+        if model.generates and isinstance(self.arrivals, Trace):
+            for count in ("seq", "new_tokens"):  # a misnamed column must not pass for an absent one
+                if getattr(self.arrivals.recorded, count) is None and not getattr(self, count):
+                    cause = f"no column gives `{count}`; name one so, or set the stream's `{count}`"
+                    raise InputError(cause, self.arrivals.file)
         given = {
             ("first_token_deadline",): self.first_token_deadline,
             ("token_deadline",): self.token_deadline,

@@ -88,6 +88,7 @@ class Source(ABC):
     """Feeds one stream's requests to its lanes. The host calls it between plans."""
 
     workload: Workload
+    terms: Terms
     lanes: int = 1
     is_finite: bool = False
     """Its requests run out by themselves."""

@@ -39,7 +39,7 @@ _FIRST_LOAD, _LEAST_LOAD, _MOST_LOAD = 0.5, 2**-8, 2**16
 # Of the highest load, so that a curve has points away from its knee too.
 _CURVE = (0.1, 0.3, 0.5, 0.7, 0.85, 1.15, 1.4)
 _REQUESTS, _GENERATIONS, _MOST_IN_ALL = 10_000, 200, 200_000
-_FEW_MISSES = 10
+_FEW_MISSES = 50
 # A trial that leaves more of its requests unfinished is run again, so many times longer.
 _MOST_UNFINISHED, _LONGER = 0.1, (1, 3, 9, 27, 81)
 _FIGURES = (
@@ -297,8 +297,8 @@ def _traffic(
             for each, seconds in zip(tenants, alone_s, strict=True)
         ]
     rates = []
-    for index, tenant in enumerate(tenants):
-        with under_key("streams", index, "arrivals"):
+    for tenant in tenants:
+        with under_key("streams", tenant.index, "arrivals"):
             rates.append(_rate_per_s(tenant, study.requests))
     return Traffic(study, tenants, rates, float(np.dot(rates, alone_s))), notes
 

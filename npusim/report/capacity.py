@@ -31,7 +31,10 @@ _SCENARIOS = (
     ("offline_samples_per_s", "offline samples/s", ""),
     ("offline_tokens_per_s", "offline tokens/s", ""),
 )
-_LOAD = "Load is requests a second × standalone time, summed over the streams."
+_LOAD = (
+    "Load is requests a second × standalone time, summed over the streams. With random arrivals, "
+    "another `seed` moves the answer by a few percent."
+)
 
 
 def capacity_text(summary: dict[str, Any]) -> str:

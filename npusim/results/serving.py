@@ -43,13 +43,13 @@ def depth_of(served: Served) -> Depth:
 def overloads(run: Run) -> list[str | None]:
     """For each stream, why its latencies have no steady value, or None."""
     offered = _offered_share([stream.served for stream in run.streams])
-    return [
-        _overload(stream.served, offered) if stream.served.is_open_loop else None
-        for stream in run.streams
-    ]
+    return [_overload(stream.served, offered) for stream in run.streams]
 
 
 def _overload(served: Served, offered: float) -> str | None:
+    if not served.is_open_loop:
+        is_behind = served.in_flight > max(_LEAST_BACKLOG, len(served.end_ps))
+        return "the run ends before most of its clients have had an answer" if is_behind else None
     admitted_ps = np.sort(np.concatenate([served.arrival_ps, served.in_flight_ps]), kind="stable")
     count = len(admitted_ps)
     if served.dropped > _MOST_DROPPED * (count + served.dropped):
@@ -59,6 +59,8 @@ def _overload(served: Served, offered: float) -> str | None:
     found = np.arange(count) - answered_ps.searchsorted(admitted_ps, "right")
     if not count or found[-1] < _LEAST_BACKLOG:
         return None
+    if admitted_ps[0] == admitted_ps[-1]:
+        return "all of its requests arrive at once"
     if found[count * 2 // 3 :].min() > _GROWTH * found[: count // 2].mean() + _LEAST_BACKLOG / 4:
         return f"its queue kept growing, to {found[-1]:,} requests at the last arrival"
     if offered >= 1:

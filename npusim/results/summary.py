@@ -125,10 +125,10 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     if stream.workload.model.generates:
         summary["tokens_per_s"] = int(served.passes[good].sum()) * stream.batch / span_s
     if served.is_open_loop:
-        summary |= {"overloaded": is_overloaded, **queue_figures(served, run.makespan_ps)}
+        summary |= {"overloaded": False, **queue_figures(served, run.makespan_ps)}
     if is_overloaded:  # these would grow with the run's length, or leave out the dropped
-        survivors = {**latencies, "wait_mean_s": summary["wait_mean_s"]}
-        summary |= {**dict.fromkeys(survivors), "survivors": survivors}
+        survivors = {key: summary[key] for key in (*latencies, "wait_mean_s") if key in summary}
+        summary |= {**dict.fromkeys(survivors), "overloaded": True, "survivors": survivors}
     if served.terms.has_deadline:
         summary |= deadline_figures(served, run.makespan_ps)
     if run.npu.faults:
@@ -212,8 +212,8 @@ def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:
         ended = summary["completed"] + summary["failed"]
         if summary["in_flight"] and ended < _FEW_REQUESTS:
             notes.append(
-                f"{stream.name} ended only {ended} requests, and an unfinished one earns nothing: "
-                "run for longer."
+                f"{stream.name} ended too few requests ({ended}), and an unfinished one earns "
+                "nothing: run for longer."
             )
         if totals["matrix_ps"].any() and not totals["macs"].any():
             notes.append(

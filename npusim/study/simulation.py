@@ -1,6 +1,6 @@
 """Runs prepared tenants together, in time and in values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -25,12 +25,7 @@ _ARRIVALS, _ALARMS, _OUTCOMES = range(3)
 def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
     """The timing run. It reads the study's NPU, scheduler and length, but not its streams."""
     sources = _sources(study, tenants)
-    if study.duration:
-        end_ps = to_ps(study.duration)
-    elif study.requests or all(source.is_finite for source in sources):
-        end_ps = NEVER
-    else:
-        end_ps = max(source.natural_duration_ps() for source in sources)
+    end_ps, until = _ending(study, sources)
     chip = tenants[0].target.chip
     seeds = [
         int(_seed(study, tenant, _ALARMS, chip).generate_state(1, np.uint64)[0]) >> 1
@@ -38,7 +33,7 @@ def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
     ]
     host = Host(sources, study.scheduler, seeds, study.recorded_tasks)
     with under_key("duration" if study.duration else "requests"):
-        history = host.run(end_ps, study.stepping, audited=True)
+        history = host.run(end_ps, study.stepping, audited=True, until=until)
     streams = [
         StreamRun(
             tenant.name,
@@ -63,6 +58,21 @@ def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
             exposed = partial(exposure, tenant.baseline)
             assessments.append(tenant.campaign.assess(tenant.protections, exposed))
     return assessments
+
+
+def _ending(study: Study, sources: Sequence[Source]) -> tuple[int, Callable[[], bool]]:
+    """When the run ends at the latest, and what ends it sooner."""
+    finite = [source for source in sources if source.is_finite]
+    if study.duration:
+        end_ps = to_ps(study.duration)
+    elif study.requests or len(finite) == len(sources):
+        end_ps = NEVER
+    elif finite:
+        end_ps = max(source.natural_duration_ps() for source in finite)
+        return end_ps, lambda: all(source.share_done() == 1 for source in finite)
+    else:
+        end_ps = max(source.terms.warm_up_ps + source.natural_duration_ps() for source in sources)
+    return end_ps, lambda: False
 
 
 def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:

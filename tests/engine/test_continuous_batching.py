@@ -137,6 +137,14 @@ def test_a_request_past_the_context_is_refused_by_line_or_cut(trace):
     assert npusim.run(given, {"streams.0.arrivals.longest": 100}).requests["seq"].max() == 97
 
 
+def test_a_count_that_the_trace_lacks_must_come_from_the_stream(tmp_path):
+    (file := tmp_path / "t.csv").write_text("time,prompt tokens,answer\n0,9,3\n")
+    with pytest.raises(InputError, match="no column gives `new_tokens`"):
+        npusim.run(study(arrivals={"file": file}, new_tokens=None))
+    requests = npusim.run(study(arrivals={"file": file})).requests
+    assert requests[["seq", "new_tokens"]].to_numpy().tolist() == [[9, 6]]
+
+
 def test_a_failed_pass_ends_its_requests_and_the_rest_go_on():
     keys = {"arrivals": {"rate": "300/s"}, "batching": 4}
     given = study(**keys, protections=[toy.Checked(unsettled=(3e-4,))]) | {"requests": 30}

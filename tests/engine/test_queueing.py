@@ -140,9 +140,23 @@ def test_a_timed_run_lasts_its_duration_though_nothing_is_left_to_do():
     assert (summary["makespan_s"], summary["streams"][0]["throughput_per_s"]) == (1, 10)
 
 
-def test_a_trace_beside_a_closed_loop_is_served_whole(at_us):
-    summary = run(one_task(arrivals=at_us(0, 0, 50_000)), one_task(name="b")).summary
-    assert summary["streams"][0]["completed"] == 3
+@pytest.mark.parametrize("keys", [{}, {"batching": 2}])
+def test_a_run_ends_when_its_trace_is_served(at_us, keys):
+    endless = one_task("b"), one_task("c", arrivals={"kind": "constant", "rate": "1000/s"}, **keys)
+    result = run(one_task(arrivals=at_us(0, 0, 50_700), **keys), *endless)
+    traced, _, steady = result.summary["streams"]
+    assert (traced["completed"], steady["issued"]) == (3, 51)
+    assert result.summary["makespan_s"] == result.requests["end_s"][2]
+
+
+def test_the_natural_length_of_a_run_follows_its_warm_up():
+    stream = figures(one_task(arrivals={"kind": "constant", "rate": "1000/s"}, warm_up="5 s"))
+    assert (stream["completed"], stream["offered_per_s"]) == (7000, 1000)
+
+
+def test_clients_that_mostly_still_wait_give_no_steady_latency():
+    stream = figures(one_task(concurrency=100_000), duration="10 ms")
+    assert (stream["overloaded"], stream["latency_p99_s"]) == (True, None)
 
 
 def test_warm_up_is_left_out_of_latency_and_deadlines(at_us):
