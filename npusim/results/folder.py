@@ -20,6 +20,10 @@ DEFAULT_NAME = "npusim-results"
 MAX_JSON_BYTES = 50_000_000
 _FORMAT = "npusim-results"
 _SCRATCH_PREFIX = ".npusim-"
+_OUTLINES: dict[str, dict[str, type]] = {
+    STUDY: {"npu": dict, "streams": list, "scheduler": dict, "seed": int},
+    SUMMARY: {"npu": str, "streams": list, "scheduler": str, "makespan_s": float, "tasks": int},
+}
 
 
 def to_json(data: Any) -> str:
@@ -88,9 +92,11 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     read_manifest(folder)
     study, summary = read_document(folder / STUDY).data, read_json(folder / SUMMARY)
     for name, data in ((STUDY, study), (SUMMARY, summary)):
-        for key in ("npu", "scheduler", "streams"):
-            if not isinstance(data, dict) or not data.get(key):
-                raise InputError(f"this is not as npusim wrote it: no `{key}`", folder / name)
+        for key, kind in _OUTLINES[name].items():
+            if not isinstance(data, dict) or not isinstance(data.get(key), kind):
+                raise InputError("this is not as npusim wrote it", folder / name, key=(key,))
+    if not all(isinstance(each, dict) and "name" in each for each in summary["streams"]):
+        raise InputError("this is not as npusim wrote it", folder / SUMMARY, key=("streams",))
     return study, summary
 
 

@@ -119,3 +119,13 @@ def test_two_runs_aimed_at_one_folder_do_not_mix(result, tmp_path, exists):
     with pytest.raises(InputError, match="name another"):
         result.save(out)
     assert npusim.load(out).summary == rival.summary
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "summary.json", "study.yaml"])
+@pytest.mark.parametrize(
+    "text", ["", "{}", "[1]", '{"npu": ', pytest.param("[" * 100_000, id="deep")]
+)
+def test_a_damaged_file_is_refused_by_name(result, tmp_path, name, text):
+    (result.save(tmp_path) / name).write_text(text)
+    with pytest.raises(InputError, match=name):
+        npusim.load(tmp_path)
