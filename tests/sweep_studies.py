@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import npusim
+from npusim.schedulers import predictor
 from npusim.schedulers.fair import Fair
 
 TRACE = "name,m,n,k\na,64,256,256\nb,64,128,256\n"
@@ -23,6 +24,8 @@ class Logged(Fair):
     """Numbers that kill their process."""
 
     def plan(self, timeline):
+        if not predictor.wants_more(timeline):
+            return
         with Path(os.environ["NPUSIM_TEST_LOG"]).open("a") as file:
             file.write(f"{self.number} {os.getpid()}\n")
         if self.number in self.fatal:

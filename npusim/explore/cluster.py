@@ -5,8 +5,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 from uuid import uuid4
 
@@ -37,6 +37,7 @@ class Cluster(Engine):
         self._packer, self._sweep = packer, uuid4().hex
         self._parcels: dict[str, Any] = {}
         self._tasks: dict[Any, Sequence[Job]] = {}
+        self._some_ended = threading.Event()
         self._per_task, self._workers, self._counted_at = 1, -1, -WAIT_S
 
     def _connect(self, cluster: Any) -> Any:
@@ -47,7 +48,8 @@ class Cluster(Engine):
 
     def room(self) -> int:
         if time.monotonic() - self._counted_at > WAIT_S:
-            before, self._workers = self._workers, len(self._client.nthreads())
+            with _cluster_errors():
+                before, self._workers = self._workers, len(self._client.nthreads())
             self._counted_at = time.monotonic()
             if before and not self._workers and not os.environ.get("NPUSIM_QUIET"):
                 print("The Dask cluster has no workers yet; waiting for one.", file=sys.stderr)
@@ -58,7 +60,10 @@ class Cluster(Engine):
         packed = [self._packer.pack(job) for job in jobs]
         parcels = {name: self._parcel(name) for each in packed for name in each.needs}
         arguments = self._sweep, source_digest(), [each.job for each in packed], parcels
-        self._tasks[self._client.submit(run_points, *arguments, pure=False)] = jobs
+        with _cluster_errors():
+            task = self._client.submit(run_points, *arguments, pure=False)
+        task.add_done_callback(lambda _: self._some_ended.set())
+        self._tasks[task] = jobs
 
     def _parcel(self, name: str) -> Any:
         """A task of its own, so that the scheduler can make it again if its worker dies."""
@@ -71,22 +76,19 @@ class Cluster(Engine):
         return self._parcels[name]
 
     def collect(self) -> list[Returned]:
-        with suppress(TimeoutError, self._dask.client.FutureCancelledError):
-            self._dask.wait(list(self._tasks), WAIT_S, "FIRST_COMPLETED")
+        self._some_ended.wait(WAIT_S)
+        self._some_ended.clear()
         ended = [task for task in self._tasks if task.done()]
         return [each for task in ended for each in self._returned(task, self._tasks.pop(task))]
 
     def _returned(self, task: Any, jobs: Sequence[Job]) -> list[Returned]:
-        try:
-            outcomes, seconds = task.result()
-        except self._dask.KilledWorker:
-            self._per_task = 1
-            cause = "its Dask worker died" if len(jobs) == 1 else None
-            return [(job, Lost(cause)) for job in jobs]
-        except InputError:
-            raise
-        except Exception as error:  # the scheduler is gone, or a worker lacks npusim
-            raise InputError(f"the Dask cluster failed: {error!r:.300}") from error
+        with _cluster_errors():
+            try:
+                outcomes, seconds = task.result()
+            except self._dask.KilledWorker:
+                self._per_task = 1
+                cause = "its Dask worker died" if len(jobs) == 1 else None
+                return [(job, Lost(cause)) for job in jobs]
         fitting = int(0.8 * _TASK_S * len(outcomes) / max(seconds, 1e-6))
         self._per_task = max(1, min(fitting, 2 * self._per_task, _MOST_IN_A_TASK))
         unstarted = [Lost()] * (len(jobs) - len(outcomes))
@@ -97,6 +99,16 @@ class Cluster(Engine):
             task.release()
         if self._owns_client:
             self._client.close()
+
+
+@contextmanager
+def _cluster_errors() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # the scheduler is gone, or a worker lacks npusim
+        raise InputError(f"the Dask cluster failed: {error!r:.300}") from error
 
 
 def run_points(

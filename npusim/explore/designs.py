@@ -84,7 +84,7 @@ class Designs:
             try:
                 Study.model_validate(open_study(self._base, {key: fraction}).data)
             except ValidationError as error:
-                return any(each["type"] == "int_from_float" for each in error.errors())
+                return any("valid integer" in each["msg"] for each in error.errors())
         return False
 
     def check(self) -> None:

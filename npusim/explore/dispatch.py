@@ -12,7 +12,7 @@ from npusim.explore.evaluation import Job, Outcome, Recent, failure
 from npusim.explore.identity import Identities
 from npusim.explore.shipping import Packer
 from npusim.explore.store import Store, locked, open_store
-from npusim.results.sweep_folder import claim
+from npusim.results import sweep_folder
 from npusim.study.schema import Study
 
 _TRIES = 3
@@ -124,9 +124,11 @@ def dispatching(
         engine = _engine(identities, jobs or int(min(usable_cores(), most_at_once)), dask)
         stack.callback(engine.close)
         if folder:
-            claim(folder)
+            sweep_folder.check_destination(folder)
             stack.enter_context(locked(folder))
             stack.callback(engine.close)  # forked workers hold the lock too
+            if not (folder / sweep_folder.DESCRIPTION).exists():
+                sweep_folder.write_description(folder, {})
         yield Dispatcher(engine, stack.enter_context(open_store(folder)), identities)
 
 

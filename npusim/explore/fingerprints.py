@@ -21,17 +21,14 @@ from npusim.storage import bundled
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
 _LIBRARIES = ("numpy", "scipy", "torch", "transformers", "onnx", "pymoo", "scikit-learn")
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
-_BOOKKEEPING = ("__pydantic", "_abc", "__class_vars", "__signature", "__private", "__firstlineno")
-_BOOKKEEPING += ("__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__")  # type: ignore[assignment]
+_BOOKKEEPING = ("__pydantic", "_abc", "__signature", "__hash__", "__annotate", "model_config")
 
 
 def digest(facts: object) -> str:
     return sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
 
 
-@cache
-def source_digest() -> str:
-    """Of npusim's code and bundled data, so that an edit counts even without a new version."""
+def _digest_on_disk() -> str:
     package = Path(npusim.__file__).parent
     files = {file.relative_to(package).as_posix(): file for file in package.rglob("*.py")}
     for folder in (bundled("networks"), bundled("npus")):
@@ -39,14 +36,22 @@ def source_digest() -> str:
     return digest([(name, content_digest(files[name])) for name in sorted(files)])
 
 
-@cache
+source_digest = cache(_digest_on_disk)
+"""Of npusim's code and bundled data, so that an edit counts even without a new version."""
+
+
 def simulator_digest() -> str:
-    """With the versions of the libraries that results pass through."""
+    """After an edit, a process may run the old code, the new or both, so both digests count."""
+    return digest([source_digest(), _digest_on_disk(), _library_versions()])
+
+
+@cache
+def _library_versions() -> list[tuple[str, str]]:
     versions = []
     for library in _LIBRARIES:
         with suppress(PackageNotFoundError):
             versions.append((library, version(library)))
-    return digest([source_digest(), versions])
+    return versions
 
 
 def is_ours(thing: Any) -> bool:
@@ -127,9 +132,7 @@ def _module_facts(name: str) -> tuple[Any, ...]:
 def _class_parts(kind: type) -> list[Any]:
     members = [(k, v) for k, v in vars(kind).items() if not k.startswith(_BOOKKEEPING)]
     wanted = [(k, v) for k, v in members if not k.startswith("__") or callable(v)]
-    private = getattr(kind, "__private_attributes__", {}).keys()
-    kept = [(k, v) for k, v in wanted if k not in ("model_config", "__hash__", *private)]
-    return [kind.__qualname__, kind.__bases__, kept]
+    return [kind.__qualname__, kind.__bases__, wanted]
 
 
 def _function_parts(function: FunctionType) -> list[Any]:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.errors import require
-from npusim.results.pareto import on_front
 from npusim.explore.space import Axis, Place, Sample, grid_size, places
 from npusim.explore.surrogate import most_promising, predict
+from npusim.results.pareto import on_front
 
 _CANDIDATES = 1024
 _MOST_MODELLED = 512

@@ -42,10 +42,13 @@ def sweep_page(points: pd.DataFrame) -> str:
     shown = [*dict.fromkeys([*all_keys, *(figures or headlines[:_MOST_FIGURES])])]
     if len(keys) > 1 and figures:
         keys.sort(key=(-sum(plots.importance(good, keys, x) for x in figures)).get)
+    findings = [
+        ("Figures", _figures(good, keys, figures)),
+        ("Pareto front", _front(good, facts, shown)),
+    ]
     sections = [
         ("Overview", _overview(points, facts, all_keys, bool(figures))),
-        ("Pareto front", _front(good, facts, shown)),
-        ("Figures", _figures(good, keys, figures)),
+        *(findings[::-1] if objectives else findings),
         ("Which key matters most", _importance(good, keys[:_MOST_KEYS], figures, bool(objectives))),
         ("Points", [_table(good, shown)] if len(good) else []),
         ("Failed points", _failures(points, all_keys)),
@@ -93,6 +96,8 @@ def _front(good: pd.DataFrame, facts: dict, shown: Sequence[str]) -> Iterator[Bl
         for x, end, limit in facts.get("constraints", ())
     ]
     yield f"To {' and '.join(aims)}{', with ' if bounds else ''}{', '.join(bounds)}."
+    if len(objectives) > 2:
+        yield "A point on the front may look beaten in one panel, and win in another."
     if len(objectives) > 1:
         yield plots.plot_front(good, objectives)
     front = good[plots.front_of(good, objectives)].sort_values(next(iter(objectives)))
@@ -129,7 +134,9 @@ def _figures(good: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) ->
         yield from (plots.plot_scatter(good, keys[:_MOST_KEYS], x) for x in figures[:_MOST_MAPS])
         return
     sizes = {key: good[key].nunique() for key in keys}
-    across, up = sorted(keys[:2], key=lambda key: (good[key].dtype.kind not in "iuf", -sizes[key]))
+    is_text = {key: good[key].dtype.kind not in "iuf" for key in keys}
+    keys = [*sorted(keys[:3], key=is_text.__getitem__), *keys[3:]]  # names make better facets
+    across, up = sorted(keys[:2], key=lambda key: (is_text[key], -sizes[key]))
     facets, panels = [], 1
     for key in keys[2:4]:
         if panels * sizes[key] <= _MOST_FACETS:

@@ -26,9 +26,9 @@ from npusim.report.style import (
 )
 from npusim.results.pareto import on_front
 
-_MOST_TICKS = 9
+_MOST_TICKS = 10
 _MOST_MARKED = 30
-_MOST_WRITTEN_CELLS = 64
+_MOST_WRITTEN = 10
 _MOST_VECTOR_MARKS = 1500
 _BINS = 12
 _WIDE_RATIO = 30
@@ -112,13 +112,14 @@ def plot_heat_map(
     scale = (colors.LogNorm if _is_wide(values) else colors.Normalize)(values.min(), values.max())
     with styled():
         made, panels = _panels(len(groups), 3.2 if len(groups) == 1 else 2.3, True, True)
+        panels_across = panels[0].get_gridspec().ncols
         for axes, (facet, _), grid in zip(panels, groups, grids, strict=True):
             image = axes.imshow(grid.to_numpy(float), norm=scale, origin="lower", aspect="auto")
-            _level_ticks(axes.xaxis, points, across, _MOST_TICKS if len(groups) == 1 else 4)
+            _level_ticks(axes.xaxis, points, across, _MOST_TICKS // panels_across)
             _level_ticks(axes.yaxis, points, up, _MOST_TICKS)
             named = (f"{k} = {_text(points, k, v)}" for k, v in zip(facets, facet, strict=True))
             axes.set_title("\n".join(label(x, 36) for x in named), fontweight="normal", fontsize=8)
-            if len(groups) == 1 and grid.size <= _MOST_WRITTEN_CELLS and len(columns) <= 10:
+            if len(columns) * panels_across <= _MOST_WRITTEN and len(rows) <= _MOST_WRITTEN:
                 for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
                     ink = "white" if value == value and scale(value) < 0.55 else "black"
                     text = _text(points, figure, value)
@@ -144,7 +145,8 @@ def importance(points: pd.DataFrame, keys: Sequence[str], figure: str) -> pd.Ser
         if _is_numeric(rows, key) and levels.nunique() > _BINS:
             bins = max(2, min(_BINS, len(rows) // 5))
             levels = pd.qcut(levels.rank(method="dense"), bins, duplicates="drop")
-        between = ((values.groupby(levels, observed=True).transform("mean") - values.mean()) ** 2).sum()  # fmt: skip
+        means = values.groupby(levels, observed=True).transform("mean")
+        between = ((means - values.mean()) ** 2).sum()
         count = levels.nunique()
         chance = 0 if is_grid(rows, keys) else (total - between) / max(1, len(rows) - count)
         shares[key] = max(0.0, (between - (count - 1) * chance) / (total + chance)) if total else 0
@@ -267,32 +269,35 @@ def _level_ticks(axis: Any, points: pd.DataFrame, key: str, most: int) -> None:
     levels = _levels(points, key)
     step = -(-len(levels) // (most if _is_numeric(points, key) else 3 * _MOST_TICKS))
     texts = [_text(points, key, each) for each in levels[::step]]
-    slants = axis.axis_name == "x" and sum(map(len, texts)) > 7 * most
+    slants = axis.axis_name == "x" and sum(map(len, texts)) > 8 * most
     slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slants else {}
     axis.set_ticks(range(0, len(levels), step), texts, **slant)
 
 
 def _key_axis(axes: Any, points: pd.DataFrame, key: str) -> None:
     axes.set_xlabel(label(key, 40))
-    levels = _levels(points, key)
+    levels, most = _levels(points, key), _MOST_TICKS // axes.get_gridspec().ncols
     if not _is_numeric(points, key):
-        _level_ticks(axes.xaxis, points, key, 4)
+        _level_ticks(axes.xaxis, points, key, most)
         axes.set_xlim(-0.5, len(levels) - 0.5)
         return
     above = [each for each in levels if each > 0]
     # Values spaced by ratios crowd towards the low end.
     if len(above) > 2 and np.median(above) < 0.36 * (above[0] + above[-1]):
-        has_zero = len(above) < len(levels)
-        axes.set_xscale(*(["symlog"] if has_zero else ["log"]), **{"linthresh": above[0]} if has_zero else {})  # fmt: skip
-        shown = levels[:: -(-len(levels) // 4)]
-        if len(levels) <= _MOST_MARKED:
-            axes.set_xticks(shown, [_text(points, key, each) for each in shown])
-            axes.xaxis.set_minor_locator(ticker.NullLocator())
-            return
+        if len(above) < len(levels):
+            axes.set_xscale("symlog", linthresh=above[0])
+        else:
+            axes.set_xscale("log")
+        if len(levels) > _MOST_MARKED:
+            levels = [float(f"{each:.2g}") for each in np.geomspace(above[0], above[-1], most)]
+        shown = levels[:: -(-len(levels) // most)]
+        axes.set_xticks(shown, [_text(points, key, each) for each in shown])
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+        axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     else:
         is_whole = pd.api.types.is_integer_dtype(points[key])
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(4, integer=is_whole))
-    _unit_ticks(axes.xaxis, points, key)
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(most, integer=is_whole))
+        _unit_ticks(axes.xaxis, points, key)
 
 
 def _figure_axis(axis: Any, points: pd.DataFrame, figure: str, from_zero: bool = True) -> None:

@@ -16,8 +16,8 @@ DERIVED = (POINTS, RUNS, FRONT, REPORT)
 _FORMAT = "npusim-sweep"
 
 
-def claim(folder: Path) -> None:
-    """Marks the folder as a sweep's, unless that would put someone else's files at risk."""
+def check_destination(folder: Path) -> None:
+    """Refuses a folder in which a sweep would put someone else's files at risk."""
     if folder.is_file():
         raise InputError("this is a file, and results go into a folder", folder)
     if (folder / DESCRIPTION).exists():
@@ -26,7 +26,6 @@ def claim(folder: Path) -> None:
     for name in (*DERIVED, MANIFEST):
         if (folder / name).exists():
             raise InputError(f"this folder's {name} is not a sweep's; name another folder", folder)
-    write_description(folder, {})
 
 
 def write_description(folder: Path, description: dict[str, Any]) -> None:

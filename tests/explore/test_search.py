@@ -26,7 +26,7 @@ STUDY = {
         "npu.array.dataflow": ["ws", "os"],
         "npu.dram.bandwidth": {"from": "8 GB/s", "to": "512 GB/s", "steps": 7, "scale": "log"},
     },
-    "search": {"minimize": [LATENCY, "area_mm2"], "constraints": {"power_w": {"max": "4 W"}}},
+    "search": {"minimize": [LATENCY, "area_mm2"], "constraints": {"power_w": {"max": "2 W"}}},
 }
 
 
@@ -48,13 +48,13 @@ def test_fronts_and_hypervolumes_equal_a_count_of_cells(rows):
 
 def test_a_tenth_of_the_points_reach_the_true_fronts_hypervolume():
     whole = sweep(STUDY)
-    allowed = whole[whole["power_w"] <= 4][[LATENCY, "area_mm2"]].to_numpy()
+    allowed = whole[whole["power_w"] <= 2][[LATENCY, "area_mm2"]].to_numpy()
     assert 0.2 < len(allowed) / len(whole) < 0.9
     reference = reference_of(allowed[on_front(allowed)])
     for seed in range(3):
         points = search(STUDY, {"search.points": len(whole) // 10, "search.seed": seed})
         assert len(points.drop_duplicates(list(STUDY["sweep"]))) == len(whole) // 10
-        assert points["feasible"].tolist() == (points["power_w"] <= 4).tolist()
+        assert points["feasible"].tolist() == (points["power_w"] <= 2).tolist()
         front = points[points["pareto"]][[LATENCY, "area_mm2"]].to_numpy()
         assert hypervolume(front, reference) >= 0.95 * hypervolume(allowed, reference)
 

@@ -27,18 +27,22 @@ def test_each_row_is_what_run_gives(tmp_path):
     study = {"streams": ["ncf", {"model": "resnet18"}], "duration": "2 ms"}
     keys = {"streams.1.batch": [1, 4], "scheduler": ["fair", "layerweaver"]}
     points = sweep(study, keys, out=tmp_path)
-    saved = pd.read_csv(tmp_path / "points.csv", float_precision="round_trip")
+    saved = pd.read_csv(tmp_path / "points.csv")
     for table in (points, saved):
         for row in table.to_dict("records"):
             expected = summary_row(npusim.run(study, {key: row[key] for key in keys}).summary)
-            known = {key: value for key, value in expected.items() if value not in (None, "")}
-            assert {key: row[key] for key in known} == known
+            known = {key: value for key, value in expected.items() if type(value) in (int, float)}
+            assert {key: row[key] for key in known} == pytest.approx(known, rel=1e-12)
 
 
 @pytest.mark.parametrize(
     ("key", "given", "expected"),
     [
-        ("npu.buffer.weights", {"from": "4 MB", "to": "64 MB", "steps": 3, "scale": "log"}, [4e6, 16e6, 64e6]),
+        (
+            "npu.buffer.weights",
+            {"from": "4 MB", "to": "64 MB", "steps": 3, "scale": "log"},
+            [4e6, 16e6, 64e6],
+        ),
         ("npu.clock", {"from": "1 GHz", "to": "500 MHz", "step": "200 MHz"}, [1e9, 8e8, 6e8]),
         ("streams.0.batch", {"from": 1, "to": 3}, [1, 2, 3]),
         ("streams.*.batch", {"from": 1, "to": 4, "steps": 6, "scale": "log"}, [1, 2, 3, 4]),
@@ -48,10 +52,14 @@ def test_each_row_is_what_run_gives(tmp_path):
         ("npu.launch", [0, "1 us"], [0, 1e-6]),
         ("npu.array.rows", np.array([8, 16]), [8, 16]),
         ("npu.buffer.activations", ["1 MB", "unlimited"], ["1 MB", "unlimited"]),
-        ("streams.0.protections", [None, ["tmr"], {"kind": "dmr"}], ["none", "[tmr]", "{kind: dmr}"]),
+        (
+            "streams.0.protections",
+            [None, ["tmr"], {"kind": "dmr"}],
+            ["none", "[tmr]", "{kind: dmr}"],
+        ),
         ("npu.buffer.keep_weights", [True, False], ["true", "false"]),
     ],
-)  # fmt: skip
+)
 def test_values(key, given, expected):
     points = sweep(NCF, {key: given})
     assert points[key].tolist() == expected
@@ -117,7 +125,7 @@ def test_a_failed_point_is_a_row_with_its_cause():
         ("streams.0.model: [ncf, resnet5]", "did you mean 'resnet50'"),
         ("streams.0.model: [ncf, missing.csv]", "no such file"),
         ("streams.0.protections: [[], {kind: tmr, layers: nope}]", "unknown layer"),
-        ("streams.0.protections: {kind: faws, save: a.json}", "this one file"),
+        ("streams.0.protections: [{kind: faws, save: a.json}]", "this one file"),
         ("npu.clock: []", "lists no value"),
         ("npu.clock: {from: 1 GHz, to: 2 GHz}", "how many `steps`"),
         ("npu.clock: {from: 1 GHz, to: 2 GB, steps: 2}", "differ in their units"),

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from browser import needs_chromium, problems_in
 from sweep_studies import sweep
 
 import npusim
@@ -21,7 +22,7 @@ SAMPLED = {"npu.clock": {"from": "1 GHz", "to": "2 GHz"}, "sample": {"points": 8
         (BANDWIDTH | CLOCK, {"curves", "heat_map", "importance"}),
         (BANDWIDTH | CLOCK | {"seed": [0, 1]}, {"heat_map", "importance"}),
         (BANDWIDTH | SAMPLED, {"scatter", "importance"}),
-        ({"seed": [3]}, set()),
+        ({"repeats": 2}, set()),
     ],
 )
 def test_the_page_chooses_its_plots_from_the_keys(keys, expected, monkeypatch):
@@ -34,7 +35,9 @@ def test_the_page_chooses_its_plots_from_the_keys(keys, expected, monkeypatch):
 
 
 def grid():
-    points = pd.MultiIndex.from_product([[2, 1], [0, 1], "xy"], names=[*"abc"]).to_frame(False)
+    points = pd.MultiIndex.from_product([[2, 1], [0, 1], ["x", "y"]], names=[*"abc"]).to_frame(
+        False
+    )
     return points.assign(figure=3.0 * points["a"] + points["b"])
 
 
@@ -61,6 +64,16 @@ def test_a_sweeps_page_is_redrawn_from_its_folder(tmp_path):
     with pytest.raises(SystemExit) as ended:
         main(["report", str(tmp_path)])
     assert ended.value.code == 0 and "means of 2 seeds" in (tmp_path / "report.html").read_text()
+
+
+@needs_chromium
+def test_no_label_overlaps_another_or_is_clipped(tmp_path):
+    keys = {
+        "npu.dram.bandwidth": {"from": "1 GB/s", "to": "1 TB/s", "steps": 7, "scale": "log"},
+        "npu.array.dataflow": ["ws", "is", "os"],
+    }
+    sweep(NCF, keys, out=tmp_path, report=True)
+    assert problems_in(tmp_path / "report.html") == []
 
 
 def test_two_runs_are_compared(tmp_path, monkeypatch):

@@ -1,0 +1,61 @@
+"""How much of the true front's hypervolume a search finds with a tenth of the points.
+
+Each space has 1,000 points, which a sweep enumerates. The reference point lies a tenth of the
+true front's extent beyond its worst values. Run `python -m benchmarks.reproduce.search_front`.
+"""
+
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import npusim
+from benchmarks.sweeps import THOUSAND
+from npusim.results.pareto import hypervolume, reference_of
+
+SPEED = "streams.0.throughput_per_s"
+SIDES = [16, 32, 64, 128, 256]
+BERT = {
+    "npu": "tpu-v4",
+    "streams": ["bert-base"],
+    "requests": 2,
+    "sweep": {
+        "npu.array.rows": SIDES,
+        "npu.array.cols": SIDES,
+        "npu.array.dataflow": ["ws", "os"],
+        "npu.dram.bandwidth": {"from": "50 GB/s", "to": "800 GB/s", "steps": 5, "scale": "log"},
+        "npu.buffer.shared": ["4 MB", "16 MB", "64 MB", "256 MB"],
+    },
+}
+GOALS = {
+    "area, latency": {"minimize": ["area_mm2", "streams.0.latency_p99_s"]},
+    "area, energy, throughput, within 10 W": {
+        "minimize": ["area_mm2", "energy_j"],
+        "maximize": [SPEED],
+        "constraints": {"power_w": {"max": "10 W"}},
+    },
+}
+SEEDS = 10
+
+
+def front(study: dict, folder: str, **goal: object) -> np.ndarray:
+    points = npusim.search({**study, "search": goal}, out=folder, jobs=1, report=False)
+    aims = points.attrs["objectives"]
+    signs = [1 if aim == "min" else -1 for aim in aims.values()]
+    return points[points["pareto"]][list(aims)].to_numpy() * signs
+
+
+def main() -> None:
+    print("| Space | Objectives | True front | Least | Median |\n|---|---|---|---|---|")
+    for name, study in (("ResNet-50, 3 keys", THOUSAND), ("BERT-base, 5 keys", BERT)):
+        with TemporaryDirectory() as folder:  # the searches find their points already there
+            for words, goal in GOALS.items():
+                true = front(study, folder, **goal, points=1000, round=1000)
+                reference = reference_of(true)
+                found = (front(study, folder, **goal, points=100, seed=x) for x in range(SEEDS))
+                shares = [hypervolume(x, reference) / hypervolume(true, reference) for x in found]
+                figures = f"{len(true)} points | {min(shares):.1%} | {np.median(shares):.1%}"
+                print(f"| {name} | {words} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
