@@ -12,7 +12,7 @@ import npusim
 from npusim.errors import InputError
 from npusim.report.bottleneck import bottleneck
 from npusim.report.occupancy import buffer_fill, busy_shares, mean_levels
-from npusim.report.page import render_page
+from npusim.report.page import Code, Details, Note, Table, Tiles, render_page
 from npusim.report.style import subplots
 from npusim.report.words import number
 
@@ -78,6 +78,14 @@ def test_users_names_stay_text(hostile_page):
     assert "<img" not in page
     for name in ("&lt;script&gt;alert(1)&lt;/script&gt;", r"$\frac{1$ &amp; $x^2$", "_hidden"):
         assert f"{name}</text>" in page
+
+
+def test_text_is_escaped_in_every_kind_of_block():
+    text = "<b>a.<b>`key`"
+    blocks = [text, Note(text), Code(text), Tiles([(text,) * 3]), Table([{text: text}])]
+    page = render_page(text, text, [(text, [Details(text, blocks)])])
+    assert "<b>" not in page
+    assert page.count("&lt;b&gt;a.") == 14
 
 
 @needs_chromium

@@ -146,7 +146,8 @@ def _mark_request_ends(
         return False
     for each in series:
         ends_s, colour = ended["end_s"][ended["stream"].isin(each.names)], each.fill["facecolor"]
-        axes.plot(ends_s, np.full(len(ends_s), -0.66), "v", color=colour, mec=INK, mew=0.4, ms=6)
+        look = {"color": colour, "mec": INK, "mew": 0.4, "ms": 6, "clip_on": False}
+        axes.plot(ends_s, np.full(len(ends_s), -0.66), "v", scalex=False, **look)
     return True
 
 
