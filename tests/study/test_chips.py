@@ -35,7 +35,7 @@ def test_the_variants_of_the_die_agree_with_the_study(result):
 def test_the_report_has_the_fault_sections(result, tmp_path):
     result.save_report(tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    for text in ("Faulty PEs", "The one faulty bit", "After FAWS", "Dies, from the worst"):
+    for text in ("Faulty PEs", "the one faulty bit", "After FAWS", "dies, from the worst"):
         assert text in page
     drawn = result.plot_die().axes[0].images[0].get_array()
     assert drawn.ravel().tolist() == result.tables["pes"]["rate"].tolist()

@@ -9,7 +9,7 @@ from matplotlib import colors, ticker
 from npusim.report.catalogue import plot, section
 from npusim.report.page import Block, Details, Table, Tiles
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots
-from npusim.report.words import count, number, rate
+from npusim.report.words import count, number
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -46,18 +46,19 @@ def plot_die(result: "Result") -> Figure:
     extent = -0.5, image.shape[1] * side - 0.5, len(image) * side - 0.5, -0.5
     aspect = "equal" if 0.1 < len(image) / image.shape[1] < 2 else "auto"
     drawn = axes.imshow(image, norm=norm, extent=extent, aspect=aspect, interpolation="none")
-    figure.colorbar(drawn, label="Odds that a write is hit", format="{x:.2g}", panchor=False)
+    figure.colorbar(drawn, label="fault rate", format="{x:.2g}", panchor=False)
+    figure.set_layout_engine("compressed")
     down, across = np.nonzero(image)
     if len(down) < min(image.size / 100, _MOST_MARKS):  # single PEs are too small to see
         axes.scatter(across * side, down * side, 40, "none", edgecolors="white", linewidths=0.8)
-    axes.set(xlabel="Column", ylabel="Row")
+    axes.set(xlabel="column", ylabel="row")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
     if units > 1:
         axis, size = (axes.yaxis, rows * side) if is_stacked else (axes.xaxis, cols * side)
         shown = np.arange(0, units, -(-units // 12))
         axis.set_ticks((shown + 0.5) * size - 0.5, list(map(str, shown)))
-        axis.set_label_text("Unit")
+        axis.set_label_text("unit")
         for edge in range(1, units if units <= 64 else 0):
             (axes.axhline if is_stacked else axes.axvline)(edge * size - 0.5, c="white", lw=1)
     return figure
@@ -70,7 +71,7 @@ def _panels(table: "DataFrame", height_in: float = 2.6) -> tuple[Figure, list[tu
     for axes, (name, rows) in zip(grid[:, 0], streams, strict=True):
         axes.axhline(rows["clean"].iloc[0], color=GREY, linestyle=":", label="clean")
         samples = f", {count(int(rows['samples'].iloc[0]), 'sample')}" if "samples" in rows else ""
-        axes.set(title=label(name) + samples, ylabel="Accuracy")
+        axes.set(title=label(name) + samples, ylabel="accuracy")
         axes.grid(axis="y")
         quantity_axis(axes.yaxis, "%")
     return figure, [(axes, rows) for axes, (_, rows) in zip(grid[:, 0], streams, strict=True)]
@@ -83,13 +84,13 @@ def _with_intervals(axes: Any, x: Any, rows: "DataFrame", **style: Any) -> None:
 
 @plot("accuracy_by_rate")
 def plot_accuracy_by_rate(result: "Result") -> Figure:
-    """Accuracy with every PE's rate scaled alike."""
+    """accuracy with every PE's rate scaled alike."""
     figure, panels = _panels(result.tables["accuracy_by_rate"], 3)
     for axes, rows in panels:
         for case, own in rows.groupby("case", sort=False):
             _with_intervals(axes, own["scale"], own, label=case, **line(_CASES.index(case)))
         mean = rows.loc[rows["scale"] == 1, "mean_rate"].iloc[0]
-        axes.set(xscale="log", xlabel=f"Fault rate, as a multiple of this die's (mean {mean:.2g})")
+        axes.set(xscale="log", xlabel=f"fault rate, as a multiple of this die's (mean {mean:.2g})")
     legend(figure)
     return figure
 
@@ -105,7 +106,7 @@ def plot_accuracy_by_layer(result: "Result") -> Figure:
         is_crowded = sum(map(len, names)) > 80
         axes.set_xticks(range(len(rows)), names, rotation=90 * is_crowded)
         worst = f" (the worst {len(rows)} of {len(every)})" if len(rows) < len(every) else ""
-        axes.set(xlabel=f"The one faulty layer{worst}", xlim=(-0.5, len(rows) - 0.5))
+        axes.set(xlabel=f"the one faulty layer{worst}", xlim=(-0.5, len(rows) - 0.5))
         figure.set_figheight(figure.get_figheight() + 1.5 * is_crowded)
     legend(figure)
     return figure
@@ -117,7 +118,7 @@ def plot_accuracy_by_bit(result: "Result") -> Figure:
     figure, panels = _panels(result.tables["accuracy_by_bit"])
     for axes, rows in panels:
         _with_intervals(axes, rows["bit"], rows, **line(0))
-        axes.set(xlabel="The one faulty bit, from the least significant", xticks=rows["bit"])
+        axes.set(xlabel="the one faulty bit, from the least significant", xticks=rows["bit"])
     legend(figure)
     return figure
 
@@ -140,8 +141,10 @@ def plot_chips(result: "Result") -> Figure:
             axes.plot(
                 range(1, len(rows) + 1), rows[key], label=key if key in _CASES else None, **style
             )
-        axes.set(title=label(name), xlabel="Dies, from the worst to the best")
-        axes.set_ylabel("Accuracy" if "floor" in spread else "Requests a second")
+        axes.set(title=label(name), xlabel="dies, from the worst to the best")
+        if "floor" not in spread:
+            axes.set_ylim(0, 1.1 * rows[keys[0]].max() or 1)
+        axes.set_ylabel("accuracy" if "floor" in spread else "requests a second")
         axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(axis="y")
     legend(figure)
@@ -161,7 +164,6 @@ def die(result: "Result") -> Iterator[Block]:
     else:
         yield f"Each cell shows the worst of {side} × {side} PEs."
     yield plot_die(result)
-    yield "Idle PEs, buffers, the adding up of chains and the vector engine are fault-free."
     if bare := [each["name"] for each in result.summary["streams"] if "accuracy" not in each]:
         yield f"No real network ran for {', '.join(bare)}, so there is no accuracy, only estimates."
 
@@ -185,10 +187,9 @@ def chips(result: "Result") -> Iterator[Block]:
     tiles = [("Dies", number(summary["count"]), "drawn from the same profiles")]
     if "yield" in summary:
         floors = ", ".join(number(x["floor"], "%") for x in summary["streams"] if "floor" in x)
-        tiles += [
-            (name, number(summary[key], "%"), f"{rate(summary, key)} reach {floors}")
-            for name, key in (("Yield, unprotected", "yield_unprotected"), ("Yield", "yield"))
-        ]
+        for name, key in (("Yield, unprotected", "yield_unprotected"), ("Yield", "yield")):
+            low, high = (number(each, "%") for each in summary[f"{key}_interval"])
+            tiles.append((name, number(summary[key], "%"), f"reach {floors}; {low} to {high}"))
     yield Tiles(tiles)
     yield plot_chips(result)
     shown = [name for name in table if not name.endswith(("_low", "_high"))]

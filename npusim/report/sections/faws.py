@@ -47,10 +47,10 @@ def plot_faws(result: "Result", layer: str | None = None, stream: str | None = N
     for (when, title), bars, strip in zip(_WHEN.items(), grid[::2], grid[1::2], strict=True):
         drawn = _columns(bars, strip, rows, when, most)
         bars.set_title(f"{title}: {label(first['layer'])} of {label(first['stream'])}")
-        bars.set_ylabel("Sensitivity" if is_measured else "Rows")
-    grid[-1].set_xlabel("Column of PEs")
+        bars.set_ylabel("sensitivity" if is_measured else "rows")
+    grid[-1].set_xlabel("column of PEs")
     grid[-1].xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
-    figure.colorbar(drawn, ax=grid, label="Hits on a row, in one request", format="{x:.2g}")
+    figure.colorbar(drawn, ax=grid, label="hits on a row, in one request", format="{x:.2g}")
     return figure
 
 
@@ -74,7 +74,7 @@ def plot_faws_search(result: "Result") -> Figure:
         for key, dashes in (("best", "-"), ("mean", ":")):
             style = line(index) | {"linestyle": dashes, "markevery": 0.1}
             axes.plot(rows["generation"], rows[key], label=f"{label(layer)}, {key}", **style)
-    axes.set(xlabel="Generation", ylabel="Accuracy on the search samples")
+    axes.set(xlabel="generation", ylabel="accuracy on the search samples")
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(axis="y")
     quantity_axis(axes.yaxis, "%")
