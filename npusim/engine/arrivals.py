@@ -29,7 +29,7 @@ class Arrivals(Spec, ABC):
     """Requests that come whether or not the NPU keeps up."""
 
     kind: str
-    start: Seconds = Field("0 s")
+    start: Seconds = 0
     """Added to every arrival time."""
 
     @abstractmethod
@@ -59,7 +59,8 @@ class Process(Arrivals):
     def _times_ps(self, seed: np.random.SeedSequence, most: int, end_ps: int) -> np.ndarray:
         mean_ps = PS_PER_S / self.rate
         check_limit("requests in one stream", min(most, end_ps / mean_ps), MAX_REQUESTS)
-        random, chunks, reached = np.random.default_rng(seed), [], 0.0
+        random, reached = np.random.default_rng(seed), 0.0
+        chunks: list[np.ndarray] = []
         while not chunks or (len(chunks) * _DRAWN_AT_ONCE < most and reached * mean_ps < end_ps):
             chunks.append(reached + self._gaps(random, _DRAWN_AT_ONCE).cumsum())
             reached = chunks[-1][-1]

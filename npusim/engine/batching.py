@@ -35,7 +35,7 @@ class Batching(Spec):
     model, takes in new ones at every token."""
     size: Annotated[Count, Field(le=MAX_BATCH)] = 32
     """The most requests in a batch."""
-    wait: Seconds = Field("0 s")
+    wait: Seconds = 0
     """How long a request may be held for its batch to fill."""
     tokens: Count | None = None
     """The most tokens in a language model's pass; longer prompts are cut into chunks. By default

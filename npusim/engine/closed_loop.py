@@ -156,7 +156,7 @@ class ClosedLoop(Source):
         for index in range(self.lanes):
             own = slice(None) if self.lanes == 1 else ended["lane"] == self._first_lane + index
             ends_ps = ended["end_ps"][own]
-            request[own] = np.arange(index, len(ends_ps) * self.lanes, self.lanes, np.int32)
+            request[own] = np.arange(index, len(ends_ps) * self.lanes, self.lanes)
             arrival_ps[own] = np.concatenate([[0], ends_ps])[:-1]
             if self._queues.waiting(self._first_lane + index):
                 in_flight_ps.append(ends_ps[-1] if len(ends_ps) else 0)

@@ -80,13 +80,12 @@ class OpenLoop(Source):
         arrived = int(times_ps.searchsorted(now_ps, "right"))
         known = len(times_ps) if self._sees_ahead else arrived
         first, self._submitted = self._submitted, min(known, self._count + JOB_SLOTS)
-        head, tail = (
-            (self._program, self.cost_ps),
-            (terms.deadline_ps, terms.priority, terms.weight),
-        )
+        program, cost_ps = self._program, self.cost_ps
+        promise = terms.deadline_ps, terms.priority, terms.weight
         for request, arrival_ps in enumerate(times_ps[first : self._submitted].tolist(), first):
             wakes = request % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1 or request == len(times_ps) - 1
-            queues.submit(self._lane, Job(*head, request, 0, True, wakes, arrival_ps, *tail))
+            job = Job(program, cost_ps, request, 0, True, wakes, arrival_ps, *promise)
+            queues.submit(self._lane, job)
         queues.set_queued(self._lane, max(0, arrived - self._submitted))
         # Behind a full lane an arrival changes nothing, so a long queue costs no time.
         is_full = self._submitted == self._count + JOB_SLOTS

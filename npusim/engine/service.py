@@ -70,11 +70,11 @@ class Service(Spec):
     """Larger is more urgent."""
     weight: Annotated[Positive, Field(ge=1e-3, le=1e3)] = 1
     """Its share of the NPU's time, against the other streams', under schedulers that share."""
-    warm_up: Seconds = Field("0 s")
+    warm_up: Seconds = 0
     """Requests that arrive earlier are left out of latencies, deadline misses and goodput."""
     longest_task: Span | None = None
     """Splits this stream's tasks, so that none keeps another stream off an engine for longer."""
-    reserved_buffer: Bytes = Field("0 B")
+    reserved_buffer: Bytes = 0
     """Weight buffer that the other streams' fetches must leave free for this one."""
 
     @model_validator(mode="after")

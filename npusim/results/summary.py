@@ -41,6 +41,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "mac_utilization": _peak_mac_ps(run) / span_ps,
         "energy_j": sum(energy.values()),
         "power_w": sum(energy.values()) * PS_PER_S / span_ps,
+        "area_mm2": run.npu.area.total_mm2(run.npu),
         "dram_bytes": round(total["fetch_bytes"] + total["spill_bytes"]),
         "fetch_bytes": round(total["fetch_bytes"]),
         "spill_bytes": round(total["spill_bytes"]),
@@ -107,7 +108,7 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     completed, earned_s = len(standalone_ps), standalone_ps.sum(dtype=float) / PS_PER_S
     latencies = _latencies(stream, good)
     total = {name: totals[name].sum().item() for name in totals.dtype.names}
-    summary = {
+    summary: dict[str, Any] = {
         "name": stream.name,
         "batch": stream.batch,
         "issued": len(served.failed) + served.dropped + served.in_flight,

@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import npusim
@@ -159,3 +160,12 @@ def test_azures_trace_reads_as_it_is(shared_data):
     span = datetime(2023, 11, 16, 19, 14, 8, 402527) - datetime(2023, 11, 16, 18, 15, 46, 680590)
     assert recorded.arrival_ps[-1] == span // timedelta(microseconds=1) * 10**6
     assert (len(recorded.seq), recorded.seq[0], recorded.new_tokens[-1]) == (19_366, 374, 183)
+
+
+def test_azures_trace_reads_alike_when_shuffled_and_respelt(shared_data, tmp_path):
+    original = shared_data / "arrivals" / "azure-llm-conv.csv"
+    table = pd.read_csv(original, parse_dates=["TIMESTAMP"]).sample(frac=1, random_state=0)
+    table.to_csv(tmp_path / "t.csv", sep=";", index=False, date_format="%d.%m.%Y %H:%M:%S,%f")
+    np.testing.assert_array_equal(
+        read_requests(tmp_path / "t.csv")[:3], read_requests(original)[:3]
+    )
