@@ -3,7 +3,8 @@
 No other tool simulates it, so each row stands beside the same study unprotected. Every timing is
 the best of three whole `npusim.run` calls in a warm process, each on a new die, so that nothing
 worked out from a die is reused. Timing runs weave ResNet-50 with BERT-base, both protected, for
-two simulated seconds. Campaigns score 600 samples of digits-cnn, whose weights are cached.
+two simulated seconds. Campaigns score the 600 samples of digits-cnn, whose weights are cached, and
+1,000 random images on mnist32-cnn with seeded random weights.
 """
 
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from typing import Any
 
 import npusim
 from benchmarks.harness import Row, best_seconds, show
+from npusim.networks.trainable import RECIPES
 
 _seeds = count()
 _TIMING_RUNS = (
@@ -22,7 +24,6 @@ _TIMING_RUNS = (
     ("dmr", 1e-7),
     ("abft", 1e-9),
 )
-_CAMPAIGN_RATES = (1e-6, 1e-5, 1e-4, 1e-3)
 
 
 def _timed(streams: list[dict[str, Any]], rate: float, **length: Any) -> tuple[float, Any]:
@@ -55,18 +56,16 @@ def _timing_row(kind: str, rate: float) -> Row:
     )
 
 
-def _campaign_row(rate: float, accuracy: dict[str, int], kind: str = "tmr") -> Row:
-    streams = (
-        {"model": "digits-cnn", "protections": x, "accuracy": accuracy} for x in ([], [kind])
-    )
+def _campaign_row(name: str, model: Any, rate: float, **accuracy: Any) -> Row:
+    streams = ({"model": model, "protections": x, "accuracy": accuracy} for x in ([], ["tmr"]))
     (plain_s, _), (guarded_s, summary) = (_timed([each], rate, requests=1) for each in streams)
     figures = summary["streams"][0]["accuracy"]
     if "trials" in figures:
         what = f"{figures['trials']:,} single faults"
     else:
-        what = f"{figures['hits'] / figures['samples']:.2g} hits a sample"
+        what = f"{figures['hits'] / figures['samples']:.1f} hits a sample"
     return Row(
-        f"Campaign under {kind}, {what}",
+        f"Campaign of {name} under tmr, {what}",
         f"{guarded_s * 1e3:.0f} ms",
         f"unprotected: {plain_s * 1e3:.0f} ms",
         plain_s / guarded_s,
@@ -74,12 +73,25 @@ def _campaign_row(rate: float, accuracy: dict[str, int], kind: str = "tmr") -> R
     )
 
 
+def _campaign_rows() -> list[Row]:
+    import torch
+
+    from npusim.accuracy.training import build
+
+    torch.manual_seed(0)
+    larger, images = build(RECIPES["mnist32-cnn"]), torch.rand(1000, 1, 32, 32)
+    return [
+        *(_campaign_row("mnist32-cnn", larger, rate, data=images) for rate in (1e-7, 1e-6, 1e-5)),
+        *(_campaign_row("digits-cnn", "digits-cnn", rate) for rate in (1e-6, 1e-5, 1e-4)),
+        _campaign_row("digits-cnn", "digits-cnn", 0, trials=10_000),
+    ]
+
+
 def measure() -> list[Row]:
     rows = [_timing_row(*each) for each in _TIMING_RUNS]
     if not find_spec("torch"):
         return [*rows, Row("Campaigns under tmr", "the `accuracy` extra isn't installed")]
-    rows += [_campaign_row(rate, {"samples": 600}) for rate in _CAMPAIGN_RATES]
-    return [*rows, _campaign_row(0, {"trials": 10_000})]
+    return rows + _campaign_rows()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ SCHEMES = {
     "dmr": "dmr",
     "abft": "abft",
 }
+SCHEDULERS = ("fair", "layerweaver", "lookahead")
 Rows = Iterator[dict[str, str]]
 
 
@@ -47,7 +48,7 @@ def weave() -> Rows:
         changes |= {"npu.faults": [], "scheduler": scheduler, "duration": "1 s"}
         return npusim.run("redundancy", settings=changes)
 
-    plain = {scheduler: run(0, [], scheduler) for scheduler in ("fair", "layerweaver")}
+    plain = {scheduler: run(0, [], scheduler) for scheduler in SCHEDULERS}
     cases = [("neither", 0, "none", [])]
     cases += [
         (model, at, *scheme)
@@ -63,8 +64,8 @@ def weave() -> Rows:
             "By": name,
             **{f"STP, {key}": f"{each.summary['stp']:.2f}" for key, each in results.items()},
             "Bound": f"{woven['stp_bound']:.2f}",
-            "Woven requests/s": " + ".join(rates),
-            **{f"Hidden, {key}": _hidden(each, plain[key]) for key, each in results.items()},
+            "Requests/s, layerweaver (ResNet + BERT)": " + ".join(rates),
+            **{f"Hidden, {key}": _hidden(results[key], plain[key]) for key in SCHEDULERS[:2]},
         }
 
 

@@ -1,5 +1,7 @@
 """Turns a classifier's single-fault trials into rates, diagnostic coverage and FIT."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from npusim.accuracy.intervals import wilson
@@ -10,9 +12,14 @@ if TYPE_CHECKING:
 UNPROTECTED = "unprotected"
 
 
-def widest_interval(trials: "DataFrame") -> float:
-    counts = trials.groupby("protection", observed=True)["wrong"].agg(["sum", "size"])
-    return max(high - low for low, high in map(wilson, counts["sum"], counts["size"]))
+def widest_interval(parts: "Sequence[DataFrame]") -> float:
+    """Each part holds some trials under one set of protections."""
+    wrong, trials = Counter[str](), Counter[str]()
+    for part in parts:
+        name = part["protection"].iloc[0]
+        wrong[name] += int(part["wrong"].sum())
+        trials[name] += len(part)
+    return max(high - low for low, high in (wilson(wrong[name], trials[name]) for name in trials))
 
 
 def coverage_rows(trials: "DataFrame", fit: float | None) -> list[dict[str, Any]]:

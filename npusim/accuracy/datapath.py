@@ -62,7 +62,9 @@ class LayerRun:
         rows = np.arange(len(self.requests)) if rows is None else np.asarray(rows, np.int64)
         if self.flips is not None:
             return self._flipped(self.flips, rows) if attempt == 0 else NO_ERRORS
-        return self._injected(placement, attempt, rows, only) if self.flaws else NO_ERRORS
+        if not self.flaws or (only is not None and not len(only)):
+            return NO_ERRORS
+        return self._injected(placement, attempt, rows, only)
 
     def touched(self, placement: Placement, attempt: int, rows: np.ndarray) -> np.ndarray:
         """The positions that standing faults hit in one run, which is far quicker than values."""
@@ -114,8 +116,6 @@ class LayerRun:
         self, placement: Placement, attempt: int, rows: np.ndarray, only: np.ndarray | None
     ) -> Errors:
         at, deltas = self._drawn(placement, attempt, rows, only)
-        if only is not None:
-            at, deltas = at[deltas != 0], deltas[deltas != 0]
         clean, accumulator = self.clean(at), self.target.formats.accumulator
         values = (torch.from_numpy(deltas) + torch.from_numpy(clean)).float()
         values = round_to(values, accumulator) if FORMATS[accumulator].is_float else values

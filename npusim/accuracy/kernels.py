@@ -202,8 +202,8 @@ def inject(
     the worth of an integer accumulator's lowest bit. The first hits are written to the rows of
     `log`: request, group, m, n, step, flaw and damage.
 
-    If `picky`, it replays `only` these sorted indices, and gives the other hit outputs a delta of
-    0. Each output then draws apart from the rest, so that the choice changes no hit.
+    If `picky`, it replays `only` these sorted indices or, given none, lists the hit outputs. Each
+    output then draws apart from the rest, so that the choice changes no hit.
 
     The loops stay in one function because handing numba's arrays on costs more than a replay.
     """
@@ -228,8 +228,8 @@ def inject(
             if picky:
                 place = np.searchsorted(only, at)
                 if place == len(only) or only[place] != at:
-                    indices.append(at)
-                    deltas.append(0.0)
+                    if not len(only):
+                        indices.append(at)
                     state, gap = resumed, _gap(resumed)
                     continue
                 state = _mixed(~resumed)

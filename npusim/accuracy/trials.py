@@ -19,10 +19,12 @@ from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import under_key
 from npusim.networks.model import Group
+from npusim.progress import progress
 from npusim.units import PS_PER_S
 
 _FIRST_ROUND = 256
 """Trials before the first look at the intervals. Each later round adds half as many again."""
+_LONGEST_ROUND = 100_000
 
 
 class Arm(NamedTuple):
@@ -45,12 +47,13 @@ def assess_trials(
         for name, chosen in _sets(protections).items()
     }
     frames: list[pd.DataFrame] = []
-    for numbers in _rounds(settings):
-        frames += trials.run(numbers, arms)
-        table = pd.concat(frames, ignore_index=True)
-        if settings.interval and widest_interval(table) <= settings.interval:
-            break
-    table = table.sort_values(["trial", "protection"], ignore_index=True)
+    with progress("Trials", settings.trials or 0) as report:
+        for numbers in _rounds(settings):
+            frames += trials.run(numbers, arms)
+            report(numbers.stop - settings.first_trial)
+            if settings.interval and widest_interval(frames) <= settings.interval:
+                break
+    table = pd.concat(frames).sort_values(["trial", "protection"], ignore_index=True)
     fit = target.npu.fit and target.npu.fit * trials.strikes.exposed_share
     rows = coverage_rows(table, fit)
     summary = summarise(rows, table) | {"fault_model": settings.fault_model}
@@ -70,7 +73,8 @@ def _sets(protections: Sequence[Protection]) -> dict[str, Sequence[Protection]]:
 def _rounds(settings: Accuracy) -> Iterator[range]:
     done, total = 0, settings.trials or 0
     while done < total:
-        stop = min(total, max(_FIRST_ROUND, done * 3 // 2)) if settings.interval else total
+        wanted = max(_FIRST_ROUND, done * 3 // 2) if settings.interval else total
+        stop = min(total, wanted, done + _LONGEST_ROUND)
         yield range(settings.first_trial + done, settings.first_trial + stop)
         done = stop
 
@@ -153,8 +157,8 @@ class _Trials:
         delays_ps = np.full(len(detected), np.nan)
         if arm.watch and detected.any():
             ends_ps, spans_ps = np.cumsum(self._spans_ps)[struck.at], self._spans_ps[struck.at]
-            progress = 1 - (ends_ps - struck.moments_ps) / spans_ps
+            shares = 1 - (ends_ps - struck.moments_ps) / spans_ps
             alarms = pd.DataFrame({"at": struck.at, "noticing": noticing})[detected]
             for (at, name), rows in alarms.groupby(["at", "noticing"]).groups.items():
-                delays_ps[rows] = arm.watch.delays_ps(self._names[at], progress[rows], name)
+                delays_ps[rows] = arm.watch.delays_ps(self._names[at], shares[rows], name)
         return delays_ps / PS_PER_S

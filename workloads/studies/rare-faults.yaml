@@ -2,6 +2,6 @@
 npu: {base: memory-centric, fit: 100}
 streams:
   - model: digits-cnn
-    protections: [ranger, {kind: abft, layers: [h0, op]}]
+    protections: [{kind: abft, layers: [h0, op]}, ranger]
     accuracy: {trials: 10000}
 requests: 100

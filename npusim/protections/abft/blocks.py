@@ -49,11 +49,11 @@ def with_checksums(placement: Placement, blocks: Blocks) -> Placement:
 
 def _dealt(placement: Placement, wider: Placement) -> tuple[int, ...]:
     """Each fold keeps the unit that it was given, and new ones go to the least busy."""
-    assert placement.seating
+    assert placement.seating and placement.seating.fold_units
     old = np.reshape(placement.seating.fold_units, (-1, placement.row_folds))
-    units = np.full((wider.folds // wider.row_folds, wider.row_folds), -1)
-    units[: len(old), : placement.row_folds] = old
-    loads, units = np.bincount(old.ravel(), minlength=wider.team_units), units.ravel()
+    grid = np.full((wider.folds // wider.row_folds, wider.row_folds), -1)
+    grid[: len(old), : placement.row_folds] = old
+    loads, units = np.bincount(old.ravel(), minlength=wider.team_units), grid.ravel()
     for fold in np.flatnonzero(units < 0):
         units[fold] = loads.argmin()
         loads[units[fold]] += 1

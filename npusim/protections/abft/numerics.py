@@ -56,7 +56,7 @@ class Checksums(Checker):
         layer = _CheckedLayer(run, placement, rows)
         kept, noticed, pending = list[Errors](), np.zeros(len(rows), bool), layer.every_block()
         for attempt in range(self._retries + 1):
-            again = pending.any(axis=(1, 2, 3))
+            again = np.asarray(pending.any(axis=(1, 2, 3)))
             if not again.any():
                 break
             run.count("retries", rows[again & (attempt > 0)])
@@ -106,10 +106,10 @@ class _CheckedLayer:
 
     def execute(self, attempt: int, chosen: np.ndarray) -> Wrong:
         errors = self._run.execute(shifted(self.placement, attempt), attempt, self._rows[chosen])
-        rows, *element = self._run.coordinates(errors.at)
+        rows, group, m, n = self._run.coordinates(errors.at)
         with np.errstate(invalid="ignore"):
             deltas = errors.values.astype(float) - self._run.clean(errors.at)
-        return Wrong(np.searchsorted(self._rows, rows), *element, errors.values, deltas)
+        return Wrong(np.searchsorted(self._rows, rows), group, m, n, errors.values, deltas)
 
     def verdict(self, wrong: Wrong) -> Verdict:
         code = self._code

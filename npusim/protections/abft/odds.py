@@ -9,7 +9,7 @@ from npusim.compiler.plan import Target
 from npusim.hardware.formats import FORMATS
 from npusim.networks.layer import Layer
 from npusim.protections.abft.blocks import Blocks, roundoff, usual_tolerance
-from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes
+from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
 from npusim.protections.redundancy.damage import share_between
 from npusim.protections.redundancy.replicas import shifted
 from npusim.protections.redundancy.visibility import Visible, hazards_of
@@ -38,10 +38,10 @@ def checksum_odds(
     errors, first = errors_and_alarms(0)
     unsettled, hazards = first, [float(checks @ hazards_of(first))]
     for attempt in range(1, retries + 1):
-        if checks @ (unsettled * first) < NEGLIGIBLE:
-            hazards.append(0.0)
+        if hazards[-1] < NEGLIGIBLE:
             break
-        unsettled = unsettled * errors_and_alarms(attempt)[1]
+        is_own = needs_own_odds(checks @ (unsettled * first), flaws_on(layer, target))
+        unsettled = unsettled * (errors_and_alarms(attempt)[1] if is_own else first)
         hazards.append(float(checks @ hazards_of(unsettled)))
     undetected = 0.0
     if missed := _missed_share(layer, blocks, target):

@@ -44,7 +44,7 @@ class Abft(Redundancy):
         blocks = blocks_of(layer, target)
         placement = with_checksums(plan.placement, blocks)
         whole, check = target.rerun(plan, placement, Purpose.CHECK), _check(layer, target)
-        added = (max(0, more - less) for more, less in zip(whole[2:], plain[2:], strict=True))
+        added: list = [max(0, a - b) for a, b in zip(whole[2:], plain[2:], strict=True)]
         steps = plain, Step(whole.engine, whole.purpose, *added), check, *later
         guard = NO_ALARM
         if target.npu.faults and flaws_on(layer, target):

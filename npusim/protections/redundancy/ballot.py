@@ -97,10 +97,7 @@ def _votes(
 ) -> list[np.ndarray]:
     """Each of an attempt's runs' accumulators at these sorted positions."""
     clean, rows = run.clean(at), rows_of(run, at)
-    replicas = (
-        run.execute(placements[each], each, rows, only=at) if len(at) else NO_ERRORS
-        for each in attempt.runs
-    )
+    replicas = (run.execute(placements[each], each, rows, only=at) for each in attempt.runs)
     return [_values_at(at, clean, each) for each in replicas]
 
 

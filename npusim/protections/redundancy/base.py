@@ -11,6 +11,7 @@ from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import Guard, LayerPlan, Purpose, Step, Target
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError
+from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS, size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
@@ -24,7 +25,8 @@ if TYPE_CHECKING:
 
 MAX_RETRIES = 100
 NEGLIGIBLE = 1e-12
-"""Odds below this count as none, which spares working out retries that never come."""
+"""Odds of an alarm below this count as none."""
+_RARE = 1e-4
 _SCRATCH_SHARE = 1 / 8
 """Of the activation space: so little that it seldom pushes a tensor out to DRAM."""
 
@@ -93,6 +95,14 @@ NO_ALARM = Guard(unsettled=(0.0,))
 """Even where no fault can reach, the weights stay until the check has passed."""
 
 
+def needs_own_odds(guess: float, flaws: Sequence[Flaw]) -> bool:
+    """Whether to work out a retry on its own PEs, given its odds of an alarm on the first ones.
+
+    Working it out is slow, and passing faults do much the same on either.
+    """
+    return guess > _RARE or any(flaw.profile.is_permanent for flaw in flaws)
+
+
 class Outcomes(NamedTuple):
     """What a `Guard` holds, each as its hazard: −ln(1 − odds)."""
 
@@ -101,8 +111,9 @@ class Outcomes(NamedTuple):
     undetected: float
 
     def guard(self, retry: Sequence[Step]) -> Guard:
+        hazards = tuple(each if each >= NEGLIGIBLE else 0.0 for each in self.unsettled)
         corrected, undetected, *unsettled = (
-            -expm1(-hazard) + 0.0 for hazard in (self.corrected, self.undetected, *self.unsettled)
+            -expm1(-hazard) + 0.0 for hazard in (self.corrected, self.undetected, *hazards)
         )
         steps = tuple(step._replace(purpose=Purpose.RETRY) for step in retry)
-        return Guard(tuple(unsettled), steps, corrected, undetected, tuple(self.unsettled))
+        return Guard(tuple(unsettled), steps, corrected, undetected, hazards)

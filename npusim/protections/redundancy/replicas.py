@@ -63,8 +63,7 @@ def _check_shifts(placement: Placement) -> None:
     if max(cols, rows * stays_in_one_pe, units * stays_in_one_unit) < 3:
         raise InputError(
             f"three runs need three columns to keep to different PEs, and the array has {cols}; "
-            "`placement: same` guards against passing faults only",
-            key=("placement",),
+            "`placement: same` guards against passing faults only"
         )
 
 
@@ -87,8 +86,7 @@ def _side_by_side(placement: Placement, count: int) -> list[Placement]:
         shape = " × ".join(map(str, pes.shape))
         raise InputError(
             f"{count} replicas don't fit side by side on {shape} PEs (units × rows × columns), "
-            "with other PEs left for a mismatch or a retry",
-            key=("placement",),
+            "with other PEs left for a mismatch or a retry"
         )
     fastest = min(cuts, key=lambda cut: placement.within(cut[0]).cycles)
     return [placement.within(part) for part in fastest]

@@ -18,8 +18,10 @@ from npusim.protections.redundancy.execution import Checker
 if TYPE_CHECKING:
     from npusim.accuracy.datapath import LayerRun
 
-_HITS = 2000
-"""For each layer, which gives the share to about 0.01."""
+_HITS = 500
+"""In a round. Rounds go on until the share's relative standard error is within `_PRECISION`."""
+_PRECISION = 0.02
+_MOST_ROUNDS = 8
 _MOST_HAZARD = 0.1
 """Of an element, so that few are hit twice."""
 _MOST_ROWS = 8192
@@ -76,18 +78,17 @@ class Probe(Numerics):
         if not (hits_per_row := odds.counts @ hazards):
             return 1.0
         scale = min(_HITS / len(run.requests) / hits_per_row, _MOST_HAZARD / hazards.max())
-        ids = np.arange(min(_MOST_ROWS, round(_HITS / hits_per_row / scale)))
-        run = replace(
-            run,
-            flaws=tuple(
-                replace(each, rates=-np.expm1(-scale * each.hazards)) for each in run.flaws
-            ),
-            requests=Requests.new(ids),
-            sources=run.sources[ids % len(run.sources)],
-        )
-        _, seen = self._checker.exposed(run, placement)
+        rows = min(_MOST_ROWS, round(_HITS / hits_per_row / scale))
+        flaws = tuple(replace(each, rates=-np.expm1(-scale * each.hazards)) for each in run.flaws)
         elements_per_hit = odds.counts @ -np.expm1(-scale * hazards) / (scale * hits_per_row)
-        elements = run.requests.tally["hits"].sum() * elements_per_hit
+        seen = elements = 0.0
+        for ids in np.arange(_MOST_ROUNDS * rows).reshape(-1, rows):
+            sources, requests = run.sources[ids % len(run.sources)], Requests.new(ids)
+            tried = replace(run, flaws=flaws, requests=requests, sources=sources)
+            seen += self._checker.exposed(tried, placement)[1]
+            elements += requests.tally["hits"].sum() * elements_per_hit
+            if elements - seen < _PRECISION**2 * elements * seen:
+                break
         return float(min(1, seen / elements)) if elements else 1.0
 
     def _permanent(self, run: "LayerRun", placement: Placement, odds: Odds) -> float:

@@ -13,8 +13,9 @@ import numpy as np
 
 from npusim.compiler.odds import element_odds, flaws_on
 from npusim.compiler.plan import Target
+from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
-from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes
+from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
 from npusim.protections.redundancy.damage import odds_of_equal_damage
 from npusim.protections.redundancy.replicas import Replicas
 from npusim.protections.redundancy.visibility import Visible, hazards_of
@@ -100,8 +101,9 @@ def vote_odds(
 ) -> Outcomes:
     """`visible` is None where there are no real values."""
     runs = _Runs(layer, placements, visible or Visible(), target)
-    alike = odds_of_equal_damage(flaws_on(layer, target), placements[0], target.formats)
-    hazards = _alarms(runs, attempts, _Count(alike if visible else 0.0))
+    flaws = flaws_on(layer, target)
+    alike = odds_of_equal_damage(flaws, placements[0], target.formats)
+    hazards = _alarms(runs, attempts, _Count(alike if visible else 0.0), flaws)
     count = _Count(alike)
     for attempt in attempts[:2]:
         if count.voters < 3:  # later runs decide few elements
@@ -111,16 +113,19 @@ def vote_odds(
     return Outcomes(hazards, corrected=max(0, hit - hazards[0]), undetected=undetected)
 
 
-def _alarms(runs: _Runs, attempts: Sequence[Attempt], count: _Count) -> list[float]:
+def _alarms(
+    runs: _Runs, attempts: Sequence[Attempt], count: _Count, flaws: Sequence[Flaw]
+) -> list[float]:
     first = runs.of(attempts[0])
     count = count.after(attempts[0], first)
     hazards = [runs.hazard(count.unsettled)]
     for attempt in attempts[1:]:
+        if hazards[-1] < NEGLIGIBLE:
+            break
         earlier = 1 if attempt.keeps_winners else -expm1(-hazards[-1])
-        guess = count.after(attempt, first[-len(attempt.runs) :])  # shifted runs fare much alike
-        if earlier * (runs.counts @ guess.unsettled) < NEGLIGIBLE:
-            return [*hazards, 0.0]
-        count = count.after(attempt, runs.of(attempt))
+        guess = count.after(attempt, first if len(attempt.runs) > 1 else [np.mean(first, axis=0)])
+        is_own = needs_own_odds(earlier * (runs.counts @ guess.unsettled), flaws)
+        count = count.after(attempt, runs.of(attempt)) if is_own else guess
         hazard = runs.hazard(count.unsettled)
         hazards.append(hazard if earlier == 1 else float(hazards_of(earlier * -np.expm1(-hazard))))
     return hazards

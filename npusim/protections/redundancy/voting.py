@@ -87,7 +87,7 @@ class Voting(Redundancy):
         if self.placement != "spatial":
             return [plan.steps[0], *[plan.steps[0]._replace(purpose=Purpose.REPLICA)] * (count - 1)]
         one = target.rerun(plan, part, Purpose.REPLICA)
-        amounts = (count * amount for amount in (one.macs, one.arithmetic_j, one.sram_bytes))
+        amounts = count * one.macs, count * one.arithmetic_j, count * one.sram_bytes
         return [Step(one.engine, one.purpose, one.duration_ps, *amounts)]
 
     def _vote(self, plan: LayerPlan, voters: int, target: Target) -> Step:

@@ -54,6 +54,7 @@ def plot_purposes(result: "Result") -> Figure:
         _stack(axes, parts.fillna(0) / scale, {name: at for at, name in enumerate(_PURPOSES)})
         axes.set_xlabel(title)
         quantity_axis(axes.xaxis, unit)
+    figure.set_layout_engine("constrained", wspace=0.08)
     legend(figure)
     return figure
 
@@ -95,14 +96,20 @@ def _overhead(result: "Result") -> Iterator[Block]:
     if is_alone and before.energy_per_request_j * after.energy_per_request_j > 0:
         energies = (number(each.energy_per_request_j, "J") for each in (after, before))
         sentence += ". A completed request takes {}, against {}".format(*energies)
+    if not is_alone:
+        sentence += ". The scheduler divides the chip anew, so one stream may gain where STP falls"
     yield f"{sentence}."
-    kinds = [[each["kind"] for each in stream["protections"]] for stream in result.study["streams"]]
-    table = {"stream": own["stream"], "protections": [" + ".join(each) for each in kinds]}
+    kinds = [_kinds(stream) for stream in result.study["streams"]]
+    table = {"stream": own["stream"], "protections": kinds}
     for key, name in (("throughput_per_s", "throughput"), ("latency_mean_s", "mean latency")):
         now, was = own[key].astype(float), plain[key].astype(float)
         table |= {name: now, f"{name} unprotected": was, f"{name} ratio": now / was.where(was > 0)}
     units = {"mean latency": "s", "mean latency unprotected": "s"}
     yield Table(pd.DataFrame(table), units | {key: "×" for key in table if key.endswith("ratio")})
+
+
+def _kinds(stream: dict[str, Any]) -> str:
+    return ", ".join(each["kind"] for each in stream["protections"]) or "none"
 
 
 @section("Outcomes of requests", order=32)
