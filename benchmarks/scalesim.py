@@ -6,7 +6,7 @@ the best of three of ours, once numba's cache is warm. SCALE-Sim reads its own `
 `scale.cfg`, from ../shared/data/scalesim. ZigZag reads the `resnet18.onnx` in its wheel, for its
 `tpu_like` chip with the defaults of its API.
 
-The peers take minutes, and SCALE-Sim needs NumPy 1 and about 10 GB of scratch space. So a peer
+The peers take minutes, and SCALE-Sim needs NumPy 1 and writes its traces to disk. So a peer
 runs only if a variable names the Python of an environment that holds it:
 
     python -m venv scalesim-env && scalesim-env/bin/pip install scalesim==3.0.0 "numpy<2"
