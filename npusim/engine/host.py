@@ -51,13 +51,8 @@ class Host:
             own = lanes[self._first_lanes[stream] : self._first_lanes[stream + 1]]
             own["stream"], own["seed"] = stream, seeds[stream] if seeds else NONE
             own["withheld_ps"] = transfer_ps(source.workload.budget.withheld_bytes, dram)
-        self._queues = new_queues(lanes, window)
-        chip = self._queues.timeline.chip[0]
-        chip["capacity_ps"] = transfer_ps(workload.budget.streaming_bytes, dram)
-        chip["latency_ps"], chip["planning_ps"] = (
-            to_ps(dram.latency),
-            to_ps(scheduler.planning_time),
-        )
+        self._queues = new_queues(lanes, window, workload)
+        self._queues.timeline.chip["planning_ps"] = to_ps(scheduler.planning_time)
 
     def run(
         self,

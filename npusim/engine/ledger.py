@@ -46,11 +46,13 @@ TOTAL = np.dtype(
     ],
     align=True,
 )
-RECORD = integers(
-    *("lane", "request", "pass_index", "layer", "engine", "purpose", "attempt", "alarm"),
-    *("start_ps", "end_ps", "duration_ps", "spill_ps", "spill_bytes", "fetch_ps", "fetch_bytes"),
-    "fetch_offset_ps",  # how much its lane had fetched before it
-    "released_ps",
+RECORD = np.dtype(
+    [(name, "i8") for name in ("start_ps", "end_ps", "duration_ps", "spill_ps", "spill_bytes")]
+    + [(name, "i8") for name in ("fetch_ps", "fetch_bytes", "released_ps")]
+    + [("fetch_offset_ps", "i8")]  # how much its lane had fetched before it
+    + [(name, "i4") for name in ("request", "pass_index", "layer")]
+    + [("lane", "i2"), ("attempt", "i2"), ("engine", "i1"), ("purpose", "i1"), ("alarm", "?")],
+    align=True,
 )
 
 
@@ -166,13 +168,14 @@ def _settle_dram(t: Timeline, ledger: Ledger, now_ps: int) -> None:
 @kernel
 def _account_wait(ledger: Ledger, row: Any, engine: int, until_ps: int) -> None:
     """Blames an engine's wait for its next task on whatever was first in the way."""
-    at_ps = ledger.accounted_ps[engine]
-    causes = (NO_WORK, HELD_BACK, OTHER_ENGINE, FETCHING)
-    ends_ps = (row.arrival_ps, row.gate_ps, row.after_ps, until_ps)
-    for at in range(len(causes)):
-        waited_ps = max(0, min(ends_ps[at], until_ps) - at_ps)
-        ledger.idle_ps[engine, causes[at]] += waited_ps
-        at_ps += waited_ps
+    since_ps = ledger.accounted_ps[engine]
+    arrived_ps = min(max(since_ps, row.arrival_ps), until_ps)
+    allowed_ps = min(max(arrived_ps, row.gate_ps), until_ps)
+    ready_ps = min(max(allowed_ps, row.after_ps), until_ps)
+    ledger.idle_ps[engine, NO_WORK] += arrived_ps - since_ps
+    ledger.idle_ps[engine, HELD_BACK] += allowed_ps - arrived_ps
+    ledger.idle_ps[engine, OTHER_ENGINE] += ready_ps - allowed_ps
+    ledger.idle_ps[engine, FETCHING] += until_ps - ready_ps
     ledger.accounted_ps[engine] = until_ps
 
 

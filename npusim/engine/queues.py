@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.program import TASK, Program
+from npusim.compiler.program import TASK, Program, transfer_ps
+from npusim.compiler.workload import Workload
 from npusim.schedulers.state import CHIP, JOB, JOB_SLOTS, NEVER, NONE, RELEASE, ROW, SPAN, Timeline
+from npusim.units import to_ps
 
 
 class Job(NamedTuple):
@@ -124,7 +126,8 @@ class Queues:
             job["first_task"], job["first_order"] = place[:2]
 
 
-def new_queues(lanes: np.ndarray, window: int) -> Queues:
+def new_queues(lanes: np.ndarray, window: int, workload: Workload) -> Queues:
+    """For an empty machine, which is as this workload was compiled for."""
     lanes["slot_mask"], lanes["retry_row"], lanes["task"] = JOB_SLOTS - 1, NONE, NONE
     timeline = Timeline(
         chip=np.zeros(1, CHIP),
@@ -138,4 +141,7 @@ def new_queues(lanes: np.ndarray, window: int) -> Queues:
         # A fetch is cut into a further piece by each release and each spill.
         transfers=np.empty(3 * window + 1, SPAN),
     )
+    chip, dram = timeline.chip[0], workload.npu.dram
+    chip["capacity_ps"] = chip["free_ps"] = transfer_ps(workload.budget.streaming_bytes, dram)
+    chip["latency_ps"] = to_ps(dram.latency)
     return Queues(timeline, lanes)

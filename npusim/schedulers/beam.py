@@ -192,5 +192,5 @@ def _take_step(fork: Timeline, index: int, outlook: Outlook) -> float:
     if lane.serial != serial:
         for due in outlook.dues:
             if due.lane == index and due.serial == serial:
-                banked += lateness(due, lane.ready_ps, outlook)
+                banked += lateness(due, lane.ready_ps)
     return banked

@@ -6,17 +6,19 @@ import numpy as np
 
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.predictor import arrival_ps, is_ready, job_of, next_task, predict
-from npusim.schedulers.state import MATRIX, NEVER, NONE, Timeline, integers
+from npusim.schedulers.state import MATRIX, NEVER, NONE, Timeline
 
 WATCHED_JOBS = 8
-DUE = integers(
-    "lane", "serial", "priority", "arrival_ps", "allowed_ps", "compute_ps", "matrix_ps", "dram_ps"
+DUE = np.dtype(
+    [(name, "i8") for name in ("lane", "serial", "priority", "arrival_ps", "allowed_ps")]
+    + [(name, "i8") for name in ("compute_ps", "matrix_ps", "dram_ps")]
+    + [("urgency", "f8")]
 )
 
 # Work is worth a little more than its price, or the search would put hard layers off for ever.
 _WORTH = 1.03
-# At its deadline, delaying a request costs this much against idling the whole NPU.
-_URGENCY = 0.5
+# At its deadline, delaying a request costs as much as idling the whole NPU, times its urgency.
+_PRIORITY_URGENCY, _MOST_URGENCY = 8.0, 3.0
 # A request that arrives with no deadline is due after this many times its share of the NPU.
 _IMPLIED_SLOWDOWN = 5
 _PRICE_STEPS = 16
@@ -36,6 +38,7 @@ def survey(t: Timeline, dues: np.ndarray) -> Outlook:
     matrix_price, count = _matrix_price(t), 0
     for index in range(len(t.lanes)):
         count = _add_dues(t, index, dues, count)
+    _set_urgencies(t, dues[:count])
     return Outlook(matrix_price, 1 - matrix_price, dues[:count])
 
 
@@ -81,6 +84,19 @@ def _add_dues(t: Timeline, index: int, dues: np.ndarray, count: int) -> int:
 
 
 @kernel
+def _set_urgencies(t: Timeline, dues: np.ndarray) -> None:
+    """A stream that has missed more than its share of deadlines is favoured, to even them out."""
+    mean_rate = 0.0
+    for due in dues:
+        lane = t.lanes[due.lane]
+        due.urgency = (lane.missed + 2) / (lane.serial + 200)  # starts out as 1%
+        mean_rate += due.urgency / len(dues)
+    for due in dues:
+        due.urgency = min(max((due.urgency / mean_rate) ** 3, 1 / _MOST_URGENCY), _MOST_URGENCY)
+        due.urgency *= _PRIORITY_URGENCY if due.priority > dues[-1].priority else 1.0
+
+
+@kernel
 def _rank(due: Any) -> tuple[int, int]:
     return -due.priority, due.arrival_ps + due.allowed_ps
 
@@ -121,16 +137,15 @@ def prospects(t: Timeline, index: int, outlook: Outlook) -> tuple[float, int]:
                 matrix_ps -= task.duration_ps * (task.engine == MATRIX)
                 dram_ps -= max(0, task.fetch_ps - own.prefetched_ps) + task.spill_ps
                 alone_ps += end_ps - task.duration_ps - own.ready_ps
-        cost += lateness(due, max(matrix_ps, dram_ps, alone_ps), outlook)
+        cost += lateness(due, max(matrix_ps, dram_ps, alone_ps))
     return cost, backlog_ps
 
 
 @kernel
-def lateness(due: Any, end_ps: int, outlook: Outlook) -> float:
+def lateness(due: Any, end_ps: int) -> float:
     """Quadratic up to the deadline, and then linear, so that a lost cause can't take over."""
     used = (end_ps - due.arrival_ps) / due.allowed_ps
-    urgency = _URGENCY * (1 if due.priority == outlook.dues[-1].priority else 8)
-    return urgency * due.allowed_ps * (used - 0.5 if used > 1 else used * used / 2)
+    return due.urgency * due.allowed_ps * (used - 0.5 if used > 1 else used * used / 2)
 
 
 @kernel

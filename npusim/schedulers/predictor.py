@@ -168,6 +168,8 @@ def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
 def end_job(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane, job = lanes[index], job_of(t, lanes, index)
     lane.served_ps += job.service_ps
+    arrived_ps = lane.job_ready_ps if job.arrival_ps == NONE else job.arrival_ps
+    lane.missed += lane.ready_ps - arrived_ps > job.deadline_ps
     lane.open, lane.job_ready_ps = not job.closes, lane.ready_ps
     lane.serial += 1
     lane.position = lane.spent_ps = lane.matrix_spent_ps = lane.moved_ps = 0
@@ -190,16 +192,16 @@ def find_task(t: Timeline, lanes: np.ndarray, index: int) -> None:
 def copy_state(t: Timeline, fork: Timeline) -> None:
     """Makes `fork`, which shares the jobs, tasks and order, a copy of `t` to try things on."""
     fork.chip[0] = t.chip[0]
-    source, chip = t.chip[0], fork.chip[0]
-    chip.speculating, chip.horizon_ps = True, NEVER
-    chip.first_release, chip.releases = 0, source.releases - source.first_release
-    chip.first_spill, chip.spills = 0, source.spills - source.first_spill
+    chip = fork.chip[0]
     for index in range(len(t.lanes)):
         fork.lanes[index] = t.lanes[index]
-    for at in range(chip.releases):
-        fork.releases[at] = t.releases[source.first_release + at]
-    for at in range(chip.spills):
-        fork.spills[at] = t.spills[source.first_spill + at]
+    for at in range(chip.first_release, chip.releases):
+        fork.releases[at - chip.first_release] = t.releases[at]
+    for at in range(chip.first_spill, chip.spills):
+        fork.spills[at - chip.first_spill] = t.spills[at]
+    chip.first_release, chip.releases = 0, chip.releases - chip.first_release
+    chip.first_spill, chip.spills = 0, chip.spills - chip.first_spill
+    chip.speculating, chip.horizon_ps = True, NEVER
 
 
 @kernel

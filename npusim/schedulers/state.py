@@ -58,6 +58,7 @@ CHIP = integers(
 LANE = integers(
     "task",  # the next task's row in the table, or NONE if the lane has no work
     "serial",  # jobs finished
+    "missed",  # those that ended after their deadline
     "submitted",  # jobs given
     "slot_mask",  # 0 where one job repeats for ever
     "position",  # in the job's order
