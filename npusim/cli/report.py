@@ -45,7 +45,7 @@ def command(
         page = write_comparison(folders, out or _fresh_page())
     elif marker := next((name for name in _OTHER_FOLDERS if (folders[0] / name).is_file()), None):
         if out or trace:
-            raise InputError("--out and --trace are for runs, and this folder is not one", *folders)
+            raise InputError("--out and --trace are for runs, and this is not one", folders[0])
         page = resolve_name(_OTHER_FOLDERS[marker])(folders[0])
     else:
         result, page = load(folders[0]), out or folders[0] / REPORT

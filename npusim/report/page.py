@@ -127,7 +127,7 @@ def _svg(figure: Figure) -> Markup:
 
 def _cells(table: Table) -> dict[str, Any]:
     frame = pd.DataFrame(table.rows)
-    columns = []
+    columns: list[dict[str, Any]] = []
     for key, column in frame.head(table.most_rows).items():
         name, values = str(key), column.astype(object).where(column.notna(), None).tolist()
         unit = table.units.get(name, unit_of(name))

@@ -25,9 +25,6 @@ INK, GREY, FAINT = "#1c2430", "#6b7480", "#e3e6ea"
 WIDTH_IN = 8.4
 _LEGEND_KEY_IN = 0.6
 
-_LINE_STYLES = (
-    cycler(color=COLOURS) + cycler(linestyle=DASHES * 2)  # type: ignore[operator]
-)
 _SETTINGS: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -35,7 +32,7 @@ _SETTINGS: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "text.color": INK,
-    "axes.prop_cycle": _LINE_STYLES,
+    "axes.prop_cycle": cycler(color=COLOURS) + cycler(linestyle=DASHES * 2),
     "axes.formatter.use_mathtext": False,
     "axes.formatter.useoffset": False,
     "axes.edgecolor": GREY,
