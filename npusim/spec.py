@@ -121,6 +121,11 @@ def _not_boolean(value: Any) -> Any:
     return int(value) if isinstance(value, Integral) else value
 
 
+def written(default: Any) -> Any:
+    """A field's default as a study would write it, such as "4 MB". It is validated like one."""
+    return Field(default)
+
+
 def as_list(value: Any) -> Any:
     """Lets a lone item stand for a list of one."""
     return value if value is None or isinstance(value, list | tuple) else [value]

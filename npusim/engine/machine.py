@@ -96,7 +96,7 @@ class Machine:
             if env.now >= until_ps:
                 return
             in_flight_ps = max(0, lane.landed_ps + self._latency_ps - env.now) if size_ps else 0
-            env.timeout(in_flight_ps).callbacks.append(lambda _, event=loaded: event.succeed())
+            env.timeout(in_flight_ps).callbacks.append(loaded.trigger)
 
     def _fetch_piece(self, order: Order, lane: _Lane, until_ps: int) -> Process:
         """Fills what is free, until the space runs out or a spill overtakes it."""

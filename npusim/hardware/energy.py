@@ -1,28 +1,26 @@
 """The energy table."""
 
-from pydantic import Field
-
 from npusim.hardware.formats import FormatName
-from npusim.spec import Spec
+from npusim.spec import Spec, written
 from npusim.units import Joules, Watts
 
 
 class MacEnergy(Spec):
     """One multiply and one add at 7 nm (Jouppi et al., ISCA 2021), by the wider operand."""
 
-    fp32: Joules = Field("1.69 pJ")
+    fp32: Joules = written("1.69 pJ")
     """1.31 + 0.38 pJ in the source."""
-    fp16: Joules = Field("0.5 pJ")
+    fp16: Joules = written("0.5 pJ")
     """0.34 + 0.16 pJ in the source."""
-    bf16: Joules = Field("0.32 pJ")
+    bf16: Joules = written("0.32 pJ")
     """0.21 + 0.11 pJ in the source."""
-    fp8: Joules = Field("0.16 pJ")
+    fp8: Joules = written("0.16 pJ")
     """Not in the source: half of bf16."""
-    int32: Joules = Field("1.69 pJ")
+    int32: Joules = written("1.69 pJ")
     """Not in the source: as fp32."""
-    int8: Joules = Field("0.077 pJ")
+    int8: Joules = written("0.077 pJ")
     """0.07 + 0.007 pJ in the source."""
-    int4: Joules = Field("0.0385 pJ")
+    int4: Joules = written("0.0385 pJ")
     """Not in the source: half of int8."""
 
     def of(self, name: FormatName) -> float:
@@ -32,15 +30,15 @@ class MacEnergy(Spec):
 class Energy(Spec):
     """What each kind of work costs. Defaults are at 7 nm, from Jouppi et al., ISCA 2021."""
 
-    mac: MacEnergy = Field({})
+    mac: MacEnergy = written({})
     """One MAC on the array, for each format."""
-    vector_op: Joules = Field("0.38 pJ")
+    vector_op: Joules = written("0.38 pJ")
     """One operation on one vector lane, taken as an fp32 add."""
-    sram_byte: Joules = Field("1.75 pJ")
+    sram_byte: Joules = written("1.75 pJ")
     """One byte read from or written to a buffer (14 pJ for 64 bits of a 1 MB SRAM)."""
-    dram_byte: Joules = Field("43.75 pJ")
+    dram_byte: Joules = written("43.75 pJ")
     """One byte to or from DRAM (350 pJ for 64 bits, the middle of HBM2's range)."""
-    leakage_pe: Watts = Field("10 uW")
+    leakage_pe: Watts = written("10 uW")
     """Static power of one PE or vector lane. An assumption: replace it with your process's."""
-    leakage_megabyte: Watts = Field("20 mW")
+    leakage_megabyte: Watts = written("20 mW")
     """Static power of 1 MB of buffer. An assumption too."""

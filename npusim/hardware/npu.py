@@ -9,7 +9,7 @@ from npusim.hardware.area import Area
 from npusim.hardware.energy import Energy
 from npusim.hardware.faults import FaultProfile
 from npusim.hardware.formats import FORMATS, FormatName, Formats
-from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list
+from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list, written
 from npusim.units import PS_PER_S, Bytes, BytesPerSecond, Hertz, Seconds
 
 MAX_PES = 2**24
@@ -54,7 +54,7 @@ class Array(Spec):
     """Small groups of a grouped layer share a fold, along the diagonal."""
     pad_to: Count = 1
     """The streamed dimension is padded to a multiple of this."""
-    depth: Depth = Field({})
+    depth: Depth = written({})
     """MACs between two writes of a partial sum."""
     pe_bits: Literal[4, 8, 16, 32] = 16
     """The multiplier's width. Narrower operands share it, and wider ones take several passes."""
@@ -104,7 +104,7 @@ class Buffer(Spec):
     """Room for activations; `unlimited` if not given."""
     shared: Size | None = None
     """Room for both."""
-    tile: SizeOrUnlimited = Field("4 MB")
+    tile: SizeOrUnlimited = written("4 MB")
     """The most that one task fetches. Half of the weight buffer caps it."""
     keep_weights: bool = True
     """Weights that fit stay on chip between requests."""
@@ -132,7 +132,7 @@ class Dram(Spec):
     """Peak bandwidth."""
     efficiency: Annotated[Fraction, Field(gt=0)] = 1
     """The share of the peak that transfers achieve."""
-    latency: Seconds = Field("0 s")
+    latency: Seconds = written("0 s")
     """From the end of a fetch until its bytes can be used. Other fetches go on meanwhile."""
     capacity: SizeOrUnlimited = None
     """Room for all streams' weights and KV caches; `unlimited` if not given."""
@@ -154,15 +154,15 @@ class Npu(Spec):
     clock: Annotated[Hertz, Field(ge=1e3, le=1e12)]
     """Of the matrix and vector engines."""
     array: Array
-    vector: Vector = Field({})
+    vector: Vector = written({})
     buffer: Buffer
     dram: Dram
-    formats: Formats = Field({})
-    launch: Seconds = Field("0 s")
+    formats: Formats = written({})
+    launch: Seconds = written("0 s")
     """The fixed cost of starting a layer."""
-    energy: Energy = Field({})
+    energy: Energy = written({})
     """The energy table, or the name of a YAML file that holds one."""
-    area: Area = Field({})
+    area: Area = written({})
     faults: Annotated[tuple[FaultProfile, ...], BeforeValidator(lambda v: as_list(v) or ())] = ()
     """A fault profile, or a list of them."""
     fit: Positive | None = None

@@ -37,7 +37,7 @@ def layer_rows(workload: Workload, group: Group) -> list[dict[str, Any]]:
     cold = workload_alone(Lowering(workload.model, Target(npu)), [group])
     network, plans, _ = cold.lowering.lower((group,))
     latency_ps = cache(lambda shape: latency_alone_ps(shape, npu))
-    rows = []
+    rows: list[dict[str, Any]] = []
     with progress("Timing layers", len(plans)) as report:
         for plan, dram_bytes in zip(plans, _dram_bytes(cold, group), strict=True):
             report(len(rows))

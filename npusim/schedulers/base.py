@@ -9,7 +9,7 @@ from npusim.registry import Plugin
 from npusim.schedulers.predictor import wants_more
 from npusim.schedulers.snapshot import Request, Snapshot
 from npusim.schedulers.state import Timeline
-from npusim.spec import Count
+from npusim.spec import Count, written
 from npusim.units import Seconds
 
 
@@ -26,7 +26,7 @@ class Scheduler(Plugin):
     preempts: ClassVar[bool] = False
     """Whether an arrival may overtake tasks whose bytes are already fetched."""
 
-    planning_time: Annotated[Seconds, Field(le=1)] = Field("0 s")
+    planning_time: Annotated[Seconds, Field(le=1)] = written("0 s")
     """The host's time to plan one layer. A layer's fetch waits for it."""
     window: Annotated[Count, Field(ge=4, le=1_000_000)] = 4096
     """Tasks planned at a time, which also bounds how many are fetched ahead."""

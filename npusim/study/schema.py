@@ -24,7 +24,7 @@ from npusim.hardware.npu import Npu
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.model import Reader, built_in_names
 from npusim.schedulers.base import Scheduler
-from npusim.spec import Count, Fraction, Spec, Whole, as_list, resolve_path
+from npusim.spec import Count, Fraction, Spec, Whole, as_list, resolve_path, written
 from npusim.units import Seconds
 
 DEFAULT_NPU = "memory-centric"
@@ -88,14 +88,14 @@ class Stream(Service):
 class Study(Spec):
     """One simulated run."""
 
-    npu: Annotated[Npu, BeforeValidator(lambda given: resolve_npu(given))] = Field(DEFAULT_NPU)
+    npu: Annotated[Npu, BeforeValidator(lambda given: resolve_npu(given))] = written(DEFAULT_NPU)
     """A preset, a file, or `{base: PRESET, ...overrides}`, merged key by key at every depth."""
     streams: Annotated[
         tuple[Annotated[Stream, BeforeValidator(_named)], ...],
         Field(min_length=1, max_length=MAX_STREAMS),
     ]
     """One for each tenant."""
-    scheduler: Annotated[SerializeAsAny[Scheduler], _plugin("schedulers")] = Field(
+    scheduler: Annotated[SerializeAsAny[Scheduler], _plugin("schedulers")] = written(
         DEFAULT_SCHEDULER
     )
     """A name or `{kind: NAME, ...options}`."""
