@@ -13,6 +13,7 @@ from npusim.errors import InputError
 from npusim.report.bottleneck import bottleneck
 from npusim.report.occupancy import buffer_fill, busy_shares, mean_levels
 from npusim.report.page import Code, Details, Note, Table, Tiles, render_page
+from npusim.report.sections.timeline import timeline
 from npusim.report.style import subplots
 from npusim.report.words import number
 
@@ -126,6 +127,15 @@ def test_plots_are_methods_and_save_with_real_text(woven, tmp_path):
         woven.plot_timline()
     with pytest.raises(InputError, match="first 15 ms"):
         woven.plot_timeline("1 s")
+
+
+def test_a_dense_timeline_gets_a_close_up_even_if_a_stream_never_ends():
+    streams = [{"model": "opt-2.7b", "seq": 8, "new_tokens": 500}, "resnet18"]
+    result = npusim.run({"streams": streams, "duration": "100 ms", "recorded_tasks": 4000})
+    result.tables.add("requests", result.requests.iloc[::25])  # few enough to be marked
+    blocks = list(timeline(result))
+    assert result.summary["streams"][0]["completed"] == 0
+    assert render_page("", "", [("Timeline", blocks)]).count("<svg") == 2
 
 
 def test_no_layer_is_drawn_above_the_roof(woven):

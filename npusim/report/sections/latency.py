@@ -47,6 +47,7 @@ def plot_latency(result: "Result") -> Figure:
     by_stream = requests[requests["outcome"] != "failed"].groupby("stream", observed=True)
     height_in = max(2.1, 0.8 + 0.22 * len(streams))
     figure, (ranges, curves) = subplots(1, 2, height_in=height_in, sharex=True)
+    keys: list[Line2D] = []
     for row, (index, stream) in enumerate(streams.items()):
         own, warm_up = (
             by_stream.get_group(stream["name"]),
@@ -58,8 +59,8 @@ def plot_latency(result: "Result") -> Figure:
         ranges.plot(latency_s[[0, -1]], [row, row], "-", **bar)
         ranks = np.unique(np.linspace(0, len(latency_s) - 1, _MOST_STEPS).round().astype(int))
         shares = np.append(0, (ranks + 1) / len(latency_s))
-        curves.step(latency_s[np.append(0, ranks)], shares, where="post", **look)
-    keys: list[Line2D] = []
+        steps_s = latency_s[np.append(0, ranks)]
+        keys += curves.step(steps_s, shares, where="post", label=series[index].label, **look)
     for key, mark in _MARKS.items():
         times_s = [stream[key] for stream in streams.values()]
         look = {"linestyle": "", "color": INK, "label": _COLUMNS[key], **mark}

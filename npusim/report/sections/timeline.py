@@ -147,7 +147,7 @@ def _mark_request_ends(
     for each in series:
         ends_s, colour = ended["end_s"][ended["stream"].isin(each.names)], each.fill["facecolor"]
         look = {"color": colour, "mec": INK, "mew": 0.4, "ms": 6, "clip_on": False}
-        axes.plot(ends_s, np.full(len(ends_s), -0.66), "v", scalex=False, **look)
+        axes.plot(ends_s, np.full(len(ends_s), -0.66), "v", in_layout=False, **look)
     return True
 
 
