@@ -56,7 +56,8 @@ def _choose(t: Timeline, field: _Field) -> int:
     best_compute = best_memory = (NEVER, 0, NONE)
     all_idle_compute = all_idle_memory = True
     for index in range(len(t.lanes)):
-        lane, compute_bound = t.lanes[index], job_of(t, t.lanes, index).compute_bound
+        lane = t.lanes[index]
+        compute_bound = lane.compute_bound
         # The paper weaves two networks. Of several in one class, the least served starts next.
         least_served_ps = field.compute_served_ps if compute_bound else field.memory_served_ps
         if not is_ready(t, index) or (not lane.open and lane.served_ps > least_served_ps):

@@ -25,7 +25,7 @@ def next_task(t: Timeline, lane: Any) -> Any:
 
 @kernel
 def arrival_ps(t: Timeline, index: int) -> int:
-    given_ps = job_of(t, t.lanes, index).arrival_ps
+    given_ps = t.lanes[index].arrival_ps
     return t.lanes[index].job_ready_ps if given_ps == NONE else given_ps
 
 
@@ -62,9 +62,7 @@ def predict(t: Timeline, index: int) -> tuple[int, int, int]:
     task = next_task(t, lane)
     missing_ps = task.fetch_ps - lane.prefetched_ps
     fetched_ps, landed_ps = chip.fetched_ps, lane.landed_ps
-    if 0 < missing_ps <= chip.free_ps - lane.withheld_ps and chip.first_spill == chip.spills:
-        fetched_ps = landed_ps = fetched_ps + missing_ps  # the common case: nothing in its way
-    elif missing_ps > 0:
+    if missing_ps > 0:
         fetched_ps = landed_ps = _fetch(t, index, missing_ps, NEVER, False)[0]
     start_ps = _start_ps(chip, lane, task, fetched_ps, landed_ps)
     return fetched_ps, start_ps, start_ps + max(task.duration_ps, task.spill_ps)
@@ -73,7 +71,7 @@ def predict(t: Timeline, index: int) -> tuple[int, int, int]:
 @kernel
 def issue(t: Timeline, index: int, gate_ps: int) -> None:
     """Plans the lane's next task, whose fetch may not begin before `gate_ps`."""
-    chip, arrives_ps = t.chip[0], job_of(t, t.lanes, index).arrival_ps
+    chip, arrives_ps = t.chip[0], t.lanes[index].arrival_ps
     if arrives_ps > chip.fetched_ps:  # only a run's sole lane is given requests ahead of time
         chip.dram_unasked_ps += pass_time(t, min(arrives_ps, chip.horizon_ps))
     if chip.planning_ps and next_task(t, t.lanes[index]).opens_layer:
@@ -104,7 +102,7 @@ def reissue(t: Timeline, index: int, gate_ps: int) -> None:
         chip.rows += 1
         row.lane, row.task, row.start_ps, row.end_ps = index, lane.task, start_ps, end_ps
         row.gate_ps, row.after_ps, row.loaded_ps = gate_ps, lane.ready_ps, loaded_ps
-        row.arrival_ps = job_of(t, t.lanes, index).arrival_ps
+        row.arrival_ps = lane.arrival_ps
         row.alarm = task.alarm_odds > 0 and lane.seed != NONE and _draw(t, index) < task.alarm_odds
         if row.alarm:
             disturb(chip, end_ps, not task.retry_offset)
@@ -130,8 +128,8 @@ def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
         _plan_release(t, end_ps, lane.holding_ps)
         chip.pinned_ps -= lane.holding_ps
         lane.holding_ps = 0
-    job = job_of(t, t.lanes, index)
-    if advance(t, t.lanes, index, end_ps) and job.wakes and not chip.speculating:
+    has_ended = advance(t, t.lanes, index, end_ps) and not chip.speculating
+    if has_ended and t.jobs[index, (lane.serial - 1) & lane.slot_mask].wakes:
         disturb(chip, end_ps, True)
 
 
@@ -145,7 +143,7 @@ def disturb(chip: Any, at_ps: int, wakes_source: bool) -> None:
 @kernel
 def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
     """Moves a lane past its next task, and says whether that ended a job."""
-    lane, job = lanes[index], job_of(t, lanes, index)
+    lane = lanes[index]
     task = next_task(t, lane)
     lane.ready_ps, lane.open = end_ps, True
     if task.attempt and not task.releases:
@@ -157,8 +155,8 @@ def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
     lane.matrix_spent_ps += task.duration_ps * (task.engine == MATRIX)
     lane.moved_ps += task.fetch_ps + task.spill_ps
     lane.position += 1
-    if lane.position < job.length:
-        lane.task = job.first_task + t.order[job.first_order + lane.position]
+    if lane.position < lane.length:
+        lane.task = lane.first_task + t.order[lane.first_order + lane.position]
         return False
     end_job(t, lanes, index)
     return True
@@ -180,6 +178,8 @@ def end_job(t: Timeline, lanes: np.ndarray, index: int) -> None:
 @kernel
 def find_task(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane, job = lanes[index], job_of(t, lanes, index)
+    lane.first_task, lane.first_order, lane.length = job.first_task, job.first_order, job.length
+    lane.compute_bound, lane.arrival_ps = job.compute_bound, job.arrival_ps
     if lane.serial >= lane.submitted:
         lane.task = NONE
     elif lane.retry_row == NONE:
@@ -220,6 +220,10 @@ def _fetch(t: Timeline, index: int, size_ps: int, limit_ps: int, commit: bool) -
     chip, lane = t.chip[0], t.lanes[index]
     at_ps, left_ps, free_ps = chip.fetched_ps, size_ps, chip.free_ps - lane.withheld_ps
     release, spill = chip.first_release, chip.first_spill
+    if spill == chip.spills and left_ps <= min(free_ps, limit_ps - at_ps):  # nothing in its way
+        if commit:
+            _note_transfer(t, index, at_ps, at_ps + left_ps)
+        at_ps, left_ps, free_ps = at_ps + left_ps, 0, free_ps - left_ps
     while left_ps and at_ps < limit_ps:
         next_spill_ps = t.spills[spill].start_ps if spill < chip.spills else NEVER
         if next_spill_ps <= at_ps:

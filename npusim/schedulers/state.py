@@ -19,7 +19,7 @@ NO_WORK, HELD_BACK, OTHER_ENGINE, FETCHING, SPILLING, BUFFER_FULL = range(len(ID
 
 # Unsigned, so that compiled code needn't allow for Python's negative indices.
 _INDICES = {"first_release", "releases", "first_spill", "spills", "rows", "transfers"}
-_INDICES |= {"slot_mask", "position", "first_task", "first_order", "lane"}
+_INDICES |= {"slot_mask", "position", "first_task", "first_order", "length", "lane"}
 
 
 def integers(*names: str) -> np.dtype:
@@ -62,6 +62,7 @@ LANE = integers(
     "submitted",  # jobs given
     "slot_mask",  # 0 where one job repeats for ever
     "position",  # in the job's order
+    *("first_task", "first_order", "length", "compute_bound", "arrival_ps"),  # its job's, at hand
     "retry_row",  # counted from the job's first row, or NONE
     "open",  # partway through a request
     "ready_ps",  # the end of its last task
