@@ -18,7 +18,7 @@ CASES = {
         "plan": {"accuracy_floor": 0.88, "inferences": 1000},
     },
     "`digits-cnn` in int8 on `nvdla`, any bit": {
-        "npu": {"base": "nvdla", "faults": {"rate": {"lognormal": {"median": 1e-6, "sigma": 2}}}},
+        "npu": {"base": "nvdla", "faults": {"rate": {"lognormal": {"median": 3e-5, "sigma": 2}}}},
         "streams": [{"model": "digits-cnn", "accuracy": {}}],
         "plan": {"accuracy_floor": 0.97},
     },

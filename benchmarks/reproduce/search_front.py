@@ -26,6 +26,23 @@ BERT = {
         "npu.buffer.shared": ["4 MB", "16 MB", "64 MB", "256 MB"],
     },
 }
+MOBILENET = {
+    "npu": "nvdla",
+    "streams": ["mobilenet-v2"],
+    "requests": 2,
+    "sweep": {
+        "npu.array.rows": SIDES,
+        "npu.array.units": [1, 2, 4, 8, 16],
+        "npu.vector.lanes": [16, 256],
+        "npu.clock": ["500 MHz", "1 GHz", "2 GHz", "3 GHz"],
+        "npu.buffer.shared": ["256 kB", "512 kB", "1 MB", "4 MB", "8 MB"],
+    },
+}
+SPACES = {
+    "ResNet-50, 3 keys": THOUSAND,
+    "BERT-base, 5 keys": BERT,
+    "MobileNetV2, 5 keys": MOBILENET,
+}
 GOALS = {
     "area, latency": {"minimize": ["area_mm2", "streams.0.latency_p99_s"]},
     "area, energy, throughput, within 10 W": {
@@ -46,7 +63,7 @@ def front(study: dict, folder: str, **goal: object) -> np.ndarray:
 
 def main() -> None:
     print("| Space | Objectives | True front | Least | Median |\n|---|---|---|---|---|")
-    for name, study in (("ResNet-50, 3 keys", THOUSAND), ("BERT-base, 5 keys", BERT)):
+    for name, study in SPACES.items():
         with TemporaryDirectory() as folder:  # the searches find their points already there
             for words, goal in GOALS.items():
                 true = front(study, folder, **goal, points=1000, round=1000)

@@ -155,7 +155,7 @@ def _stop(worker: _Worker) -> int | None:
     worker.pipe.close()
     worker.process.terminate()
     worker.process.join()
-    return worker.process.exitcode  # type: ignore[no-any-return]
+    return worker.process.exitcode
 
 
 def _serve(pipe: Any, inherited: list[Any]) -> None:

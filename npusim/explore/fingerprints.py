@@ -136,7 +136,7 @@ def _class_parts(kind: type) -> list[Any]:
 
 
 def _function_parts(function: FunctionType) -> list[Any]:
-    names, codes = set(), [function.__code__]
+    names, codes = set[str](), [function.__code__]
     for code in codes:
         names.update(code.co_names)
         codes += [each for each in code.co_consts if isinstance(each, CodeType)]

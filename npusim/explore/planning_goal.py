@@ -12,7 +12,7 @@ from npusim.spec import Count, Fraction, Spec, Whole, as_list
 MAX_OPTIONS = 32
 MAX_INFERENCES = 10_000_000
 MAX_PLANNED_LAYERS = 2_000
-DEFAULT_OPTIONS = ("faws", "ranger", "abft", "dmr", "tmr")
+DEFAULT_OPTIONS: Any = ("faws", "ranger", "abft", "dmr", "tmr")
 
 
 def _protection(given: Any) -> Protection:

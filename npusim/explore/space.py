@@ -269,8 +269,9 @@ def label_of(value: Any) -> str:
 
 
 def _amount(value: Any) -> tuple[float, str]:
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e300:
-        return value, ""  # type: ignore[return-value]
+    value = value.item() if hasattr(value, "item") else value
+    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
+        return value, ""
     if not isinstance(value, str):
         raise ValueError(f"expected a number or a quantity, not {value!r:.60}")
     return units.split(value)

@@ -9,7 +9,7 @@ from npusim.results.pareto import on_front, reference_of
 
 _LENGTHS = (0.5, 1.0, 2.0, 4.0)
 _NOISE = 1e-4
-_OPTIMISM = 0.5
+_OPTIMISM = 1.0  # standard deviations
 _PROBES = 4096
 
 
@@ -47,7 +47,7 @@ def most_promising(
 ) -> list[int]:
     """The guesses that add most hypervolume to the front of `costs`, each beyond those before."""
     if costs.shape[1] == 1:
-        return np.argsort(guesses[:, 0], kind="stable")[:count].tolist()  # type: ignore[no-any-return]
+        return np.argsort(guesses[:, 0], kind="stable")[:count].tolist()
     front = costs[on_front(costs)]
     both = np.concatenate([front, guesses])
     hoped = both[on_front(both)]

@@ -57,10 +57,10 @@ def _figures(runs: Runs, studies: Runs) -> Iterator[Block]:
     columns = [*dict.fromkeys(name for run in runs.values() for name in run if name != "notes")]
     streams: dict[int, str] = {}
     while (key := f"streams.{len(streams)}.name") in columns:
-        names = dict.fromkeys(str(run[key]) for run in runs.values() if key in run)
+        names = [*dict.fromkeys(str(run[key]) for run in runs.values() if key in run)]
         if len(names) > 1:
             yield Note(f"Streams are matched by their order: {key} is {' or '.join(names)}.")
-        streams[len(streams)] = label(*names, 18) if len(names) == 1 else f"stream {len(streams)}"
+        streams[len(streams)] = f"stream {len(streams)}" if names[1:] else label(names[0], 18)
     chips = [_chip(study) for study in studies.values()]
     if any(chip != chips[0] for chip in chips):
         yield Note(

@@ -41,7 +41,8 @@ def sweep_page(points: pd.DataFrame) -> str:
     all_keys = [key for axis in facts["axes"] for key in axis]
     shown = [*dict.fromkeys([*all_keys, *(figures or headlines[:_MOST_FIGURES])])]
     if len(keys) > 1 and figures:
-        keys.sort(key=(-sum(plots.importance(good, keys, x) for x in figures)).get)
+        shares = pd.DataFrame([plots.importance(good, keys, each) for each in figures]).sum()
+        keys.sort(key=lambda key: -shares[key])
     findings = [
         ("Figures", _figures(good, keys, figures)),
         ("Pareto front", _front(good, facts, shown)),

@@ -258,7 +258,7 @@ def _title(points: pd.DataFrame, figure: str) -> str:
 
 
 def column_title(points: pd.DataFrame, column: str) -> str:
-    names = {}
+    names: dict[int, str] = {}
     while (name := f"streams.{len(names)}.name") in points:
         given = points[name].dropna().unique()
         names[len(names)] = label(given[0], 18) if len(given) == 1 else f"stream {len(names)}"
