@@ -31,6 +31,12 @@ def test_retiring_removes_the_hits_and_adds_folds(run):
     assert run({"rows": 1}) == (4 * 64 + 8, 0)
 
 
+def test_a_sound_chip_keeps_all_its_columns():
+    study = {"streams": [{"model": "digits-cnn"}], "npu": "faws-gpu", "requests": 1}
+    retired = npusim.run(study, {"streams.0.protections": ["retire"]})
+    assert retired.summary["makespan_s"] == npusim.run(study).summary["makespan_s"]
+
+
 def test_spares_make_it_free(run):
     assert run({}, spare_cols=1) == run({}, spare_rows=1) == (2 * 64 + 10, 0)
     assert run({}, [(0, 0), (0, 1), (3, 2)], spare_rows=1, spare_cols=1) == (2 * 64 + 10, 0)

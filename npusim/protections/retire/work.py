@@ -23,7 +23,7 @@ class Retire(Protection):
     """Stops using each unit's worst rows or columns. Spares stand in for them while they last.
 
     With no option, it retires as many lines as there are spares, which costs nothing, or else
-    the worst column.
+    the worst column, if any PE is faulty.
     """
 
     kind: str = "retire"
@@ -45,7 +45,7 @@ class Retire(Protection):
         if self.above is not None and self.cols is not None:
             raise InputError("give `cols` or `above`, but not both", key=("above",))
         if (self.rows, self.cols, self.above) == (None, None, None) and not rows + cols:
-            cols = 1
+            cols = int(die.rates.any())
         for key, retired, built in (("rows", rows, die.shape[1]), ("cols", cols, die.shape[2])):
             if retired >= built:
                 raise InputError(f"retiring {retired} of {built} would leave none", key=(key,))
