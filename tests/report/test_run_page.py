@@ -132,7 +132,6 @@ def test_plots_are_methods_and_save_with_real_text(woven, tmp_path):
 def test_a_dense_timeline_gets_a_close_up_even_if_a_stream_never_ends():
     streams = [{"model": "opt-2.7b", "seq": 8, "new_tokens": 500}, "resnet18"]
     result = npusim.run({"streams": streams, "duration": "100 ms", "recorded_tasks": 4000})
-    result.tables.add("requests", result.requests.iloc[::25])  # few enough to be marked
     blocks = list(timeline(result))
     assert result.summary["streams"][0]["completed"] == 0
     assert render_page("", "", [("Timeline", blocks)]).count("<svg") == 2

@@ -86,8 +86,9 @@ def _window_s(result: "Result", start: float | str, end: float | str | None) -> 
         raise InputError(str(error)) from None
     start_s, recorded_s = start_s or 0.0, _recorded_s(result)
     if end_s is None:
-        ends_s = result.requests.groupby("stream", observed=True).head(_REQUESTS_SHOWN)["end_s"]
-        end_s = start_s + 1.02 * ends_s.max() if len(ends_s) else recorded_s
+        firsts = result.requests.groupby("stream", observed=True).head(_REQUESTS_SHOWN)
+        have_all_ended = firsts["stream"].nunique() == len(result.summary["streams"])
+        end_s = start_s + 1.02 * firsts["end_s"].max() if have_all_ended else recorded_s
     if not 0 <= start_s < min(end_s, recorded_s):
         raise InputError(
             f"the timeline needs a start before its end, within the first {number(recorded_s, 's')}"
