@@ -1,9 +1,11 @@
 """Every write goes through here, so that a reader sees a whole file or the old one."""
 
+import atexit
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.resources import files
 from os import environ
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from npusim.errors import InputError
+from npusim.progress import announce
 
 
 def bundled(folder: str) -> Path:
@@ -20,7 +23,20 @@ def bundled(folder: str) -> Path:
 
 def cache_folder(name: str) -> Path:
     """Where things that can be made again are kept. `NPUSIM_CACHE` moves it."""
-    return Path(environ.get("NPUSIM_CACHE") or user_cache_path("npusim")) / name
+    return _writable(Path(environ.get("NPUSIM_CACHE") or user_cache_path("npusim"))) / name
+
+
+@cache
+def _writable(folder: Path) -> Path:
+    """The folder or, if it can't be written, a private one that ends with the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        announce(f"{folder} can't be written, so nothing is cached; NPUSIM_CACHE names another.")
+        folder = Path(tempfile.mkdtemp(prefix="npusim-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 def read_text(path: Path, limit_bytes: int) -> str:

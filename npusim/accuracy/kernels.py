@@ -8,7 +8,8 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
+
+from npusim.jit import njit
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _FP8_LARGEST = 448.0
@@ -62,7 +63,7 @@ class Operands(NamedTuple):
     """Of a request, a group, m and n."""
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _rounded(value: float, bits: int, exponent_bits: int) -> float:
     """To nearest even. Integers wrap around, fp8 saturates, and other floats overflow."""
     if exponent_bits == 0:
@@ -74,7 +75,7 @@ def _rounded(value: float, bits: int, exponent_bits: int) -> float:
     return _rounded_narrow(value, bits, exponent_bits)
 
 
-@njit(cache=True)
+@njit()
 def _rounded_narrow(value: float, bits: int, exponent_bits: int) -> float:
     if bits == 8 and abs(value) > _FP8_LARGEST:
         return math.copysign(_FP8_LARGEST, value)
@@ -87,7 +88,7 @@ def _rounded_narrow(value: float, bits: int, exponent_bits: int) -> float:
     return value * math.inf if bits > 8 and abs(value) >= math.ldexp(2.0, bias) else value
 
 
-@njit(cache=True)
+@njit()
 def _encoded(value: float, bits: int, exponent_bits: int) -> int:
     """The bits of a value that the format holds exactly. Every NaN is the quiet one."""
     if exponent_bits == 0:
@@ -106,7 +107,7 @@ def _encoded(value: float, bits: int, exponent_bits: int) -> int:
     return sign | (exponent + bias - 1 << mantissa_bits) + significand
 
 
-@njit(cache=True)
+@njit()
 def _decoded(word: int, bits: int, exponent_bits: int) -> float:
     negative = word >> bits - 1
     if exponent_bits == 0:
@@ -125,7 +126,7 @@ def _decoded(word: int, bits: int, exponent_bits: int) -> float:
     return -size if negative else size
 
 
-@njit(cache=True)
+@njit()
 def toggled(values: np.ndarray, masks: np.ndarray, bits: int, exponent_bits: int) -> np.ndarray:
     """Each value, rounded to the format, with the bits of its mask flipped."""
     flipped = np.empty(len(values))
@@ -135,7 +136,7 @@ def toggled(values: np.ndarray, masks: np.ndarray, bits: int, exponent_bits: int
     return flipped
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _mixed(state: np.uint64) -> np.uint64:
     """SplitMix64's output function. Each request has a stream of its own, whatever the batch."""
     state = (state ^ state >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -143,18 +144,18 @@ def _mixed(state: np.uint64) -> np.uint64:
     return state ^ state >> np.uint64(31)
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _uniform(state: np.uint64) -> float:
     return np.int64(_mixed(state) >> np.uint64(11)) * 2.0**-53
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _gap(state: np.uint64) -> float:
     """The hazard that passes before the next hit."""
     return -math.log(1.0 - _uniform(state))
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _next_element(hazards: Hazards, kind: int, member: int, gap: float) -> tuple[int, int, float]:
     """Skips whole classes and elements: the class and member in which `gap` runs out."""
     before = hazards.before_class
@@ -172,7 +173,7 @@ def _next_element(hazards: Hazards, kind: int, member: int, gap: float) -> tuple
     return kind, member + skipped, max(gap - skipped * each, 0.0)
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _element(hazards: Hazards, kind: int, member: int) -> tuple[int, int, int]:
     rest, n = divmod(member, hazards.repeats[kind, 2])
     group, m = divmod(rest, hazards.repeats[kind, 1])
@@ -183,7 +184,7 @@ def _element(hazards: Hazards, kind: int, member: int) -> tuple[int, int, int]:
     )
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@njit(nogil=True, error_model="numpy")
 def inject(
     hazards: Hazards,
     damages: Damages,

@@ -7,13 +7,13 @@ space for as long as the chain runs.
 
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
 from npusim.compiler.plan import Engine, LayerPlan
 from npusim.hardware.formats import size_bytes
 from npusim.hardware.npu import Npu
+from npusim.jit import njit
 from npusim.units import to_ps
 
 LONGEST_CHAIN = 16
@@ -146,7 +146,7 @@ def propose(layers: np.ndarray, reads: np.ndarray, rooms: Rooms) -> np.ndarray:
     return search.chains.T
 
 
-@numba.njit(cache=True, error_model="numpy", _nrt=False)
+@njit(error_model="numpy", _nrt=False)
 def _choose(layers: Any, reads: Any, rooms: Rooms, search: _Search) -> None:
     for start in range(len(layers)):
         stripes = 0

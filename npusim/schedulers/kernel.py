@@ -5,11 +5,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
 from numba.core import event
 
+from npusim.jit import njit
 from npusim.progress import announce
-from npusim.storage import cache_folder
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
@@ -18,17 +17,13 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 _INLINED = [f"schedulers/{name}" for name in ("state", "predictor", "picks", "outlook", "beam")]
 _INLINED += ["schedulers/kernel", "engine/ledger"]
 _SOURCES = b"".join((Path(__file__).parents[1] / f"{name}.py").read_bytes() for name in _INLINED)
-_CACHE = cache_folder("kernels") / sha256(_SOURCES).hexdigest()[:16]
+_CACHE = f"kernels/{sha256(_SOURCES).hexdigest()[:16]}"
 
 
 def kernel(function: FunctionT) -> FunctionT:
     """Inlined into its callers and free of reference counting, so it can't allocate arrays."""
-    options = {"cache": True, "forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
-    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_CACHE)
-    try:
-        return cast(FunctionT, numba.njit(function, error_model="numpy", **options))
-    finally:
-        numba.config.CACHE_DIR = usual
+    options = {"forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
+    return cast(FunctionT, njit(_CACHE, error_model="numpy", **options)(function))
 
 
 class _FirstCompile(event.Listener):

@@ -4,8 +4,9 @@ Every sum runs in one fixed order, so a token's result is the same to the last b
 computed alone, in a batch, or in a parallel pass over a whole answer.
 """
 
-import numba
 import numpy as np
+
+from npusim.jit import njit
 
 
 class KvCache:
@@ -35,7 +36,7 @@ class KvCache:
         )
 
 
-@numba.njit(cache=True, fastmath={"contract"}, inline="always")
+@njit(fastmath={"contract"}, inline="always")
 def _add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, width: int) -> None:
     """total[:width] += weights @ rows[:, :width], one row after another."""
     count = len(weights)
@@ -49,7 +50,7 @@ def _add_rows(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, width: i
             total[j] = total[j] + weights[i] * rows[i, j]
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@njit(fastmath={"contract"})
 def add_scores(
     scores: np.ndarray,
     queries: np.ndarray,
@@ -73,7 +74,7 @@ def add_scores(
             _add_rows(row[split:], query, own[key_head], start + token + 1 - split)
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@njit(fastmath={"contract"})
 def add_context(
     context: np.ndarray,
     weights: np.ndarray,

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from npusim.accuracy.language.transformer import Batch
 from npusim.accuracy.ranges import RangeCheck, restrict, site_name
+from npusim.jit import njit
 from npusim.networks.decoder import Decoder
 from npusim.networks.model import Group
 
@@ -103,7 +103,7 @@ def row_ranges(output: Tensor) -> np.ndarray:
     return ends.view(output.dtype).float().numpy()
 
 
-@numba.njit(cache=True)
+@njit()
 def _widest_bits(bits: np.ndarray, sign: int) -> np.ndarray:
     """Floats of one sign are ordered as their bits are, and integers compare much faster."""
     ends, narrow = np.empty((len(bits), 2), bits.dtype), bits.dtype.type
