@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.accuracy.settings import FaultModel
-from npusim.compiler.odds import draw_elements, expected_hits
+from npusim.compiler.odds import draw_elements, expected_hits, flaws_on
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import is_chosen
@@ -63,9 +63,9 @@ class Strikes:
     """The faults that may hit one request, given each of its passes' exposure.
 
     A trial's fault depends only on the seed and its number, so every protection meets the same
-    ones. Where the NPU has fault profiles, they weigh the PEs, and so the elements. Layers that
-    no faulty PE computes, or that `layers` doesn't name, are passed over. Faults are drawn
-    `together` at a time, and that number is part of the seed.
+    ones. Where fault profiles reach the model, they weigh the PEs, and so the elements, and layers
+    that no faulty PE computes are passed over. So are those that `layers` doesn't name. Faults are
+    drawn `together` at a time, and that number is part of the seed.
     """
 
     def __init__(
@@ -82,8 +82,10 @@ class Strikes:
         self.layers = [layer for timeline in passes for layer, _ in timeline]
         """Every run of a layer, over all the passes."""
         self._pass_starts = np.cumsum([0, *map(len, passes)])
+        is_uniform = not any(flaws_on(layer, target) for layer in set(self.layers))
         exposed = {
-            layer: (layers is None or is_chosen(layer, layers)) and _is_reached(layer, target)
+            layer: (layers is None or is_chosen(layer, layers))
+            and (is_uniform or expected_hits(*_placed(layer, target)) > 0)
             for layer in set(self.layers)
         }
         times_ps = np.array([time_ps for timeline in passes for _, time_ps in timeline], np.int64)
@@ -130,7 +132,3 @@ class Strikes:
 
 def _placed(layer: Layer, target: Target) -> tuple[Layer, Placement, Target]:
     return layer, place(layer, target.npu.array, target.formats), target
-
-
-def _is_reached(layer: Layer, target: Target) -> bool:
-    return not target.npu.faults or expected_hits(*_placed(layer, target)) > 0
