@@ -13,6 +13,7 @@ plugins:
             {heading_level: 3, show_root_heading: true, show_root_full_path: false, show_source: false}
 nav:
   - index.md
+  - install.md
   - tutorial.md
   - Using it:
       - networks.md
