@@ -1,6 +1,7 @@
 """One look for every figure: safe for colour-blind readers and greyscale, with real text."""
 
 import warnings
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import matplotlib
 from cycler import cycler
 from matplotlib import figure, ticker
-from matplotlib.axis import Axis
+from matplotlib.axis import Axis, XAxis
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
@@ -67,6 +68,17 @@ def styled() -> AbstractContextManager[None]:
 
 class Figure(figure.Figure):
     """Keeps its style when it is saved later, and shows itself in a notebook."""
+
+    legend_entries: dict[str, Any] | None = None
+
+    def set_size_inches(self, *args: Any, **kwargs: Any) -> None:
+        """The legend wraps anew for another width, such as a paper's column."""
+        width_in = self.get_figwidth()
+        super().set_size_inches(*args, **kwargs)
+        if self.legend_entries and self.legends and self.get_figwidth() != width_in:
+            self.legends[0].remove()
+            with styled():
+                _place_legend(self, self.legend_entries)
 
     def savefig(self, *args: Any, **kwargs: Any) -> None:
         with styled():
@@ -136,19 +148,41 @@ def legend(made: figure.Figure, handles: Any = None) -> None:
     by_label = {handle.get_label(): handle for handle in handles}
     if not by_label:
         return
+    rows = -(-len(by_label) // _columns_that_fit(made, by_label))
+    made.set_figheight(made.get_figheight() + 0.1 + 0.19 * rows)
+    _place_legend(made, by_label)
+    if isinstance(made, Figure):
+        made.legend_entries = by_label
+
+
+def _columns_that_fit(made: figure.Figure, labels: Collection[str]) -> int:
     font = FontProperties(size=matplotlib.rcParams["legend.fontsize"])
     with warnings.catch_warnings(action="ignore"):  # saving warns of any glyph that is missing
-        sizes = [text_to_path.get_text_width_height_descent(each, font, False) for each in by_label]
+        sizes = [text_to_path.get_text_width_height_descent(each, font, False) for each in labels]
     column_in = _LEGEND_KEY_IN + max(width for width, *_ in sizes) / 72
-    columns = min(len(by_label), max(1, int(made.get_figwidth() / column_in)))
-    made.set_figheight(made.get_figheight() + 0.1 + 0.19 * -(-len(by_label) // columns))
+    return min(len(labels), max(1, int(made.get_figwidth() / column_in)))
+
+
+def _place_legend(made: figure.Figure, entries: dict[str, Any]) -> None:
+    columns = _columns_that_fit(made, entries)
     made.legend(
-        by_label.values(), by_label, loc="outside lower center", ncols=columns, columnspacing=1.4
+        entries.values(), entries, loc="outside lower center", ncols=columns, columnspacing=1.4
     )
+
+
+class _RoomyLocator(ticker.AutoLocator):
+    """Matplotlib leaves room for bare numbers, and labels with units are twice as wide."""
+
+    def __call__(self) -> Any:
+        axis: Any = self.axis
+        self.set_params(nbins=min(7, max(2, axis.get_tick_space() // 2)))
+        return super().__call__()
 
 
 def quantity_axis(axis: Axis, unit: str) -> None:
     """Ticks such as `2 ms` or `48 MB`, from values in the base unit. `%` takes fractions."""
+    if isinstance(axis, XAxis) and type(axis.get_major_locator()) is ticker.AutoLocator:
+        axis.set_major_locator(_RoomyLocator())
     if unit == "%":
         axis.set_major_formatter(lambda value, _: f"{value * 100:.6g}%")
     else:

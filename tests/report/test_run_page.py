@@ -137,6 +137,14 @@ def test_a_dense_timeline_gets_a_close_up_even_if_a_stream_never_ends():
     assert render_page("", "", [("Timeline", blocks)]).count("<svg") == 2
 
 
+def test_a_legend_wraps_to_a_papers_column(woven):
+    figure = woven.plot_utilization()
+    figure.set_size_inches(3.4, 2.4)
+    figure.draw_without_rendering()
+    (legend,) = figure.legends
+    assert 0 <= legend.get_window_extent().x0 < legend.get_window_extent().x1 <= figure.bbox.x1
+
+
 def test_no_layer_is_drawn_above_the_roof(woven):
     axes = woven.plot_roofline().axes[0]
     x, y = np.concatenate([marks.get_offsets() for marks in axes.collections]).T

@@ -82,7 +82,6 @@ def _scale(axes: Any, streams: list[dict[str, Any]]) -> None:
         axes.set_xscale("log")
     else:
         axes.set_xlim(0, 1.04 * axes.get_xlim()[1])
-        axes.locator_params(axis="x", nbins=4)
     quantity_axis(axes.xaxis, "s")
 
 

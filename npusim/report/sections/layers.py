@@ -65,7 +65,7 @@ def plot_roofline(result: "Result") -> Figure:
     for peak in peaks:
         axes.plot([left, peak / bandwidth, edge * 2], [left * bandwidth, peak, peak], "-", c=INK)
     peak_rates = " or ".join(number(peak, "MAC/s") for peak in peaks)
-    axes.set_title(f"Roof: {number(bandwidth, 'B/s')} and {peak_rates}", fontweight="normal")
+    axes.set_title(f"Roof: {number(bandwidth, 'B/s')}, {peak_rates}", fontweight="normal")
     if np.isinf(intensity).any():
         axes.axvline(edge, color=GREY, linestyle=":", linewidth=0.9, label="no DRAM traffic")
     axes.set_xlim(left, edge * 1.5)

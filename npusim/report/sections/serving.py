@@ -41,9 +41,8 @@ def plot_queues(result: "Result") -> Figure:
         queue.stairs(spans["depth_mean"], edges_s, color=colour, baseline=None, linestyle="-")
         _draw_rates(traffic, spans)
         is_overloaded = result.summary["streams"][places[name]]["overloaded"]
-        traffic.set_title(label(name) + " (overloaded)" * is_overloaded)
+        traffic.set_title(label(name, 60 // len(streams)) + "\n(overloaded)" * is_overloaded)
         queue.set(xlim=(0, edges_s[-1]), ylim=(0, None), xlabel="time")
-        queue.locator_params(axis="x", nbins=max(3, 8 // len(streams)))
         quantity_axis(queue.xaxis, "s")
     grid[0, 0].set_ylabel("requests a second")
     grid[1, 0].set_ylabel("queue: mean and most")

@@ -62,7 +62,6 @@ def plot_timeline(
     engines.tick_params(length=0)
     _draw_buffer(buffer, result, series, edges_s)
     buffer.set(xlim=(start_s, end_s), xlabel="time")
-    buffer.locator_params(axis="x", nbins=7)
     quantity_axis(buffer.xaxis, "s")
     keys = [Patch(label=each.label, **each.fill) for each in series]
     if has_marks:
