@@ -3,7 +3,7 @@
 The thousand points are ResNet-50 on `tpu-v4`, 100 requests each, over ten bandwidths, ten buffers
 and ten array heights. The long points are ResNet-50 beside BERT for 200 simulated seconds. With
 `--memory`, it also compares the peak memory of 5,000 and of 100,000 points of a two-layer trace,
-which takes a few minutes.
+which takes some minutes.
 """
 
 import os

@@ -52,8 +52,9 @@ class Dispatcher:
                 return
             returned = self._engine.collect()
             self._identities.refuse_changed_inputs()
-            for job, outcome in returned:
-                self._settle(job, outcome)
+            with self.store.together():
+                for job, outcome in returned:
+                    self._settle(job, outcome)
             tick()
 
     def _new_jobs(self, points: Iterable[Point], tick: Callable[[], None]) -> Iterator[Job]:

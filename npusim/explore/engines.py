@@ -22,8 +22,9 @@ from npusim.explore.shipping import Packer, Receiver
 
 MAX_JOBS = 1024
 WAIT_S = 0.5
-_QUEUED_S = 0.04
-_MOST_QUEUED = 16
+_QUEUED_S = 0.08
+_MOST_QUEUED = 128
+_SHORT_DEPTH = 8
 
 
 class Lost(NamedTuple):
@@ -122,19 +123,18 @@ class Processes(Engine):
         self._workers.append(_Worker(process, ours))
 
     def collect(self) -> list[Returned]:
+        # Waking for each short point would keep interrupting the workers.
+        if all(each.depth >= _SHORT_DEPTH for each in self._workers):
+            time.sleep(_QUEUED_S / 4)
         returned: list[Returned] = []
         ready = wait([each.pipe for each in self._workers], WAIT_S)
         for worker in [each for each in self._workers if each.pipe in ready]:
             try:
-                if (message := worker.pipe.recv()) is None:
-                    worker.has_started = True
-                    continue
+                returned += _receive(worker)
+                while worker.jobs and worker.pipe.poll():
+                    returned += _receive(worker)
             except (EOFError, OSError):
                 returned += self._bury(worker)
-                continue
-            outcome, seconds = message
-            worker.depth = max(1, min(_MOST_QUEUED, int(_QUEUED_S / max(seconds, 1e-6))))
-            returned.append((worker.jobs.popleft(), outcome))
         return returned
 
     def _bury(self, worker: _Worker) -> list[Returned]:
@@ -149,6 +149,16 @@ class Processes(Engine):
     def close(self) -> None:
         while self._workers:
             _stop(self._workers.pop())
+
+
+def _receive(worker: _Worker) -> list[Returned]:
+    if (message := worker.pipe.recv()) is None:
+        worker.has_started = True
+        return []
+    outcome, seconds = message
+    fitting = int(_QUEUED_S / max(seconds, 1e-6))
+    worker.depth = max(1, min(_MOST_QUEUED, fitting, 2 * worker.depth))
+    return [(worker.jobs.popleft(), outcome)]
 
 
 def _stop(worker: _Worker) -> int | None:

@@ -51,6 +51,15 @@ class Store:
             )
         return self._layouts[columns]
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Saves inside are written at once."""
+        self._database.execute("BEGIN")
+        try:
+            yield
+        finally:
+            self._database.commit()
+
     def list(self, name: str, cells: Sequence[Any]) -> None:
         self._database.execute("INSERT INTO listed VALUES (NULL, ?, ?)", (name, json.dumps(cells)))
 

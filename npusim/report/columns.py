@@ -24,6 +24,7 @@ _WORDS = {
     "accuracy.sdc_unprotected": "SDC rate, unprotected",
     "chips.yield": "yield",
 }
+_WIDEST_TITLE = 26
 _FRACTION = re.compile(r"_busy$|utilization$|protected$|\.clean$|\.yield|^idle\.|coverage$|_share$")
 _OF_A_STREAM = re.compile(r"streams\.(\d+)\.(.+)")
 # What a report plots where it varies, most telling first.
@@ -31,6 +32,22 @@ _HEADLINES = (
     *("chips.yield", "accuracy.protected", "accuracy.sdc_protected", "stp", "tokens_per_s"),
     *("throughput_per_s", "latency_p99_s", "power_w", "mac_utilization", "dram_busy", "area_mm2"),
 )
+_NOT_SPEED = ("npu.faults", "npu.name", "npu.sources", "npu.energy", "npu.area", "npu.fit")
+CHIPS_DIFFER = (
+    "The chips differ. STP and slowdown are measured against each chip's own standalone times, so "
+    "they show how well it is shared, and not how fast it is: compare requests per second and "
+    "latency for that."
+)
+
+
+def changes_speed(key: str) -> bool:
+    """Whether this key of a study is part of the chip that standalone times are taken on."""
+    return key.partition(".")[0] == "npu" and not key.startswith(_NOT_SPEED)
+
+
+def panel_title(title: str) -> str:
+    """A stream's name gets its own line, if the two won't fit a narrow panel."""
+    return "\n".join(title.rsplit(": ", 1)) if len(title) > _WIDEST_TITLE else title
 
 
 def unit_of_column(name: str, key_units: Mapping[str, str | None]) -> str:

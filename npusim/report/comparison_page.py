@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from npusim.errors import InputError, check_limit
-from npusim.report.columns import cell_text, headline_columns, title_of, unit_of_column
+from npusim.report.columns import (
+    CHIPS_DIFFER,
+    cell_text,
+    changes_speed,
+    headline_columns,
+    panel_title,
+    title_of,
+    unit_of_column,
+)
 from npusim.report.page import Block, Details, Note, Table, render_page
 from npusim.report.style import Figure, fill, label, subplots
 from npusim.report.words import MISSING, count
@@ -61,12 +69,9 @@ def _figures(runs: Runs, studies: Runs) -> Iterator[Block]:
         if len(names) > 1:
             yield Note(f"Streams are matched by their order: {key} is {' or '.join(names)}.")
         streams[len(streams)] = f"stream {len(streams)}" if names[1:] else label(names[0], 18)
-    chips = [_chip(study) for study in studies.values()]
+    chips = [{k: v for k, v in each.items() if changes_speed(k)} for each in studies.values()]
     if any(chip != chips[0] for chip in chips):
-        yield Note(
-            "The chips differ. STP and slowdown are measured against each chip's own standalone "
-            "times, so compare requests per second and latency."
-        )
+        yield Note(CHIPS_DIFFER)
     for name, run in runs.items():
         if run["notes"]:
             yield Note(f"{name}: {run['notes']}")
@@ -76,14 +81,9 @@ def _figures(runs: Runs, studies: Runs) -> Iterator[Block]:
     yield Details("Every figure", [_table(runs, {name: name for name in columns})])
 
 
-def _chip(study: Mapping[str, Any]) -> dict[str, Any]:
-    ignored = ("npu.faults", "npu.name", "npu.sources", "npu.energy", "npu.area", "npu.fit")
-    return {k: v for k, v in study.items() if k.startswith("npu.") and not k.startswith(ignored)}
-
-
 def _bars(runs: Runs, titles: Mapping[str, str]) -> Figure:
     rows = -(-len(titles) // 3)
-    made, grid = subplots(rows, 3, rows * (0.55 + 0.24 * len(runs)), sharey=True, squeeze=False)
+    made, grid = subplots(rows, 3, rows * (0.7 + 0.24 * len(runs)), sharey=True, squeeze=False)
     for axes, (column, title) in zip(grid.flat, titles.items(), strict=False):
         values = [run.get(column) for run in runs.values()]
         for at, (value, run) in enumerate(zip(values, runs.values(), strict=True)):
@@ -91,11 +91,12 @@ def _bars(runs: Runs, titles: Mapping[str, str]) -> Figure:
             end = run.get(f"{column}_high") or value or 0
             if run.get(f"{column}_high") is not None:
                 axes.hlines(at, run[f"{column}_low"], end, color="black", linewidth=1)
-            axes.text(end, at, f" {cell_text(value, column, {})}", va="center", fontsize=8)
+            beside = {"xytext": (3, 0), "textcoords": "offset points", "va": "center"}
+            axes.annotate(cell_text(value, column, {}), (end, at), fontsize=8, **beside)
         axes.set_yticks(range(len(runs)), [label(name) for name in runs])
         widest = max(value or 0 for value in values) or 1
         axes.set(xlim=(0, 1.45 * widest), ylim=(len(runs) - 0.5, -0.5), xticks=[])
-        axes.set_title(label(title, 40), fontsize=8)
+        axes.set_title(panel_title(title), fontsize=8)
         axes.spines["bottom"].set_visible(False)
     for axes in grid.flat[len(titles) :]:
         axes.remove()

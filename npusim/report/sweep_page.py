@@ -7,7 +7,7 @@ import pandas as pd
 
 from npusim.documents import to_yaml
 from npusim.report import sweep_plots as plots
-from npusim.report.columns import cell_text, headline_columns
+from npusim.report.columns import CHIPS_DIFFER, cell_text, changes_speed, headline_columns
 from npusim.report.page import Block, Code, Details, Note, Table, Tiles, render_page
 from npusim.report.words import count
 from npusim.results.folder import REPORT
@@ -90,6 +90,9 @@ def _overview(
 def _front(good: pd.DataFrame, facts: dict, shown: Sequence[str]) -> Iterator[Block]:
     if not (objectives := facts.get("objectives") or _trade_off(good)) or good.empty:
         return
+    if missing := [name for name in objectives if name not in good]:
+        yield Note(f"No point has a figure called {missing[0]}.")
+        return
     aims = [f"{aim}imize {plots.column_title(good, x)}" for x, aim in objectives.items()]
     bounds = [
         f"{plots.column_title(good, x)} {'≤' if end == 'max' else '≥'} "
@@ -128,6 +131,8 @@ def _figures(good: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) ->
     """`keys` come most important first."""
     if not keys or not figures:
         return
+    if "stp" in figures and any(map(changes_speed, keys)):
+        yield Note(CHIPS_DIFFER)
     if len(keys) == 1:
         yield plots.plot_curves(good, keys[0], figures)
         return

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib import colors, ticker
 
 from npusim.errors import InputError, unknown_name
-from npusim.report.columns import cell_text, title_of, unit_of_column
+from npusim.report.columns import cell_text, panel_title, title_of, unit_of_column
 from npusim.report.style import (
     COLOURS,
     GREY,
@@ -50,7 +50,7 @@ def plot_curves(
                 )
             _key_axis(axes, points, key)
             _figure_axis(axes.yaxis, points, figure)
-            axes.set_title(_title(points, figure))
+            axes.set_title(panel_title(_title(points, figure)))
             axes.grid(axis="y")
         legend(made)
     return made
@@ -157,14 +157,14 @@ def plot_importance(points: pd.DataFrame, keys: Sequence[str], figures: Sequence
     """Which key matters most to each figure."""
     keys, figures = _known(points, keys), _known(points, figures)
     with styled():
-        made, panels = _panels(len(figures), 0.7 + 0.24 * len(keys), True, True)
+        made, panels = _panels(len(figures), 0.8 + 0.24 * len(keys), True, True)
         for axes, figure in zip(panels, figures, strict=True):
             shares = importance(points, keys, figure)
             bars = axes.barh(range(len(keys)), shares, color=COLOURS[0], height=0.65)
             axes.bar_label(bars, [f"{share:.0%}" for share in shares], padding=2, fontsize=8)
             axes.set_yticks(range(len(keys)), [label(key, 32) for key in keys])
             axes.set(xlim=(0, 1.2), ylim=(len(keys) - 0.5, -0.5), xticks=[])
-            axes.set_title(_title(points, figure), fontsize=8)
+            axes.set_title(panel_title(_title(points, figure)), fontsize=8)
             axes.spines["bottom"].set_visible(False)
     return made
 
