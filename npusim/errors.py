@@ -53,7 +53,8 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
 
 def check_limit(what: str, amount: float, limit: float) -> None:
     if amount > limit:
-        raise InputError(f"{amount:,.0f} {what} is past the limit of {limit:,.0f}")
+        shown = f"{amount:,.0f}" if amount < 1e30 else "more than 10³⁰"
+        raise InputError(f"{shown} {what} is past the limit of {limit:,.0f}")
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -81,7 +81,7 @@ def _explain(problem: Any) -> InputError:
         case "literal_error":
             cause = unknown_name("value", given, re.findall("'(.*?)'", context["expected"]))
         case "less_than_equal" if context["le"] > 1:
-            cause = f"{given} is past the limit of {context['le']:,.0f}"
+            cause = f"{given!s:.60} is past the limit of {context['le']:,.0f}"
         case "too_long":
             cause = f"{context['actual_length']} items is past the limit of {context['max_length']}"
         case "model_type" | "dict_type":
@@ -104,8 +104,15 @@ def paths_relative_to(folder: Path) -> Iterator[None]:
 
 def resolve_path(path: str | Path) -> Path:
     """A path named in a study: beside the study's file if it is there, else from here."""
-    beside = _folder.get() / Path(path).expanduser()
-    return (beside if beside.exists() else Path(path).expanduser()).absolute()
+    if "\0" in str(path):
+        raise InputError(f"a name can't hold a NUL character: {str(path)!r:.60}")
+    try:
+        expanded = Path(path).expanduser()
+        beside = _folder.get() / expanded
+        return (beside if beside.exists() else expanded).absolute()
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"can't look for {str(path)!r:.60}: {cause}") from None
 
 
 def _existing(path: Path) -> Path:

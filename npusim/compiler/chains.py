@@ -1,9 +1,10 @@
 """Sums of per-PE values along chains of writes, taken once for all outputs that share PEs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
-from math import lcm
+from math import gcd, lcm
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -39,6 +40,36 @@ def element_classes(placements: Sequence[Placement]) -> Classes:
     edges = [0, first.groups], [*sorted(team_edges), first.m], [0, first.n]
     firsts, repeats = zip(*map(_periodic, edges, periods), strict=True)
     return Classes(firsts, repeats, periods)
+
+
+def summed_classes(
+    placements: Sequence[Placement],
+) -> tuple[np.ndarray, Callable[[Placement, tuple[Flaw, ...], Quantity], np.ndarray]]:
+    """Each class's size, in order of groups, and the `element_sums` to go with them.
+
+    Under `os` an element stays in one PE, so no more classes are needed than there are PEs.
+    """
+    classes, first = element_classes(placements), placements[0]
+    groups, along_m, along_n = map(len, classes.firsts)
+    if len(placements) > 1 or first.array.dataflow != "os" or along_m * along_n <= first.array.pes:
+        return classes.counts.ravel(), lambda placement, flaws, quantity: element_sums(
+            placement, flaws, quantity, classes
+        ).ravel()
+
+    def sums(placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
+        return np.tile(_per_pe(placement.pes, flaws, quantity).ravel() * first.writes, groups)
+
+    return _elements_on_each_pe(replace(first, region=None)), sums
+
+
+@lru_cache(maxsize=8)
+def _elements_on_each_pe(placement: Placement) -> np.ndarray:
+    classes, array = element_classes([placement]), placement.array
+    group, m, n = np.ix_(*classes.firsts)
+    unit, row, col = placement.locate(group, m, n, 0)
+    place = np.arange(len(group))[:, None, None] * array.units + unit
+    cells = (place * array.rows + row) * array.cols + col
+    return np.bincount(cells.ravel(), classes.counts.ravel(), len(group) * array.pes)
 
 
 def element_sums(
@@ -90,10 +121,15 @@ def chain_starts(
 def _periods(placement: Placement) -> tuple[int, int, int]:
     """After how many groups, rows of M and outputs the same PEs come round again."""
     array, units = placement.array, placement.team_units
-    down, across = array.rows * units, array.cols * units
+
+    def turns(folds_apart: int) -> int:
+        return units if placement.seating else units // gcd(units, folds_apart)
+
+    down, across = array.rows * units, array.cols * turns(placement.row_folds)
     along_m, along_n = {"ws": (1, across), "is": (across, 1), "os": (down, across)}[array.dataflow]
     if placement.seating is None:
-        return placement.groups_per_fold * units, along_m, along_n
+        packs = turns(placement.row_folds * placement.col_folds)
+        return placement.groups_per_fold * packs, along_m, along_n
     if placement.seating.fold_units and array.dataflow != "ws":
         along_m = placement.m
     return placement.groups, along_m, placement.n

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.chains import Classes, Quantity, element_classes, element_sums
+from npusim.compiler.chains import Classes, Quantity, element_classes, element_sums, summed_classes
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Guard, LayerPlan, Target
 from npusim.compiler.protection import check_chosen, is_chosen
@@ -73,7 +73,7 @@ def unprotected_guard(plan: LayerPlan, target: Target) -> Guard | None:
     """Every hit goes on undetected. None if no fault reaches the plan's placement."""
     flaws = flaws_on(plan.layer, target)
     hazard = _over_all_writes(plan.placement, flaws, "hazards") if plan.placement and flaws else 0
-    return Guard(undetected=-expm1(-hazard)) if hazard else None
+    return Guard(undetected=-expm1(-hazard), certain_hazards=(0, hazard)) if hazard else None
 
 
 def expected_hits(layer: Layer, placement: Placement, target: Target) -> float:
@@ -89,22 +89,30 @@ def element_odds(layer: Layer, placements: Iterable[Placement], target: Target) 
 
 @lru_cache(maxsize=64)
 def _odds(placements: tuple[Placement, ...], flaws: tuple[Flaw, ...]) -> Odds:
-    classes = element_classes(placements)
-    counts = classes.counts
+    counts, sums = summed_classes(placements)
 
     def summed(quantity: Quantity, permanent: bool) -> np.ndarray:
         own = tuple(flaw for flaw in flaws if flaw.profile.is_permanent == permanent)
         if not own:
             return np.zeros((len(placements), counts.size))
-        return np.stack([element_sums(each, own, quantity, classes).ravel() for each in placements])
+        return np.stack([sums(each, own, quantity) for each in placements])
 
-    return Odds(counts.ravel(), -np.expm1(-summed("hazards", False)), summed("marks", True))
+    return Odds(counts, -np.expm1(-summed("hazards", False)), summed("marks", True))
 
 
 @lru_cache(maxsize=8192)
 def _over_all_writes(placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity) -> float:
-    classes = element_classes([placement])
-    return float((element_sums(placement, flaws, quantity, classes) * classes.counts).sum())
+    if (alike := _on_every_pe(flaws, quantity)) is not None:
+        return alike * placement.groups * placement.m * placement.n * placement.writes
+    counts, sums = summed_classes([placement])
+    return float(counts @ sums(placement, flaws, quantity))
+
+
+@lru_cache(maxsize=32)
+def _on_every_pe(flaws: tuple[Flaw, ...], quantity: Quantity) -> float | None:
+    """None where PEs differ."""
+    values = [getattr(flaw, quantity) for flaw in flaws]
+    return None if any(map(np.ptp, values)) else float(sum(each.flat[0] for each in values))
 
 
 def draw_elements(

@@ -38,6 +38,10 @@ class Step(NamedTuple):
     sram_bytes: int = 0
 
 
+def _hazard(odds: float, if_certain: float = inf) -> float:
+    return -log1p(-odds) if odds < 1 else if_certain
+
+
 class Guard(NamedTuple):
     """What faults make of a layer, as odds for one run of it. The last step raises the alarm."""
 
@@ -51,9 +55,16 @@ class Guard(NamedTuple):
     """That a wrong value goes on, given that the request doesn't fail here."""
     hazards: tuple[float, ...] = ()
     """−ln(1 − `unsettled`), if known. A layer's alarm may be all but certain, and a tile's not."""
+    certain_hazards: tuple[float, float] = (inf, inf)
+    """The same for `corrected` and `undetected`, read where those round to 1: a batch may be
+    sure of a hit, and each request in it not."""
+
+    @property
+    def error_hazards(self) -> tuple[float, ...]:
+        return tuple(map(_hazard, (self.corrected, self.undetected), self.certain_hazards))
 
     def unsettled_in_tile(self, tiles: int) -> list[float]:
-        hazards = self.hazards or [-log1p(-odds) if odds < 1 else inf for odds in self.unsettled]
+        hazards = self.hazards or map(_hazard, self.unsettled)
         return [-expm1(-hazard / tiles) + 0.0 for hazard in hazards]
 
 

@@ -1,10 +1,9 @@
 """Tiles layers' plans into the tasks that schedulers order and engines run."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from math import expm1, inf, log1p
 from typing import NamedTuple
 
 import numpy as np
@@ -100,9 +99,10 @@ class Program:
     demand: Demand
     largest_fetch_ps: int
     corrected: float
-    """The odds that a fault is put right somewhere in the pass without a retry."""
+    """That a fault is put right somewhere in the pass without a retry, as −ln(1 − odds). Such
+    hazards add up over layers and passes."""
     undetected: float
-    """The odds that a wrong value leaves some layer."""
+    """The hazard that a wrong value leaves some layer."""
 
 
 def transfer_ps(size_bytes: int, dram: Dram) -> int:
@@ -225,21 +225,18 @@ def assemble(tilings: Sequence[Tiling], repeats: tuple[Repeat, ...], counts: lis
     check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
     check_limit("seconds for one pass", max(demand) / PS_PER_S, MAX_TIME_S)
     guards = [
-        (each.guard, count) for each, count in zip(tilings, counts, strict=True) if each.guard
+        (each.guard.error_hazards, count)
+        for each, count in zip(tilings, counts, strict=True)
+        if each.guard
     ]
     return Program(
         tasks=np.frombuffer(b"".join([tiling.packed_tasks for tiling in tilings]), TASK),
         order=_order(tuple([tiling.shape for tiling in tilings]), repeats),
         demand=demand,
         largest_fetch_ps=max([tiling.largest_fetch_ps for tiling in tilings]),
-        corrected=odds_of_any((guard.corrected, count) for guard, count in guards),
-        undetected=odds_of_any((guard.undetected, count) for guard, count in guards),
+        corrected=sum(hazards[0] * count for hazards, count in guards),
+        undetected=sum(hazards[1] * count for hazards, count in guards),
     )
-
-
-def odds_of_any(events: Iterable[tuple[float, int]]) -> float:
-    """That at least one happens, of independent events given as (odds, tries)."""
-    return -expm1(sum(tries * log1p(-odds) if odds < 1 else -inf for odds, tries in events)) + 0.0
 
 
 @lru_cache(maxsize=16)

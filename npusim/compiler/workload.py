@@ -90,8 +90,8 @@ class Lowering:
 
 
 def is_decoding(groups: Sequence[Group]) -> bool:
-    """A pass that holds any prompt is protected as a prompt pass."""
-    return all(group.context for group in groups)
+    """A pass that holds any prompt, or a chunk of one, is protected as a prompt pass."""
+    return all(group.context and group.new_tokens == 1 for group in groups)
 
 
 class Workload:

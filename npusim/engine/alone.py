@@ -7,7 +7,7 @@ import numpy as np
 from npusim.compiler.buffers import divide
 from npusim.compiler.plan import Engine
 from npusim.compiler.workload import Lowering, Workload
-from npusim.engine.closed_loop import ClosedLoop
+from npusim.engine.closed_loop import ClosedLoop, with_progress
 from npusim.engine.host import History, Host
 from npusim.engine.queues import Job, new_queues
 from npusim.errors import check_limit
@@ -37,7 +37,7 @@ def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
     """One request's latency, with every check passing. Only the predictor is needed for that."""
     lanes = np.zeros(1, LANE)
     queues = new_queues(lanes, _IN_ORDER.window, workload)
-    for group in passes:
+    for group in with_progress("Timing one request", passes):
         queues.submit(0, Job(workload.program(group), 1, 0))
         end_ps = _predict_job(queues.timeline, lanes)
         check_limit("simulated seconds", end_ps / PS_PER_S, MAX_TIME_S)

@@ -124,7 +124,7 @@ class Trace(Arrivals):
     kind: str = "trace"
     file: InputPath
     """A CSV with a column of times and, for a language model, of prompt and generated tokens."""
-    speed: Annotated[Positive, Field(le=1e12)] = 1
+    speed: Annotated[Positive, Field(ge=1e-12, le=1e12)] = 1
     """How many times faster than recorded."""
     unit: Literal["s", "ms", "us", "ns", "days"] | None = None
     """Of times that are bare numbers; by default the one in the column's name, or seconds."""

@@ -9,14 +9,13 @@ from operator import add
 
 import numpy as np
 
-from npusim.compiler.program import Demand, odds_of_any
+from npusim.compiler.program import Demand
 from npusim.engine.arrivals import Arrivals, Process
 from npusim.engine.batching import Batching, Composer, Pass, Progress
 from npusim.engine.closed_loop import natural_requests
 from npusim.engine.open_loop import natural_span_ps, realised_rate
 from npusim.engine.queues import Job, Queues
-from npusim.engine.source import MAX_REQUESTS, MAX_TASKS, Served, Source, Terms
-from npusim.errors import check_limit
+from npusim.engine.source import Served, Source, Terms
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import NEVER
 from npusim.units import to_ps
@@ -42,6 +41,7 @@ class _Running:
     retries: int = 0
     corrected: float = 0
     undetected: float = 0
+    """Hazards, like a program's."""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Batcher(Source):
         self._size, self._wait_ps = self.batching.size, to_ps(self.batching.wait)
         self._queue: deque[int] = deque()
         self._running: dict[int, _Running] = {}
-        self._ended, self._odds, self._dropped = array("q"), array("d"), array("q")
+        self._ended, self._hazards, self._dropped = array("q"), array("d"), array("q")
         self._arrived = self._count = self._passes = self._members = 0
         self._demand: Sequence[float] = Demand()
 
@@ -85,11 +85,8 @@ class Batcher(Source):
         arrival_ps, goes_on = np.zeros(min(self.clients, self.requests or NEVER), np.int64), False
         if self.arrivals:
             arrival_ps, goes_on = self.arrivals.timetable(self.seed, self.requests, end_ps)
-        demand = self.composer.rough_demand()
         offered = len(arrival_ps) if self.arrivals else self.requests or NEVER
-        most = min(offered, end_ps / max(demand[:3]))
-        check_limit("requests in one stream", most, MAX_REQUESTS)
-        check_limit("tasks in one stream", most * demand.tasks / self._size, MAX_TASKS)
+        self.check_length(offered, self.composer.rough_demand(), queues, end_ps, self._size)
         self._arrival_ps = array("q", arrival_ps.tobytes())
         self._last_wake_ps = end_ps if goes_on else NEVER
         self._queues, self._lanes = queues, [_Lane(first_lane + at) for at in range(self.lanes)]
@@ -172,7 +169,7 @@ class Batcher(Source):
             self._queue.extendleft(reversed(lane.passes.pop()[0].joined))
 
     def _retire(self, lane: _Lane, start_ps: int, end_ps: int, retries: int, failed: bool) -> None:
-        """A pass's retries and errors, and its failure, befall every request in it."""
+        """A retry or a failure befalls every request in a pass, and a hit only one of them."""
         (one, job), running = lane.passes.popleft(), self._running
         program = job.program
         for request in one.joined:
@@ -180,10 +177,13 @@ class Batcher(Source):
         for request in one.prompted:
             running[request].first_token_ps = end_ps
         if retries or program.corrected or program.undetected:
-            for each in map(running.__getitem__, one.members):
+            sizes = one.tokens or [1] * len(one.members)
+            total = sum(sizes)
+            for request, size in zip(one.members, sizes, strict=True):
+                each = running[request]
                 each.retries += retries
-                each.corrected = odds_of_any([(each.corrected, 1), (program.corrected, 1)])
-                each.undetected = odds_of_any([(each.undetected, 1), (program.undetected, 1)])
+                each.corrected += program.corrected * size / total
+                each.undetected += program.undetected * size / total
         if failed:
             self._withdraw(lane, keep=0)
         else:
@@ -200,7 +200,7 @@ class Batcher(Source):
         each = self._running.pop(request)
         times_ps = each.start_ps, each.first_token_ps or end_ps, end_ps
         self._ended.extend((request, *times_ps, each.retries, *outcome))
-        self._odds.extend((each.corrected, each.undetected))
+        self._hazards.extend((each.corrected, each.undetected))
         self._count += 1
         if not self.arrivals and len(self._arrival_ps) < (self.requests or NEVER):
             self._arrival_ps.append(end_ps)
@@ -237,8 +237,8 @@ class Batcher(Source):
             standalone_ps=standalone_ps,
             retries=ended["retries"],
             failed=failed,
-            corrected_odds=np.array(self._odds[::2]),
-            undetected_odds=np.array(self._odds[1::2]),
+            corrected_hazard=np.array(self._hazards[::2]),
+            undetected_hazard=np.array(self._hazards[1::2]),
             load=self._load(standalone_ps[~failed], now_ps),
             in_flight_ps=arrival_ps[in_flight],
             in_flight_token_ps=token_ps[in_flight],

@@ -76,6 +76,8 @@ class Pass(NamedTuple):
     pass_index: int = 0
     tokens_given: int = 0
     """To its oldest request so far, like the index."""
+    tokens: Sequence[int] = ()
+    """That it reads for each member. Without tokens, members are alike."""
 
 
 class Composer(ABC):
@@ -152,7 +154,7 @@ class TokenComposer(Composer):
     def compose(self, carried: Sequence[Progress], queue: deque[int]) -> Pass:
         joined = self._join(carried, queue) if queue else []
         running, room = [*carried, *joined], self._most_tokens
-        groups, contexts, prompted, finished, going_on = [], [], [], [], []
+        groups, contexts, prompted, finished, going_on, sizes = [], [], [], [], [], []
         for request, context, seq, total, passes in running:
             tokens = 1
             if context < seq:
@@ -163,6 +165,7 @@ class TokenComposer(Composer):
             else:
                 contexts.append(context)
             room -= tokens
+            sizes.append(tokens)
             if context + tokens == total - 1:  # the last token is never read
                 finished.append(request)
             else:
@@ -171,7 +174,7 @@ class TokenComposer(Composer):
         members, oldest = [each.request for each in running], running[0]
         given = max(0, oldest.context - oldest.seq + 1)
         new = members[len(carried) :]
-        return Pass(groups, members, new, prompted, finished, going_on, oldest.passes, given)
+        return Pass(groups, members, new, prompted, finished, going_on, oldest.passes, given, sizes)
 
     def _decoding(self, contexts: list[int]) -> list[Group]:
         """Several requests run at their mean context, rounded to a token or by less than 0.8%."""

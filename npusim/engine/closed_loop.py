@@ -1,19 +1,19 @@
 """A source whose next request starts when the last one ends."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from npusim.compiler.program import Demand, Program, odds_of_any
+from npusim.compiler.program import Demand, Program
 from npusim.compiler.workload import Workload
 from npusim.engine.ledger import COMPLETION
 from npusim.engine.queues import Job, Queues
-from npusim.engine.source import MAX_REQUESTS, MAX_TASKS, Served, Source, Terms
-from npusim.errors import check_limit
+from npusim.engine.source import Served, Source, Terms
 from npusim.networks.model import Group
+from npusim.progress import progress
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import JOB_SLOTS, NEVER, NONE
 
@@ -24,6 +24,13 @@ _NATURAL_GENERATIONS = 20
 
 def natural_requests(generates: bool) -> int:
     return _NATURAL_GENERATIONS if generates else _NATURAL_REQUESTS
+
+
+def with_progress(label: str, passes: Sequence[Group]) -> Iterator[Group]:
+    with progress(label, len(passes)) as report:
+        for done, group in enumerate(passes):
+            report(done)
+            yield group
 
 
 def rough_cost_ps(program: Program) -> int:
@@ -66,13 +73,13 @@ class ClosedLoop(Source):
 
     @cached_property
     def _request(self) -> tuple[Demand, float, float]:
-        """One request's demand, and its odds of a corrected and of an undetected error."""
-        programs = map(self.workload.program, self.passes)
+        """One request's demand, and its hazards of a corrected and of an undetected error."""
+        programs = map(self.workload.program, with_progress("Compiling", self.passes))
         facts = [(each.demand, each.corrected, each.undetected) for each in programs]
         return (
             Demand.total([fact[0] for fact in facts]),
-            odds_of_any((fact[1], 1) for fact in facts),
-            odds_of_any((fact[2], 1) for fact in facts),
+            sum(fact[1] for fact in facts),
+            sum(fact[2] for fact in facts),
         )
 
     def natural_duration_ps(self) -> int:
@@ -83,10 +90,7 @@ class ClosedLoop(Source):
         return self._count / (self.requests or NEVER)
 
     def start(self, queues: Queues, first_lane: int, end_ps: int) -> None:
-        demand = self._request[0]
-        most = min(self.requests or NEVER, end_ps / max(*demand[:3], demand.chain_ps / self.lanes))
-        check_limit("requests in one stream", most, MAX_REQUESTS)
-        check_limit("tasks in one stream", most * demand.tasks, MAX_TASKS)
+        self.check_length(self.requests or NEVER, self._request[0], queues, end_ps)
         self._queues, self._first_lane = queues, first_lane
         self._clients = [_Client(index) for index in range(self.lanes)]
         for index, client in enumerate(self._clients):
@@ -172,8 +176,8 @@ class ClosedLoop(Source):
             standalone_ps=np.broadcast_to(self.standalone_ps, len(ended)),
             retries=ended["retries"],
             failed=ended["failed"],
-            corrected_odds=np.broadcast_to(corrected, len(ended)),
-            undetected_odds=np.broadcast_to(undetected, len(ended)),
+            corrected_hazard=np.broadcast_to(corrected, len(ended)),
+            undetected_hazard=np.broadcast_to(undetected, len(ended)),
             load=Load(demand, self.standalone_ps, self.lanes),
             in_flight_ps=np.array(in_flight_ps, np.int64),
             terms=self.terms,

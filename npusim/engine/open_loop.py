@@ -8,8 +8,7 @@ from npusim.compiler.workload import Workload
 from npusim.engine.arrivals import Arrivals, Process
 from npusim.engine.ledger import COMPLETION
 from npusim.engine.queues import Job, Queues
-from npusim.engine.source import MAX_TASKS, Served, Source, Terms
-from npusim.errors import check_limit
+from npusim.engine.source import Served, Source, Terms
 from npusim.networks.model import Group
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import JOB_SLOTS, NEVER
@@ -63,9 +62,7 @@ class OpenLoop(Source):
 
     def start(self, queues: Queues, first_lane: int, end_ps: int) -> None:
         self._arrival_ps, goes_on = self.arrivals.timetable(self.seed, self.requests, end_ps)
-        demand = self._program.demand
-        most = min(len(self._arrival_ps), end_ps / demand.chain_ps)
-        check_limit("tasks in one stream", most * demand.tasks, MAX_TASKS)
+        self.check_length(len(self._arrival_ps), self._program.demand, queues, end_ps)
         self._queues, self._lane = queues, first_lane
         self._ended = np.empty(len(self._arrival_ps), COMPLETION)
         self._last_wake_ps = end_ps if goes_on else NEVER
@@ -107,8 +104,8 @@ class OpenLoop(Source):
             standalone_ps=np.broadcast_to(self.standalone_ps, count),
             retries=ended["retries"],
             failed=ended["failed"],
-            corrected_odds=np.broadcast_to(program.corrected, count),
-            undetected_odds=np.broadcast_to(program.undetected, count),
+            corrected_hazard=np.broadcast_to(program.corrected, count),
+            undetected_hazard=np.broadcast_to(program.undetected, count),
             load=Load(program.demand, self.standalone_ps, 1, realised_rate(issued, now_ps)),
             in_flight_ps=self._arrival_ps[count:issued],
             terms=self.terms,

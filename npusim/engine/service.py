@@ -97,6 +97,11 @@ class Service(Spec):
         return Terms(end_ps, first_ps, token_ps, self.priority, self.weight, to_ps(self.warm_up))
 
     @property
+    def batches_in_vain(self) -> bool:
+        wants_batches = self.batching and self.batching.size > 1 and not self.batching.tokens
+        return bool(wants_batches and not self.arrivals and self.concurrency == 1)
+
+    @property
     def _lanes(self) -> int:
         return 1 if self.batching and not self.arrivals else min(self.concurrency, MAX_LANES)
 

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.compiler.program import Demand
 from npusim.compiler.workload import Workload
 from npusim.engine.queues import Queues
+from npusim.errors import check_limit
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import NEVER
+from npusim.units import MAX_TIME_S, PS_PER_S
 
 MAX_REQUESTS = 20_000_000
 MAX_TASKS = 10**11
+MAX_PLANNED_S = 2 * MAX_TIME_S
+"""A plan may reach this far past the run's end, and its times must still fit in 64 bits."""
 
 
 class Terms(NamedTuple):
@@ -56,8 +61,8 @@ class Served:
     standalone_ps: np.ndarray
     retries: np.ndarray
     failed: np.ndarray
-    corrected_odds: np.ndarray
-    undetected_odds: np.ndarray
+    corrected_hazard: np.ndarray
+    undetected_hazard: np.ndarray
     load: Load
     """The average request, for the bound."""
     in_flight_ps: np.ndarray
@@ -94,6 +99,21 @@ class Source(ABC):
     """Its requests run out by themselves."""
     wakes_at_ps: int = NEVER
     """When it next needs `update`, apart from the end of a job that `wakes` it."""
+
+    def check_length(
+        self, offered: int, demand: Demand, queues: Queues, end_ps: int, together: int = 1
+    ) -> None:
+        """Refuses what would pass a limit even alone. So many requests may run `together`."""
+        request_ps = max(*demand[:3], demand.chain_ps / self.lanes)
+        most = min(offered, end_ps / request_ps)
+        if end_ps == NEVER:
+            check_limit("simulated seconds", offered / together * request_ps / PS_PER_S, MAX_TIME_S)
+        check_limit("requests in one stream", most, MAX_REQUESTS)
+        check_limit("tasks in one stream", most * demand.tasks / together, MAX_TASKS)
+        streams = queues.timeline.lanes["stream"].item(-1) + 1
+        planned = min(offered * streams, len(queues.timeline.rows) / demand.tasks + streams)
+        planned_s = planned * (demand.chain_ps + demand.dram_ps) / PS_PER_S
+        check_limit("seconds of work in the scheduler's window", planned_s, MAX_PLANNED_S)
 
     @abstractmethod
     def start(self, queues: Queues, first_lane: int, end_ps: int) -> None:

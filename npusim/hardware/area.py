@@ -9,7 +9,7 @@ from npusim.spec import Spec
 if TYPE_CHECKING:
     from npusim.hardware.npu import Npu
 
-_Size = Annotated[float, Field(ge=0, strict=True)]
+_Size = Annotated[float, Field(ge=0, le=1e12, strict=True)]
 _UM2_PER_MM2 = 1e6
 _REFERENCE_PE_BITS = 16
 

@@ -4,15 +4,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from npusim.errors import check_limit
+from npusim.errors import check_limit, under_key
 from npusim.hardware.area import Area
 from npusim.hardware.energy import Energy
 from npusim.hardware.faults import FaultProfile
 from npusim.hardware.formats import FORMATS, FormatName, Formats
 from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list, written
-from npusim.units import PS_PER_S, Bytes, BytesPerSecond, Hertz, Seconds
+from npusim.units import (
+    MAX_TIME_S,
+    PS_PER_S,
+    PS_PER_US,
+    Bytes,
+    BytesPerSecond,
+    Hertz,
+    Seconds,
+    to_ps,
+)
 
 MAX_PES = 2**24
+MAX_LATENCY_US = 10_000
 Dataflow = Literal["ws", "is", "os"]
 
 
@@ -20,6 +30,8 @@ def _none_if_unlimited(value: Any) -> Any:
     return None if value == "unlimited" else value
 
 
+Side = Annotated[Count, Field(le=MAX_PES)]
+Spares = Annotated[Whole, Field(le=MAX_PES)]
 Size = Annotated[Bytes, Field(gt=0, le=10**15)]
 SizeOrUnlimited = Annotated[Size | None, BeforeValidator(_none_if_unlimited)]
 
@@ -36,11 +48,11 @@ class Depth(Spec):
 class Array(Spec):
     """The matrix engine: `units` systolic arrays of `rows` × `cols` PEs."""
 
-    units: Count = 1
+    units: Side = 1
     """Arrays, which split each layer between them."""
-    rows: Count
+    rows: Side
     """PEs down each array."""
-    cols: Count
+    cols: Side
     """PEs across each array."""
     dataflow: Dataflow = "ws"
     """What stays in the PEs: weights, inputs or outputs."""
@@ -48,11 +60,13 @@ class Array(Spec):
     """Units share the weights and split M, take folds in turn, or do the fastest mix of both."""
     overlap: bool = True
     """The next fold loads behind the current one, so fill and drain are paid once a layer."""
-    load_rate: Annotated[Positive | None, BeforeValidator(_none_if_unlimited)] = 1
+    load_rate: Annotated[
+        Annotated[Positive, Field(ge=1e-6)] | None, BeforeValidator(_none_if_unlimited)
+    ] = 1
     """Rows loaded in a cycle when folds overlap, or `unlimited`."""
     pack_groups: bool = True
     """Small groups of a grouped layer share a fold, along the diagonal."""
-    pad_to: Count = 1
+    pad_to: Side = 1
     """The streamed dimension is padded to a multiple of this."""
     depth: Depth = written({})
     """MACs between two writes of a partial sum."""
@@ -60,9 +74,9 @@ class Array(Spec):
     """The multiplier's width. Narrower operands share it, and wider ones take several passes."""
     packs_narrow: bool = True
     """Whether operands narrower than `pe_bits` run faster."""
-    spare_rows: Whole = 0
+    spare_rows: Spares = 0
     """Rows that stand in for retired ones."""
-    spare_cols: Whole = 0
+    spare_cols: Spares = 0
     """Columns that stand in for retired ones."""
 
     @field_validator("depth", mode="before")
@@ -91,7 +105,7 @@ class Array(Spec):
 class Vector(Spec):
     """The vector engine: softmax, norms, pooling, range checks and votes."""
 
-    lanes: Annotated[Count, Field(le=MAX_PES)] = 1024
+    lanes: Side = 1024
     """Operations in a cycle."""
 
 
@@ -139,6 +153,13 @@ class Dram(Spec):
     holds_io: bool = True
     """A request's input is read from DRAM, and its output written there."""
 
+    @field_validator("latency")
+    @classmethod
+    def _within_limit(cls, latency: float) -> float:
+        """A pass may wait for it once for each of its tasks."""
+        check_limit("microseconds", to_ps(latency) / PS_PER_US, MAX_LATENCY_US)
+        return latency
+
     @property
     def ps_per_byte(self) -> float:
         return PS_PER_S / (self.bandwidth * self.efficiency)
@@ -167,6 +188,15 @@ class Npu(Spec):
     """A fault profile, or a list of them."""
     fit: Positive | None = None
     """Soft errors that strike the array in 10⁹ hours."""
+
+    @model_validator(mode="after")
+    def _fills_in_time(self) -> Self:
+        """The engine counts buffer space in the time that DRAM takes to fill it."""
+        room_bytes = self.buffer.shared or self.buffer.weights or 0
+        with under_key("dram"):
+            filling_s = room_bytes * self.dram.ps_per_byte / PS_PER_S
+            check_limit("seconds to fill the weight buffer", filling_s, MAX_TIME_S)
+        return self
 
     def cycles_to_ps(self, cycles: float) -> int:
         """Whole durations are rounded, never the clock period."""

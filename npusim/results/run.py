@@ -30,10 +30,11 @@ class StreamRun:
         served = self.served
         outcomes = np.zeros(len(served.request), np.int8)
         happened = {"retried": served.retries > 0, "failed": served.failed}
-        if served.corrected_odds.any() or served.undetected_odds.any():
-            draws = np.random.default_rng(self.seed).random((served.request.max() + 1, 2))
-            happened["corrected"] = draws[served.request, 0] < served.corrected_odds
-            happened["undetected"] = draws[served.request, 1] < served.undetected_odds
+        if served.corrected_hazard.any() or served.undetected_hazard.any():
+            uniform = np.random.default_rng(self.seed).random((served.request.max() + 1, 2))
+            draws = -np.log1p(-uniform)
+            happened["corrected"] = draws[served.request, 0] < served.corrected_hazard
+            happened["undetected"] = draws[served.request, 1] < served.undetected_hazard
         for code, name in enumerate(OUTCOMES):
             if name in happened:
                 outcomes[happened[name]] = code

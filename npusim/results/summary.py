@@ -7,6 +7,7 @@ import numpy as np
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.plan import Purpose
 from npusim.compiler.workload import is_decoding
+from npusim.engine.closed_loop import with_progress
 from npusim.results.run import OUTCOMES, Run, StreamRun
 from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
 from npusim.schedulers.bound import upper_bound
@@ -15,6 +16,7 @@ from npusim.units import PS_PER_S
 
 ENGINES = ("matrix", "vector", "dram")
 _FEW_REQUESTS = 10
+_LEAST_PS_PER_TASK = 100
 
 
 def summarise(run: Run) -> dict[str, Any]:
@@ -179,7 +181,7 @@ def _tokens(stream: StreamRun, good: Any) -> dict[str, float | None]:
 def _expected_hits(stream: StreamRun) -> float:
     """Corrupted writes in one run of each layer, on the PEs that it is placed on."""
     lowering, hits = stream.workload.lowering, 0.0
-    for group in lowering.model.passes(stream.batch):
+    for group in with_progress("Counting hits", lowering.model.passes(stream.batch)):
         network = lowering.model.network(group)
         for layer, count in zip(network.layers, network.counts, strict=True):
             if placement := lowering.plan(layer, is_decoding([group])).placement:
@@ -221,6 +223,11 @@ def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:
                 f"{stream.name} is profiled and has no shapes, so MAC utilization, arithmetic "
                 "energy and faults leave it out."
             )
+    if run.ledger.totals["tasks"].sum() * _LEAST_PS_PER_TASK > max(1, run.makespan_ps):
+        notes.append(
+            f"Tasks last under {_LEAST_PS_PER_TASK} ps on average, and times are whole "
+            "picoseconds, so rounding may shift the figures by more than 1%."
+        )
     if run.npu.faults:
         notes.append(
             "Idle PEs, buffers, the adding up of chains and the vector engine are fault-free. "

@@ -40,6 +40,12 @@ def gather(
     study: Study, tenants: Sequence[Tenant], run: Run, assessments: Sequence[Assessment | None]
 ) -> Result:
     summary = summarise(run)
+    summary["notes"] += [
+        f"{each.name} has one client, so its `batching` never has two requests to join: give it "
+        "`concurrency` or `arrivals`, or set `batch`."
+        for each in tenants
+        if each.stream.batches_in_vain
+    ]
     tables: dict[str, Callable[[], Any]] = {
         name: partial(_table, name, run) for name in _RUN_TABLES
     }

@@ -17,7 +17,7 @@ from npusim.results.run import Run, StreamRun
 from npusim.schedulers.state import NEVER
 from npusim.study.schema import Study
 from npusim.study.tenants import Tenant, spare_dram_bytes
-from npusim.units import to_ps
+from npusim.units import MAX_TIME_S, to_ps
 
 _ARRIVALS, _ALARMS, _OUTCOMES = range(3)
 
@@ -72,6 +72,7 @@ def _ending(study: Study, sources: Sequence[Source]) -> tuple[int, Callable[[], 
         return end_ps, lambda: all(source.share_done() == 1 for source in finite)
     else:
         end_ps = max(source.terms.warm_up_ps + source.natural_duration_ps() for source in sources)
+        end_ps = min(end_ps, to_ps(MAX_TIME_S))
     return end_ps, lambda: False
 
 

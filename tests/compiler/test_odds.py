@@ -101,3 +101,16 @@ def test_single_faults_fall_on_elements_by_their_pes_rates(seed):
     for element, weight in weights.items():
         expected = 20_000 * weight / weights.total()
         assert abs(counts[element] - expected) < 5 * expected**0.5 + 2
+
+
+@pytest.mark.parametrize("dataflow", ["ws", "is", "os"])
+@pytest.mark.parametrize(("m", "n", "k"), [(7, 40, 6), (12, 40, 9), (40, 23, 12), (18, 12, 3)])
+def test_many_folds_over_many_units_keep_each_elements_odds(dataflow, m, n, k):
+    array = {"units": 4, "rows": 3, "cols": 2, "dataflow": dataflow, "split": "tiles"}
+    target = Target(resolve_npu({"base": "tpu-v3", "array": array, "faults": FAULTS}))
+    layer = Layer("a", "gemm", m=m, n=n, k=k, groups=5)
+    placement = target.plan(layer).placement.shifted(1, 1, 1)
+    odds, slow = element_odds(layer, [placement], target), slow_odds(placement, die_of(target))
+    fast = np.repeat(odds.transient[0] + (odds.broken[0] > 0), odds.counts.astype(int))
+    assert np.sort(fast) == pytest.approx(np.sort(np.sum(slow, axis=1)))
+    assert dataflow != "os" or len(odds.counts) <= 4 * target.npu.array.pes

@@ -116,4 +116,5 @@ class Outcomes(NamedTuple):
             -expm1(-hazard) + 0.0 for hazard in (self.corrected, self.undetected, *hazards)
         )
         steps = tuple(step._replace(purpose=Purpose.RETRY) for step in retry)
-        return Guard(tuple(unsettled), steps, corrected, undetected, hazards)
+        errors = self.corrected, self.undetected
+        return Guard(tuple(unsettled), steps, corrected, undetected, hazards, errors)
