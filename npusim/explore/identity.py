@@ -13,8 +13,9 @@ from npusim.networks.hub import find_config, is_hub_name
 from npusim.spec import Spec
 from npusim.study.schema import Stream, Study
 
-# Under standing faults, built-in protections give the same values whatever these are. Any key of
-# the NPU that is not named here counts as one that may change them.
+# Under standing faults, these protections give the same values whatever these keys of the NPU are.
+# Any other may read any key: ABFT's blocks, for one, follow the buffer.
+_BLIND_TO_TIMING = ("faws", "retire", "ranger", "ft2", "ft2-plus", "dmr", "tmr")
 _TIMING_ONLY = {"name", "sources", "clock", "vector", "buffer", "dram", "launch", "energy", "area"}
 _SEARCHING_STAGES = (0, 2)
 
@@ -121,6 +122,6 @@ def _campaign_name(
     npu, own = study["npu"], [_model_facts(study, stream, facts), facts["protections"]]
     if stream.accuracy.trials:
         own.append(facts)
-    elif all(is_ours(type(each)) for each in stream.protections):
+    elif all(is_ours(type(x)) and x.kind in _BLIND_TO_TIMING for x in stream.protections):
         npu = {key: value for key, value in npu.items() if key not in _TIMING_ONLY}
     return digest([own, npu, study["seed"], study["chips"]])

@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 from npusim import registry
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError
-from npusim.spec import Count, Fraction, Spec, Whole, as_list
+from npusim.spec import Count, Fraction, Spec, Whole, as_list, written
 
 MAX_OPTIONS = 32
 MAX_INFERENCES = 10_000_000
 MAX_PLANNED_LAYERS = 2_000
-DEFAULT_OPTIONS: Any = ("faws", "ranger", "abft", "dmr", "tmr")
+DEFAULT_OPTIONS = ("faws", "ranger", "abft", "dmr", "tmr")
 
 
 def _protection(given: Any) -> Protection:
@@ -41,7 +41,7 @@ class Plan(Spec):
     """Which stream to protect, counted from 0; by default, the only one with an `accuracy`."""
     options: Annotated[
         tuple[Option, ...], Field(min_length=1, max_length=MAX_OPTIONS), BeforeValidator(as_list)
-    ] = Field(DEFAULT_OPTIONS)
+    ] = written(DEFAULT_OPTIONS)
     """What a layer may get, besides nothing: each a protection, or a list that goes together."""
     inferences: Annotated[Count, Field(ge=100, le=MAX_INFERENCES)] = 4000
     """Faulty inferences that each candidate is tried on, with samples that are never scored."""

@@ -15,6 +15,21 @@ STUDY = {
     "streams": [{"model": "digits-cnn", "accuracy": {"samples": 100, "search_samples": 32}}],
     "requests": 5,
 }
+OTHER_TIMING = STUDY["npu"] | {
+    "clock": "3 GHz",
+    "vector": {"lanes": 4},
+    "buffer": {"weights": "64 kB", "activations": "16 kB", "tile": "2 kB"},
+    "dram": {"bandwidth": "1 GB/s"},
+    "launch": "1 us",
+    "energy": {"dram_byte": "1 pJ"},
+}
+BLIND = [
+    "retire",
+    "faws",
+    "ranger",
+    {"kind": "tmr", "layers": "c1"},
+    {"kind": "dmr", "layers": "h0"},
+]
 
 
 @pytest.fixture
@@ -29,7 +44,8 @@ def campaigns(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "key", "values", "expected"),
     [
-        ({"streams.0.protections": ["faws", "tmr"]}, "npu.dram.bandwidth", ["1 GB/s", "9 GB/s"], 1),
+        ({"streams.0.protections": BLIND}, "npu", [STUDY["npu"], OTHER_TIMING], 1),
+        ({"streams.0.protections": "abft"}, "npu.buffer.tile", ["256 kB", "2 kB"], 2),
         ({"chips": 2}, "scheduler", ["fair", "layerweaver"], 2),
         ({}, "streams.0.batch", [1, 4], 1),
         ({}, "seed", [0, 1], 2),
