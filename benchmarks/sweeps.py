@@ -1,7 +1,7 @@
 """Sweeps, end to end from the command line: wall time, start-up included, without the report.
 
 The thousand points are ResNet-50 on `tpu-v4`, 100 requests each, over ten bandwidths, ten buffers
-and ten array heights. The long points are ResNet-50 beside BERT for 200 simulated seconds. With
+and ten array heights. The long points are ResNet-50 beside BERT for 500 simulated seconds. With
 `--memory`, it also compares the peak memory of 5,000 and of 100,000 points of a two-layer trace,
 which takes some minutes.
 """
@@ -33,7 +33,7 @@ THOUSAND = {
 }
 LONG = {
     "streams": ["resnet50", "bert-base"],
-    "duration": "200 s",
+    "duration": "500 s",
     "sweep": {"seed": [0, 1, 2, 3]},
 }
 
