@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from npusim.compiler.buffers import Need
+from npusim.compiler.program import Demand
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.alone import alone_ps
 from npusim.engine.arrivals import AnyArrivals, Trace
@@ -16,12 +17,12 @@ from npusim.engine.batching import MAX_BATCH, Batching, Composer, OnePassCompose
 from npusim.engine.closed_loop import ClosedLoop
 from npusim.engine.lengths import request_lengths
 from npusim.engine.open_loop import OpenLoop
-from npusim.engine.source import Source, Terms
-from npusim.errors import InputError
+from npusim.engine.source import MAX_TASKS, Source, Terms
+from npusim.errors import InputError, check_limit
 from npusim.networks.model import Group, Model
 from npusim.schedulers.state import NEVER
 from npusim.spec import Count, Positive, Spec, Whole
-from npusim.units import Bytes, Seconds, to_ps
+from npusim.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, to_ps
 
 MAX_CONCURRENCY = 1_000_000
 MAX_LANES = 64
@@ -42,6 +43,17 @@ class Supply:
     seed: np.random.SeedSequence
     spare_dram_bytes: float
     """This stream's share of the DRAM that no stream's weights or `kv_tokens` claim."""
+    is_cut_short: bool = False
+    """A duration may end the run before its `requests` do."""
+
+
+def _check_generation(workload: Workload, passes: Sequence[Group], requests: int) -> None:
+    """Refuses a long one from two of its passes, as compiling them all would take minutes."""
+    if len(passes) > 2:
+        halves = [workload.program(passes[at]).demand for at in (1, len(passes) // 2)]
+        least = Demand.total(halves, [(len(passes) - 1) // 2] * 2)
+        check_limit("simulated seconds", requests * max(least[:3]) / PS_PER_S, MAX_TIME_S)
+        check_limit("tasks in one stream", requests * least.tasks, MAX_TASKS)
 
 
 class Service(Spec):
@@ -139,6 +151,7 @@ class Service(Spec):
             queue = self._composer(supply), self._batching, self.arrivals, supply.seed, requests
             return Batcher(*queue, self.terms, self._lanes, self.concurrency, self.queue_limit)
         passes = workload.model.passes(self.batch)
+        _check_generation(workload, passes, 1 if supply.is_cut_short else requests or 1)
         standalone_ps, cost_ps = alone_ps(baseline, passes), 0
         if len(passes) == 1:
             cost_ps = standalone_ps if workload is baseline else alone_ps(workload, passes)

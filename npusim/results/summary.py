@@ -8,6 +8,7 @@ from npusim.compiler.odds import expected_hits
 from npusim.compiler.plan import Purpose
 from npusim.compiler.workload import is_decoding
 from npusim.engine.closed_loop import with_progress
+from npusim.networks.model import Lengths
 from npusim.results.run import OUTCOMES, Run, StreamRun
 from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
 from npusim.schedulers.bound import upper_bound
@@ -179,9 +180,12 @@ def _tokens(stream: StreamRun, good: Any) -> dict[str, float | None]:
 
 
 def _expected_hits(stream: StreamRun) -> float:
-    """Corrupted writes in one run of each layer, on the PEs that it is placed on."""
+    """Corrupted writes in one run of each layer on its PEs, for a request of mean lengths."""
     lowering, hits = stream.workload.lowering, 0.0
-    for group in with_progress("Counting hits", lowering.model.passes(stream.batch)):
+    served, lengths = stream.served, None
+    if len(served.columns.get("seq", ())):  # replayed requests have lengths of their own
+        lengths = Lengths(int(served.columns["seq"].mean()), int(served.passes.mean()))
+    for group in with_progress("Counting hits", lowering.model.passes(stream.batch, lengths)):
         network = lowering.model.network(group)
         for layer, count in zip(network.layers, network.counts, strict=True):
             if placement := lowering.plan(layer, is_decoding([group])).placement:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from npusim.documents import Document, parse_document, read_document
-from npusim.errors import InputError, Key, under_key, unknown_name
+from npusim.errors import InputError, Key, check_limit, under_key, unknown_name
 from npusim.spec import Spec
 from npusim.storage import bundled
 from npusim.study.schema import DEFAULT_NPU, DEFAULT_SCHEDULER, Study
 
 FIRST_EXAMPLE = "weave"
+MAX_KEY_LENGTH = 500
 StudySource = str | PathLike[str] | Mapping[str, Any] | Study | Document | None
 
 # What a bare name stands for, under each key, when a setting reaches inside it.
@@ -55,6 +56,7 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
 
 
 def key_of(dotted: str) -> Key:
+    check_limit("characters in a key", len(str(dotted)), MAX_KEY_LENGTH)
     return tuple(int(part) if part.isdecimal() else part for part in str(dotted).split("."))
 
 

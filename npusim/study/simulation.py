@@ -12,13 +12,15 @@ from npusim.engine.alone import exposure
 from npusim.engine.host import Host
 from npusim.engine.service import Supply
 from npusim.engine.source import Source
-from npusim.errors import under_key
+from npusim.errors import check_limit, under_key
 from npusim.results.run import Run, StreamRun
 from npusim.schedulers.state import NEVER
 from npusim.study.schema import Study
 from npusim.study.tenants import Tenant, spare_dram_bytes
 from npusim.units import MAX_TIME_S, to_ps
 
+MAX_AT_ONCE = 1024
+"""Over all streams. A scheduler looks at each of them for every task."""
 _ARRIVALS, _ALARMS, _OUTCOMES = range(3)
 
 
@@ -81,6 +83,9 @@ def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:
     for tenant in tenants:
         with under_key("streams", tenant.index):
             needs.append(tenant.stream.need(tenant.lowering))
+    with under_key("streams"):
+        at_once = sum(need.concurrency for need in needs)
+        check_limit("requests or batches on the NPU at once", at_once, MAX_AT_ONCE)
     budgets = divide(study.npu.buffer, needs, study.scheduler.interleaves)
     spare_bytes = spare_dram_bytes(tenants) / max(1, sum(each.model.generates for each in tenants))
     sources = []
@@ -91,7 +96,9 @@ def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:
             is_baseline = recipe == (baseline.lowering, baseline.budget, None)
             workload = baseline if is_baseline else Workload(*recipe)
             seed = _seed(study, tenant, _ARRIVALS)
-            supply = Supply(workload, baseline, study.requests, seed, spare_bytes)
+            supply = Supply(
+                workload, baseline, study.requests, seed, spare_bytes, bool(study.duration)
+            )
             sources.append(tenant.stream.source(supply))
     return sources
 

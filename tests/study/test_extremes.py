@@ -57,12 +57,15 @@ def test_odd_values_at_every_key(study, under, settings):
     ("settings", "cause"),
     [
         ({"npu.buffer.shared": "20 GB", "npu.dram.bandwidth": "1 kB/s"}, "to fill the weight"),
+        ({"streams": [{"model": "ncf", "concurrency": 64}] * 17}, "at once"),
+        ({"streams": [{"model": "llama2-7b"}], "requests": 20_000_000}, "^streams.0: .* seconds"),
+        ({"a." * 3000: 1}, "in a key"),
         ({"npu.dram.latency": "1 s"}, "microseconds"),
         ({"npu.clock": "1 kHz", "requests": 20_000_000}, "simulated seconds"),
         ({"npu.launch": "100000 s", "duration": "1000000 s"}, "scheduler's window"),
     ],
 )
-def test_times_that_would_overflow_are_refused_before_the_run(study, settings, cause):
+def test_what_would_overflow_or_never_end_is_refused_before_the_run(study, settings, cause):
     with pytest.raises(npusim.InputError, match=f"{cause}.* past the limit"):
         npusim.run(study, settings)
 

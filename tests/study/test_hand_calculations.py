@@ -120,3 +120,12 @@ def test_every_chunk_of_a_prompt_is_guarded_as_a_prompt(language):
     tasks = npusim.run({"npu": NPU, "streams": [stream], "requests": 1}).tasks
     assert set(tasks["pass"]) == {0, 1, 2, 3, 4}
     assert set(tasks["pass"][tasks["purpose"] == "replica"]) == {0, 1, 2}
+
+
+def test_replayed_requests_expect_the_hits_of_their_own_lengths(run, language):
+    (language / "requests.csv").write_text("time,seq,new_tokens\n0,7,2\n")
+    faults = {"npu.faults": {"rate": 1e-9}}
+    replayed = run(faults, model=language, arrivals={"file": language / "requests.csv"})
+    weights, attended = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48, 7 * 7 + 8
+    macs = 2 * (8 * weights + 2 * 32 * attended) + 2 * 32 * 50
+    assert replayed["streams"][0]["expected_hits_per_request"] == pytest.approx(macs * 1e-9)
