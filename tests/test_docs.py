@@ -72,10 +72,11 @@ def test_the_value_of_every_limit_stands_under_a_heading_of_limits():
     manual = "\n# ".join(page.read_text("utf-8") for page in PAGES)
     sections = " ".join(re.findall(r"^## Limits\n(.*?)(?=^#|\Z)", manual, re.M | re.S))
     stated = set(re.findall(r"\d(?:[\d,]*\d)?(?:[⁰¹²³⁴-⁹]+| [kMG]i?B)?", sections))
+    literal = re.compile(r"^(MAX_\w+) = ([\d_* ]+)(?:#|$)", re.M)
     missing = [
         (file.name, name)
         for file in (ROOT / "npusim").rglob("*.py")
-        for name, value in re.findall(r"^(MAX_\w+) = ([\d_* ]+)", file.read_text("utf-8"), re.M)
+        for name, value in literal.findall(file.read_text("utf-8"))
         if stated.isdisjoint(spellings(eval(value)))
     ]
     assert missing == []

@@ -266,11 +266,12 @@ def find_capacity(
 
 def _rough_notes(found: Mapping[str, Any], target: Target) -> list[str]:
     streams = [stream for each in found.values() for stream in each["streams"]]
-    counts = [stream["issued"] for stream in streams if "deadline_miss_rate" in stream]
-    if not counts or not 0 < min(counts) * (1 - target.percentile / 100) < _FEW_MISSES:
+    counts = [(each["issued"], each["stream"]) for each in streams if "deadline_miss_rate" in each]
+    fewest, name = min(counts, default=(0, ""))
+    if not 0 < fewest * (1 - target.percentile / 100) < _FEW_MISSES:
         return []
     return [
-        f"A stream sent only {min(counts):,} requests a trial, so a few decide its percentile and "
+        f"{name} sent only {fewest:,} requests a trial, so a few decide its percentile and "
         "the answer is rough: raise `requests`."
     ]
 

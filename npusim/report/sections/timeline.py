@@ -158,7 +158,7 @@ def _draw_buffer(axes: Any, result: "Result", series: list[Series], edges_s: np.
     size_bytes = result.tables["buffers"]["weight_buffer_bytes"].max()
     name = f"buffer size, {number(size_bytes, 'B')}"
     axes.axhline(size_bytes, color=GREY, linestyle="--", linewidth=0.9, label=name)
-    axes.set(ylim=(0, 1.06 * size_bytes), ylabel="weight buffer")
+    axes.set(ylim=(0, 1.06 * size_bytes), ylabel="weight\nbuffer")
     axes.locator_params(axis="y", nbins=4)
     quantity_axis(axes.yaxis, "B")
 
