@@ -17,7 +17,7 @@ from npusim.storage import read_text
 
 MAX_BYTES = 256_000
 MAX_NESTING = 32
-MAX_VALUES = 200_000
+MAX_VALUES = 50_000
 
 
 @dataclass
@@ -98,7 +98,9 @@ def _survey(text: str, path: Path | None) -> dict[Key, int]:
         if len(stack) > MAX_NESTING:
             raise InputError(f"nesting is past the limit of {MAX_NESTING} levels", path, line)
         if values > MAX_VALUES:
-            raise InputError(f"aliases expand past the limit of {MAX_VALUES:,} values", path, line)
+            raise InputError(
+                f"with aliases expanded, it is past the limit of {MAX_VALUES:,} values", path, line
+            )
     return lines
 
 

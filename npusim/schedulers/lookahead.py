@@ -25,6 +25,9 @@ class Lookahead(Scheduler):
     depth: Annotated[Count, Field(ge=4, le=4096)] = 256
     """Layers searched ahead. The last quarter is searched again before it is run."""
 
+    window: Annotated[Count, Field(ge=4, le=65_536)] = 4096
+    """Tasks planned at a time. Each partial plan needs room for as many."""
+
     def plan(self, timeline: Timeline) -> None:
         lanes = len(timeline.lanes)
         width = min(self.width, max(_LEAST_WIDTH, 2 * self.width // lanes))

@@ -35,7 +35,7 @@ BAD = [
     (ONE + "seed: !!python/object/apply:os.getpid []\n", 3, "bad YAML"),
     ("streams: " + "[" * 1000, 1, "limit"),
     ("streams: &loop [*loop]", 1, "limit"),
-    (BOMB, 16, "limit"),
+    (BOMB, 14, "limit"),
     ("- just a list\n", 1, "expected the keys"),
 ]
 
