@@ -108,8 +108,12 @@ def compare(name: str, case: Case) -> list[Row]:
 def standing() -> Row:
     module, images = build(RECIPES["mnist32-cnn"]), torch.rand(1000, 1, 32, 32)
     faults = {"bits": "exponent", "rate": {"uniform": [0, 0.005]}}
-    rate = per_second(len(images), lambda: npusim.run(study(module, images, faults)))
-    return Row("Images scored clean and faulty, mnist32-cnn, 570 hits each", f"{rate:,.0f}/s")
+    runs: list[Any] = []
+    rate = per_second(len(images), lambda: runs.append(npusim.run(study(module, images, faults))))
+    hits = runs[0].summary["streams"][0]["accuracy"]["hits"] / len(images)
+    return Row(
+        f"Images scored clean and faulty, mnist32-cnn, {hits:.0f} hits each", f"{rate:,.0f}/s"
+    )
 
 
 def measure() -> list[Row]:
