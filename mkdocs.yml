@@ -1,5 +1,6 @@
 site_name: npusim
 theme: {name: readthedocs, highlightjs: false}
+extra_css: [site.css]
 use_directory_urls: false
 exclude_docs: "*.py"
 validation: {anchors: warn, omitted_files: warn}
