@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property, lru_cache
 from math import expm1, inf, log1p
 from typing import NamedTuple
 
@@ -83,6 +84,15 @@ class LayerPlan(NamedTuple):
     """For `scratch_bytes` that hold one tile's results at a time."""
 
 
+_Cost = tuple[Placement | None, tuple[Step, ...]]
+_MEMO_SHAPES = 2048
+
+
+@lru_cache(maxsize=32)
+def _costs_on(engines: tuple) -> dict[tuple, _Cost]:
+    return {}
+
+
 @dataclass(frozen=True)
 class Target:
     """The chip that a stream is compiled for, and the cost of work on it."""
@@ -130,8 +140,23 @@ class Target:
 
     def plan(self, layer: Layer) -> LayerPlan:
         """The layer as it runs unprotected."""
+        sizes = layer.m, layer.n, layer.k, layer.groups, layer.vector_ops, layer.output_elements
+        shape, known = (layer.kind, sizes, layer.given_ps, layer.kv_read_elements > 0), self._known
+        if shape not in known:
+            if len(known) == _MEMO_SHAPES:
+                known.clear()
+            known[shape] = self._cost(layer)
+        return LayerPlan(layer, *known[shape])
+
+    @cached_property
+    def _known(self) -> dict[tuple, _Cost]:
+        """Shared by chips that differ only in their memory or faults, as a sweep's often do."""
+        npu = self.npu
+        return _costs_on((npu.array, npu.vector, npu.formats, npu.clock, npu.launch, npu.energy))
+
+    def _cost(self, layer: Layer) -> _Cost:
         if layer.kind == "profiled":
-            return LayerPlan(layer, None, (Step(Engine.MATRIX, Purpose.LAYER, layer.given_ps),))
+            return None, (Step(Engine.MATRIX, Purpose.LAYER, layer.given_ps),)
         placement = place(layer, self.npu.array, self.formats) if layer.on_array else None
         if placement:
             step = self.matrix_step(layer, placement, Purpose.LAYER)
@@ -139,4 +164,4 @@ class Target:
             read_and_written = size_bytes(2 * layer.output_elements, self.formats.activations)
             step = self.vector_step(layer.vector_ops, read_and_written, Purpose.LAYER)
         duration_ps = layer.given_ps or step.duration_ps + to_ps(self.npu.launch)
-        return LayerPlan(layer, placement, (step._replace(duration_ps=duration_ps),))
+        return placement, (Step(step.engine, step.purpose, duration_ps, *step[3:]),)

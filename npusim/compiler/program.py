@@ -13,7 +13,7 @@ from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import Engine, Guard, LayerPlan, Purpose, Step
 from npusim.errors import check_limit
 from npusim.hardware.npu import Dram
-from npusim.networks.layer import Repeat
+from npusim.networks.layer import Network, Repeat
 from npusim.units import MAX_TIME_S, PS_PER_S
 
 MAX_TASKS_PER_PASS = 50_000_000
@@ -112,7 +112,6 @@ def transfer_ps(size_bytes: int, dram: Dram) -> int:
 
 def tile(
     plan: LayerPlan,
-    label: int,
     traffic: Traffic,
     budget: Budget,
     dram: Dram,
@@ -153,7 +152,7 @@ def tile(
                     alarm_odds=unsettled[attempt] if checks else 0.0,
                     retry_offset=retry_row - len(rows) if has_retry else 0,
                     purpose=step.purpose,
-                    layer=label,
+                    layer=0,  # set in `assemble`, so that like layers can share a tiling
                     fetch_bytes=fetched,
                     spill_bytes=spilled,
                     macs=step.macs / tiles,
@@ -169,7 +168,7 @@ def tile(
     for attempt in range(1, len(unsettled)):
         tasks_of(retry, attempt, 0, len(rows) + len(retry))
     for size_bytes in filter(None, (traffic.before_bytes, traffic.after_bytes)):
-        rows.append(_transfer(size_bytes, label, dram))
+        rows.append(_transfer(size_bytes, dram))
         demand = Demand.total([demand, _demand(rows[-1:], 1, 1, 0)])
     check_limit("seconds for one layer", max(demand) / PS_PER_S, MAX_TIME_S)
     packed = b"".join([_PACKING.pack(*row) for row in rows])
@@ -177,14 +176,13 @@ def tile(
     return Tiling(packed, shape, demand, transfer_ps(fetch_bytes, dram), plan.guard)
 
 
-def _transfer(size_bytes: int, label: int, dram: Dram) -> Task:
+def _transfer(size_bytes: int, dram: Dram) -> Task:
     """A task that only moves activations. It leaves the array to other requests meanwhile."""
     return Task(*[0] * len(Task._fields))._replace(  # type: ignore[arg-type]
         engine=Engine.VECTOR,
         spill_ps=max(1, transfer_ps(size_bytes, dram)),
         releases=True,
         purpose=Purpose.SPILL,
-        layer=label,
         spill_bytes=size_bytes,
         sram_bytes=size_bytes,
     )
@@ -220,7 +218,8 @@ def _demand(rows: Sequence[Task], steps: int, tiles: int, buffer_ps: int) -> Dem
     return Demand(busy_ps[0], busy_ps[1], dram_ps, buffered_ps, chain_ps, steps * tiles)
 
 
-def assemble(tilings: Sequence[Tiling], repeats: tuple[Repeat, ...], counts: list[int]) -> Program:
+def assemble(tilings: Sequence[Tiling], labels: list[int], network: Network) -> Program:
+    counts = network.counts
     demand = Demand.total([tiling.demand for tiling in tilings], counts)
     check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
     check_limit("seconds for one pass", max(demand) / PS_PER_S, MAX_TIME_S)
@@ -229,9 +228,12 @@ def assemble(tilings: Sequence[Tiling], repeats: tuple[Repeat, ...], counts: lis
         for each, count in zip(tilings, counts, strict=True)
         if each.guard
     ]
+    order, owners = _order(tuple([tiling.shape for tiling in tilings]), network.repeats)
+    tasks = np.frombuffer(bytearray().join([tiling.packed_tasks for tiling in tilings]), TASK)
+    tasks["layer"] = np.array(labels)[owners]
     return Program(
-        tasks=np.frombuffer(b"".join([tiling.packed_tasks for tiling in tilings]), TASK),
-        order=_order(tuple([tiling.shape for tiling in tilings]), repeats),
+        tasks=tasks,
+        order=order,
         demand=demand,
         largest_fetch_ps=max([tiling.largest_fetch_ps for tiling in tilings]),
         corrected=sum(hazards[0] * count for hazards, count in guards),
@@ -240,8 +242,8 @@ def assemble(tilings: Sequence[Tiling], repeats: tuple[Repeat, ...], counts: lis
 
 
 @lru_cache(maxsize=16)
-def _order(shapes: tuple[Shape, ...], repeats: tuple[Repeat, ...]) -> np.ndarray:
-    """Passes that differ only in their tasks' durations share one order."""
+def _order(shapes: tuple[Shape, ...], repeats: tuple[Repeat, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The order of rows, and each row's layer. Passes that differ only in durations share them."""
     steps, tiles, rows, before, after = np.array(shapes).T
     lengths = before + steps * tiles + after
     bounds = np.concatenate([[0], np.cumsum(lengths)])
@@ -259,4 +261,4 @@ def _order(shapes: tuple[Shape, ...], repeats: tuple[Repeat, ...]) -> np.ndarray
     for start, stop, count in repeats:
         pieces += [once[done : bounds[start]], np.tile(once[bounds[start] : bounds[stop]], count)]
         done = bounds[stop]
-    return np.concatenate([*pieces, once[done:]])
+    return np.concatenate([*pieces, once[done:]]), np.repeat(np.arange(len(rows)), rows)

@@ -103,13 +103,15 @@ class Workload:
         self.labels: dict[str, int] = {}
         """Each layer name's number in the tasks."""
         self.program = lru_cache(_MEMO_PASSES)(self._program)
+        self._like_layers: dict[tuple, Tiling] = {}
         self._tiling = lru_cache(_MEMO_LAYERS)(self._tile)
 
     def _program(self, *groups: Group) -> Program:
         network, _, activations = self.lowering.lower(groups)
         decoding, moved = is_decoding(groups), activations.moves(self.budget)
         tilings = list(map(self._tiling, network.layers, moved, repeat(decoding)))
-        return assemble(tilings, network.repeats, network.counts)
+        labels = [self.labels.setdefault(each.name, len(self.labels)) for each in network.layers]
+        return assemble(tilings, labels, network)
 
     def _tile(self, layer: Layer, move: Move, decoding: bool) -> Tiling:
         lowering = self.lowering
@@ -126,9 +128,15 @@ class Workload:
             before_bytes=before_bytes,
             after_bytes=after_bytes,
         )
-        label = self.labels.setdefault(layer.name, len(self.labels))
         plan = in_stripes(lowering.plan(layer, decoding), move.stripes, self.npu)
-        return tile(plan, label, traffic, self.budget, self.npu.dram, self.longest_ps)
+        alike = plan.steps, plan.guard, plan.least_tiles, layer.kind, traffic
+        if alike not in self._like_layers:
+            if len(self._like_layers) == _MEMO_LAYERS:
+                self._like_layers.clear()
+            self._like_layers[alike] = tile(
+                plan, traffic, self.budget, self.npu.dram, self.longest_ps
+            )
+        return self._like_layers[alike]
 
     def _piece_bytes(self, layer: Layer, whole_bytes: int) -> int:
         """The part of a request's input or result that no compute can hide: one tile's share.
