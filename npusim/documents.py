@@ -59,7 +59,8 @@ def parse_document(text: str, path: Path | None = None) -> Document:
         return Document(YAML(typ="safe", pure=True).load(text), path, lines)
     except InputError:
         raise
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
+        # ruamel lets all of these out, for values such as `!!bool x`.
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or error).split(" with value")[0]
         raise InputError(f"bad YAML: {cause}", path, mark.line + 1 if mark else None) from None

@@ -59,7 +59,7 @@ PluginT = TypeVar("PluginT", bound=type[Plugin])
 
 def register(plugin: PluginT) -> PluginT:
     """Class decorator: lets studies in this process name a scheduler, protection or reader."""
-    kind = plugin.model_fields["kind"].default
+    kind = plugin.__pydantic_fields__["kind"].default
     if not isinstance(kind, str) or kind in _BUILT_IN[plugin.family]:
         raise InputError(f"{plugin.__name__} needs a name of its own, as in kind: str = 'mine'")
     _registered[plugin.family][kind] = plugin

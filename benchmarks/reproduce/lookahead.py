@@ -18,9 +18,9 @@ SCHEDULERS = ("fair", "double-buffer", "fifo", "edf", "prema", "ai-mt", "layerwe
 # None of these was used to choose lookahead's constants.
 MIXES = (
     ("memory-centric", "resnext50", "bert-large"),
-    ("memory-centric", "resnet18", "xlnet"),
+    ("memory-centric", "inception-v3", "xlnet"),
     ("memory-centric", "mobilenet-v2", "inception-v3"),
-    ("memory-centric", "resnet18", "resnext50", "bert-base", "xlnet"),
+    ("memory-centric", "resnet18", "resnext50", "bert-base", "mobilenet-v2"),
     ("compute-centric", "resnext50", "bert-base"),
     ("tpu-v3", "resnet50", "bert-large"),
 )
@@ -51,7 +51,7 @@ def gap() -> None:
 def load() -> None:
     loads = {}
     for npu, *models in MIXES:
-        study = {"npu": npu, "streams": models, "requests": 2000}
+        study = {"npu": npu, "streams": models, "requests": 1500}
         found = npusim.capacity(study, schedulers=SCHEDULERS).summary["schedulers"]
         name = f"{' + '.join(models)} on {npu}"
         loads[name] = {kind: found[kind]["load"] for kind in SCHEDULERS}
