@@ -3,7 +3,7 @@
     python -m benchmarks.reproduce.ft2 FOLDER [PART...]
 
 Prints the tables of docs/ft2.md. Each part's trials are saved in FOLDER, and a part that is
-already there isn't run again. All of them take about 45 minutes on one core.
+already there isn't run again. All of them take about 45 CPU-minutes.
 """
 
 import json
@@ -113,8 +113,9 @@ def other_prompts(folder: Path) -> None:
             if each.context not in met
         ]
         write_text(folder / "other-prompts.json", json.dumps(records))
-        setup = Setup(SMOLLM2, folder / "other-prompts.json", trials=1600, fault_model="exp")
-        return setup.compare(**FT2S, **{"ft2 + tmr": [TMR_ON_THE_PROMPT, "ft2"]})
+        keys = {"trials": 1600, "fault_model": "exp", "prompts": 27}
+        arms = {"ft2": ["ft2"], "ft2 + tmr": [TMR_ON_THE_PROMPT, "ft2"], "ft2-plus": ["ft2-plus"]}
+        return Setup(SMOLLM2, folder / "other-prompts.json", **keys).compare(**arms)
 
     show_by_site("Other passages, exp", saved(folder, "other-prompts", run))
 
@@ -123,13 +124,13 @@ def criticality(folder: Path) -> None:
     """Later tokens' faults in one type of layer, with FT2 on all types and on all the others."""
 
     def run(role: str) -> pd.DataFrame:
-        setup = Setup(SMOLLM2, SQUAD, trials=500, fault_model="exp", layers=[role], prompts=12)
+        setup = Setup(SMOLLM2, SQUAD, trials=300, fault_model="exp", layers=[role], prompts=12)
         others = [each for each in LINEAR_ROLES if each != role]
         guards = {"all guarded": LINEAR_ROLES, "all but it": others}
         arms = {name: setup.prepared({"kind": "ft2", "layers": x}) for name, x in guards.items()}
         trials = setup.campaign.trials(arms, setup.exposure)
-        later = [each.number for each in trials.draw(range(500))[0] if each.strike.pass_index]
-        rows = trials.run(later[:300])
+        later = [each.number for each in trials.draw(range(300))[0] if each.strike.pass_index]
+        rows = trials.run(later[:200])
         trials.journal.discard()
         return pd.DataFrame(rows)
 
@@ -146,7 +147,7 @@ def fp16(folder: Path) -> None:
 
 def gsm8k(folder: Path) -> None:
     def run() -> pd.DataFrame:
-        keys = {"new_tokens": 180, "trials": 300, "fault_model": "exp", "prompts": 3}
+        keys = {"new_tokens": 180, "trials": 200, "fault_model": "exp", "prompts": 2}
         return Setup(SMOLLM2, PROMPTS / "gsm8k-test.jsonl", **keys).compare(**FT2S)
 
     show_by_site("GSM8K, exp", saved(folder, "gsm8k", run))
@@ -156,9 +157,9 @@ def same_text(folder: Path) -> None:
     """Against a hook with `generate`. Half of the sample is of faults that changed the text."""
 
     def run(dtype: str) -> pd.DataFrame:
-        setup = Setup(SMOLLM2, SQUAD, dtype, trials=80, fault_model="exp", prompts=4)
+        setup = Setup(SMOLLM2, SQUAD, dtype, trials=60, fault_model="exp", prompts=3)
         trials = setup.compare()
-        sample = trials.groupby(trials.outcome == "unchanged").head(12)
+        sample = trials.groupby(trials.outcome == "unchanged").head(8)
         hooked, prompts = HookedModel(*load_pretrained(SMOLLM2, dtype)), read_prompts(SQUAD)
         tokens = setup.campaign.bench.speaker.tokens
         rows = sample.to_dict("records")

@@ -35,9 +35,8 @@ class Pool:
         wanted = min(max(turns) + 1, self._most)
         with progress("Finding prompts that the model answers", wanted) as report:
             while len(self.correct) < wanted and self._waiting:
-                self._screen(
-                    min(self._at_once, len(self._waiting), 2 * (wanted - len(self.correct)))
-                )
+                count = max(2 * (wanted - len(self.correct)), self._wrong_in_a_row)
+                self._screen(min(count, self._at_once, len(self._waiting)))
                 report(min(wanted, len(self.correct)))
         if not self.correct:
             raise InputError(

@@ -12,10 +12,10 @@ NOT_BLOCK_LINEAR = ("scores", "context", "head", "project_in", "project_out")
 
 
 class Counts:
-    """Trials and wrong answers so far. `names` starts with the unprotected arm."""
+    """Trials and SDCs so far. `names` starts with the unprotected arm."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._retries = names, 0
+        self._names, self._retries, self._failed = names, 0, 0
         self._trials: Counter[tuple[str, ...]] = Counter()
         self._wrong: Counter[tuple[str, ...]] = Counter()
 
@@ -26,7 +26,8 @@ class Counts:
                 parts += [("block_linear", *part) for part in parts]
             keys = [(row["protection"], *part) for part in parts]
             self._trials.update(keys)
-            self._wrong.update(() if row["correct"] else keys)
+            self._wrong.update(keys if row["outcome"] == "sdc" else ())
+            self._failed += row["outcome"] == "failed" and row["protection"] == self._names[-1]
             self._retries += row["retries"] * (row["protection"] == self._names[-1])
 
     def widest_interval(self) -> float:
@@ -49,6 +50,7 @@ class Counts:
         return self._by_phase() | {
             "block_linear": self._by_phase("block_linear"),
             "retries": self._retries,
+            "failed": self._failed,
             "prompts": len(guarded),
             "clean_answers_changed": sum(row["outcome"] != "unchanged" for row in guarded),
             "clean_answers_broken": sum(not row["correct"] for row in guarded),

@@ -1,4 +1,4 @@
-"""Language models: what protections cost, and the answers that faults corrupt."""
+"""Language models: the answers that faults corrupt."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -23,33 +23,8 @@ _AXES = {
     "bit": "Highest flipped bit",
     "token": "Token being generated (0 is the prompt pass)",
 }
+_WHISKERS = {"fmt": "o", "markersize": 2, "capsize": 2, "color": GREY, "linewidth": 0.8}
 _MOST_SERIES, _TOKEN_BINS, _EXAMPLES = 8, 8, 4
-
-
-@section("The cost of guarding a language model", order=40)
-def cost(result: "Result") -> Iterator[Block]:
-    pairs = zip(result.study["streams"], result.summary["streams"], strict=True)
-    guarded = [(a, b) for a, b in pairs if "tokens_per_s" in b and a["protections"]]
-    if guarded and result.has("comparisons"):
-        yield "Mean latency, against the same study without protections."
-        yield Table(
-            [_overhead(result, *each) for each in guarded],
-            units={"Added latency": "%"},
-            headings={"plain_s": "Unprotected latency", "guarded_s": "Protected latency"},
-        )
-
-
-def _overhead(result: "Result", asked: dict[str, Any], stream: dict[str, Any]) -> dict[str, Any]:
-    runs = result.tables["comparisons"]
-    plain = runs[(runs.case == "unprotected") & (runs.stream == stream["name"])]
-    plain_s, guarded_s = plain.latency_mean_s.iloc[0], stream["latency_mean_s"]
-    return {
-        "Stream": stream["name"],
-        "Protections": " + ".join(each["kind"] for each in asked["protections"]),
-        "plain_s": plain_s,
-        "guarded_s": guarded_s,
-        "Added latency": round(guarded_s / plain_s - 1, 6) if guarded_s and plain_s else None,
-    }
 
 
 @section("Corrupted answers", order=42, needs=["language_trials"])
@@ -156,16 +131,16 @@ def plot_sdc(result: "Result", by: str | None = None) -> Figure:
 
 
 def _series(trials: pd.DataFrame) -> dict[str, pd.Series]:
-    """Whether each trial was wrong. Streams that met the same faults share an unprotected bar."""
+    """Whether each trial was an SDC. Streams that met the same faults share an unprotected bar."""
     plain: dict[str, pd.DataFrame] = {}
     series = {}
     is_plain, columns = trials.protection == "unprotected", ["moment_s", "mask", "text"]
     for stream, rows in trials[is_plain].groupby("stream", sort=False):
         met = rows[columns].reset_index(drop=True)
         if not any(met.equals(other) for other in plain.values()):
-            plain[stream], series[stream, "unprotected"] = met, ~rows.correct
+            plain[stream], series[stream, "unprotected"] = met, rows.outcome == "sdc"
     for key, rows in trials[~is_plain].groupby(["stream", "protection"], sort=False):
-        series[key] = ~rows.correct
+        series[key] = rows.outcome == "sdc"
     is_distinct = len({protection for _, protection in series}) == len(series)
     return {
         label(protection) if is_distinct else f"{label(stream)}: {label(protection)}": wrong
@@ -195,6 +170,6 @@ def _bars(axes: Any, series: dict[str, pd.Series], classes: pd.Series) -> None:
         rates, ends = wrongs / totals, np.array(list(map(wilson, wrongs, totals))).T
         places = met + (index + 0.5) * width - 0.4
         axes.bar(places, rates, width, label=name, **fill(index))
-        axes.vlines(places, *ends, color=GREY, linewidth=0.8)
+        axes.errorbar(places, rates, abs(ends - rates), **_WHISKERS)
     axes.set_xticks(range(len(names)), list(map(str, names)))
     axes.grid(axis="y")
