@@ -65,7 +65,7 @@ def whole_runs(pair: str) -> Row:
 
 
 def planning_cost(policy: Scheduler, study: dict[str, object]) -> tuple[float, dict]:
-    """The seconds that a run spends in `policy.plan` (the least of three), and its summary."""
+    """The seconds that a run spends in `policy.plan` (the least of five), and its summary."""
     spent_s = []
 
     class Timed(type(policy)):
@@ -74,7 +74,7 @@ def planning_cost(policy: Scheduler, study: dict[str, object]) -> tuple[float, d
             policy.plan(timeline)
             spent_s[-1] += time.perf_counter() - start
 
-    for _ in range(3):
+    for _ in range(5):
         spent_s.append(0.0)
         summary = npusim.run({**study, "scheduler": Timed(**policy.model_dump())}).summary
     return min(spent_s), summary

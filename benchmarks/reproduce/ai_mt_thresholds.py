@@ -19,5 +19,7 @@ if __name__ == "__main__":
     scores = {}
     for thresholds in product(SHARES, SHARES):
         scores[thresholds] = mean_stp(*thresholds)
-        print(f"backlog {thresholds[0]}, free {thresholds[1]}: {scores[thresholds]:.4f}", flush=True)
+        print(
+            f"backlog {thresholds[0]}, free {thresholds[1]}: {scores[thresholds]:.4f}", flush=True
+        )
     print("best:", max(scores, key=scores.__getitem__))

@@ -26,14 +26,24 @@ def run_study(study: Study) -> Result:
     if study.chips:
         from npusim.study.chips import run_chips
 
-        return run_chips(study, partial(run_chip, models=read_models(study)))
+        return run_chips(study, partial(run_chip, models=read_models(study), alike={}))
     return run_chip(study, 0)
 
 
-def run_chip(study: Study, chip: int, models: Sequence[Model] = ()) -> Result:
+def run_chip(
+    study: Study,
+    chip: int,
+    models: Sequence[Model] = (),
+    alike: dict[int, Assessment | None] | None = None,
+) -> Result:
+    """`alike` keeps, from die to die, the accuracy of streams that no fault profile reaches."""
     tenants = prepare_tenants(study, chip, models)
-    run = simulate(study, tenants)
-    return gather(study, tenants, run, assess(tenants))
+    run, known = simulate(study, tenants), alike or {}
+    pending = [each for each in tenants if each.index not in known]
+    found = known | dict(zip([each.index for each in pending], assess(pending), strict=True))
+    if alike is not None:
+        alike |= {each.index: found[each.index] for each in pending if not each.is_profiled}
+    return gather(study, tenants, run, [found[each.index] for each in tenants])
 
 
 def gather(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from npusim.accuracy.campaign import Campaign, open_campaign, reader_from_data
-from npusim.compiler.odds import check_fault_layers, check_faults
+from npusim.compiler.odds import check_fault_layers, check_faults, flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_protections
 from npusim.compiler.workload import Lowering, Workload
@@ -47,6 +47,11 @@ class Tenant:
     @property
     def layers(self) -> tuple[Layer, ...]:
         return self.model.network(self.model.passes(self.stream.batch)[0]).layers
+
+    @property
+    def is_profiled(self) -> bool:
+        """Whether a fault profile names any of its layers, on whichever die."""
+        return any(flaws_on(layer, self.target) for layer in self.layers)
 
 
 def read_model(stream: Stream) -> Model:

@@ -2,6 +2,7 @@ import pytest
 
 import npusim
 from npusim.errors import InputError
+from npusim.study import runner
 
 QUICK = {"chips": 4, "streams.0.accuracy.samples": 100, "streams.0.accuracy.search_samples": 32}
 
@@ -52,3 +53,15 @@ def test_chips_need_faults_and_a_floor_needs_accuracy():
         npusim.run({"streams": ["digits-cnn"], "chips": 2})
     with pytest.raises(InputError, match="no stream scores samples"):
         npusim.run("dead-pes", {"accuracy_floor": 0.9})
+
+
+def test_a_stream_that_no_profile_reaches_is_assessed_once(monkeypatch):
+    assessed, assess = [], runner.assess
+    monkeypatch.setattr(
+        runner, "assess", lambda tenants: assessed.extend(tenants) or assess(tenants)
+    )
+    streams = [{"model": "digits-cnn", "accuracy": {"samples": 50}}, "resnet18"]
+    npu = {"base": "faws-gpu", "faults": {"rate": 1e-9, "layers": "conv1"}}
+    chips = npusim.run({"npu": npu, "streams": streams, "requests": 1, "chips": 3}).tables["chips"]
+    assert [tenant.name for tenant in assessed].count("digits-cnn") == 1
+    assert chips[chips["stream"] == "digits-cnn"]["unprotected"].count() == 3
