@@ -44,7 +44,7 @@ class Lowering:
 
     def _lower(self, groups: tuple[Group, ...]) -> tuple[Network, list[LayerPlan], Activations]:
         network = self.model.network(*groups)
-        plans = [self.plan(layer, is_decoding(groups)) for layer in network.layers]
+        plans = list(map(self.plan, network.layers, repeat(is_decoding(groups))))
         batch = sum(group.batch for group in groups)
         return network, plans, Activations(plans, self.target.npu, batch)
 

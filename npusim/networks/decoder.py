@@ -36,6 +36,12 @@ class _Frame(NamedTuple):
     repeats: tuple[Repeat, ...]
 
 
+@lru_cache(maxsize=2)  # a study asks several times, and there may be millions
+def _passes(batch: int, seq: int, new_tokens: int) -> list[Group]:
+    later = (Group(batch, 1, context) for context in range(seq, seq + new_tokens - 1))
+    return [Group(batch, seq, 0), *later]
+
+
 class Decoder(Model):
     """A language model: a prompt pass, then a pass for each further token."""
 
@@ -65,8 +71,7 @@ class Decoder(Model):
         seq = (lengths and lengths.seq) or self.seq
         new_tokens = (lengths and lengths.new_tokens) or self.new_tokens
         self.check_context(seq, new_tokens)
-        later = (Group(batch, 1, context) for context in range(seq, seq + new_tokens - 1))
-        return [Group(batch, seq, 0), *later]
+        return _passes(batch, seq, new_tokens)
 
     def network(self, *groups: Group) -> Network:
         attentions = self._pooled(groups)
