@@ -74,7 +74,7 @@ def test_a_spill_overtakes_a_fetch(stepping):
 
 
 def checked(*unsettled):
-    # Each layer: 4 folds of 1 cycle, 4 to fill and drain, and a check of 4 outputs. 32 B of weights.
+    # A layer has 32 B of weights, and takes 4 folds of 1 cycle and 4 to fill and drain. A check: 4.
     layers = [toy.gemm("a0", 1, 4, 4), toy.gemm("a1", 1, 4, 4, source=0)]
     return toy.stream("a", layers, protections=[toy.Checked(unsettled=unsettled, layers=["a0"])])
 
