@@ -35,11 +35,6 @@ class Odds(NamedTuple):
         """By any fault. An upper bound on being wrong: a stuck bit may have had that value."""
         return np.where(self.broken > 0, 1.0, self.transient)
 
-    def of_any(self, per_element: np.ndarray) -> float:
-        """That at least one element suffers something, given its odds in each class."""
-        with np.errstate(divide="ignore"):
-            return float(-np.expm1(self.counts @ np.log1p(-np.clip(per_element, 0, 1)))) + 0.0
-
 
 def die_of(target: Target) -> Die:
     return draw_die(target.npu, target.seed, target.chip)
