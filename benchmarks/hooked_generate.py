@@ -1,6 +1,7 @@
 """Fault injection as it is usually done: forward hooks, and `generate` from the first token.
 
-It shares no arithmetic with npusim, so it is both the peer for speed and the reference for text.
+It shares no code for arithmetic with npusim, so it is both the peer for speed and the reference for
+text. In 16-bit formats, run it inside `OrderedAttention` to compare texts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,19 @@ def flip(values: Tensor, index: tuple[int, ...], mask: int) -> None:
     width = 8 * values.element_size()
     signed = mask - (mask >> (width - 1) << width)
     values.view(torch.int16 if width == 16 else torch.int32)[index] ^= signed
+
+
+class OrderedAttention(TorchFunctionMode):
+    """Adds up each of attention's sums term by term, as npusim does. PyTorch adds in blocks."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.matmul or args[0].dim() != 4:
+            return function(*args, **(kwargs or {}))
+        left, right = (each.float() for each in args)
+        total = left.new_zeros(*left.shape[:-1], right.shape[-1])
+        for term in range(left.shape[-1]):
+            total.addcmul_(left[..., term, None], right[..., term, None, :])
+        return total.to(args[0].dtype)
 
 
 class _AttentionFault(TorchFunctionMode):

@@ -1,5 +1,6 @@
-"""YAML files, read as plain data that remembers its lines."""
+"""YAML and JSON files, read as plain data. YAML remembers its lines."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -112,6 +113,19 @@ def _key_of(event: events.NodeEvent, parent: _Collection) -> Key:
     if position % 2 == 0:
         parent.last_name = getattr(event, "value", "")
     return (*parent.key, parent.last_name)
+
+
+@contextmanager
+def json_errors(path: Path, line: int | None = None) -> Iterator[None]:
+    """Blames the file for whatever `json` raises inside. `line` is where the value starts."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise InputError(f"bad JSON: {error.msg}", path, error.lineno) from None
+    except RecursionError:
+        raise InputError("bad JSON: nesting is past the limit", path, line) from None
+    except ValueError:
+        raise InputError("bad JSON: a number's digits are past the limit", path, line) from None
 
 
 def to_yaml(data: Any) -> str:

@@ -38,22 +38,22 @@ CONFIGS = {
 }
 
 
-def tiny_config(name):
+def tiny_config(name, **changes):
     from transformers import AutoConfig
 
     family, sizes = CONFIGS[name]
     tokens = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-    return AutoConfig.for_model(family, vocab_size=len(LETTERS), **tokens, **sizes)
+    return AutoConfig.for_model(family, vocab_size=len(LETTERS), **tokens, **sizes | changes)
 
 
-def save_tiny(name, folder):
+def save_tiny(name, folder, **changes):
     """Writes the model, its tokenizer and `prompts.txt`."""
     import torch
     from tokenizers import Tokenizer, models
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(tiny_config(name))
+    model = AutoModelForCausalLM.from_config(tiny_config(name, **changes))
     for key, weights in model.named_parameters():
         is_gain = weights.dim() == 1 and "bias" not in key
         spread = 1 if "embed_tokens" in key and name == "opt-350m" else 0.25

@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 import npusim
-from benchmarks.hooked_generate import HookedModel
+from benchmarks.hooked_generate import HookedModel, OrderedAttention
 from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
 from npusim.accuracy.intervals import wilson
 from npusim.accuracy.language.prompts import read_prompts
@@ -157,22 +157,36 @@ def same_text(folder: Path) -> None:
     """Against a hook with `generate`. Half of the sample is of faults that changed the text."""
 
     def run(dtype: str) -> pd.DataFrame:
-        setup = Setup(SMOLLM2, SQUAD, dtype, trials=60, fault_model="exp", prompts=3)
+        setup = Setup(SMOLLM2, SQUAD, dtype, trials=60, fault_model="exp", prompts=3, resume=False)
         trials = setup.compare()
         sample = trials.groupby(trials.outcome == "unchanged").head(8)
         hooked, prompts = HookedModel(*load_pretrained(SMOLLM2, dtype)), read_prompts(SQUAD)
         tokens = setup.campaign.bench.speaker.tokens
-        rows = sample.to_dict("records")
-        return sample.assign(
-            hooked=[hooked.text(tokens(prompts[r["prompt"]]), 32, r) for r in rows]
-        )
+
+        def texts() -> list[str]:
+            rows = sample.to_dict("records")
+            return [hooked.text(tokens(prompts[row["prompt"]]), 32, row) for row in rows]
+
+        with OrderedAttention():
+            ordered = texts()
+        eager = texts()
+        hooked.model.set_attn_implementation("sdpa")
+        return sample.assign(ordered=ordered, eager=eager, sdpa=texts())
 
     rows = []
     for dtype in ("fp32", "bf16"):
-        sample = saved(folder, f"same-text-{dtype}", lambda dtype=dtype: run(dtype))
-        same = (sample.text == sample.hooked.fillna("")).sum()
-        rows.append({"Format": dtype, "Faults": len(sample), "Same text": same})
-    show("The fast campaign against a hook with generate", rows)
+        sample = saved(folder, f"texts-{dtype}", lambda dtype=dtype: run(dtype)).fillna("")
+        linear = sample[~sample.layer.isin(("scores", "context"))]  # sdpa has no matmul to strike
+        rows.append(
+            {
+                "Format": dtype,
+                "Faults": len(sample),
+                "Ordered attention": (sample.text == sample.ordered).sum(),
+                "Eager attention": (sample.text == sample.eager).sum(),
+                "Eager against sdpa": f"{(linear.eager == linear.sdpa).sum()} of {len(linear)}",
+            }
+        )
+    show("Same text as a hook with generate", rows)
 
 
 def overhead(_folder: Path) -> None:

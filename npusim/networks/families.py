@@ -92,6 +92,10 @@ class _Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
+    def key(self, usual: str, other: str) -> str:
+        """`transformers` takes some keys under two names, and the other one wins."""
+        return other if other in self.values else usual
+
     def size(self, key: str, default: int | None = None, limit: int = MAX_DIMENSION) -> int:
         value = default if self.values.get(key) is None else self.values[key]
         with under_key(key):
@@ -119,34 +123,35 @@ class _Config:
 _ATTENTION, _MLP = frozenset("qkvo"), frozenset({"gate", "up", "down"})
 
 
-def _gpt2(config: _Config) -> Shape:
-    hidden, heads = config.size("n_embd"), config.size("n_head")
+def _gpt2(config: _Config, positions: int = 1024) -> Shape:
+    hidden = config.size(config.key("n_embd", "hidden_size"))
+    heads = config.key("n_head", "num_attention_heads")
+    positions = config.size(config.key("n_positions", "max_position_embeddings"), positions)
     if config.flag("add_cross_attention", False):
         raise InputError("cross-attention isn't supported", key=("add_cross_attention",))
     return Shape(
         family="gpt2",
-        blocks=config.size("n_layer", limit=MAX_BLOCKS),
+        blocks=config.size(config.key("n_layer", "num_hidden_layers"), limit=MAX_BLOCKS),
         hidden=hidden,
-        heads=heads,
-        kv_heads=heads,
-        head_size=config.share(hidden, "n_head"),
+        heads=config.size(heads),
+        kv_heads=config.size(heads),
+        head_size=config.share(hidden, heads),
         mlp=config.size("n_inner", 4 * hidden),
         vocabulary=config.size("vocab_size"),
-        positions=config.size("n_positions", 1024),
+        positions=positions,
         embedding=hidden,
         activation=str(config.values.get("activation_function", "gelu_new")),
         tied=config.flag("tie_word_embeddings", True),
         biased=_ATTENTION | _MLP,
-        position_rows=config.size("n_positions", 1024),
+        position_rows=positions,
         norm_parameters=2 * hidden,
     )
 
 
 def _gptj(config: _Config) -> Shape:
     return replace(
-        _gpt2(config),
+        _gpt2(config, positions=2048),
         family="gptj",
-        positions=config.size("n_positions", 2048),
         tied=config.flag("tie_word_embeddings", False),
         biased=_MLP | {"head"},
         position_rows=0,
@@ -221,7 +226,7 @@ def _mistral(config: _Config, window: int | None = 4096) -> Shape:
 
 
 def _mixtral(config: _Config) -> Shape:
-    experts = config.size("num_local_experts", 8)
+    experts = config.size(config.key("num_local_experts", "num_experts"), 8)
     chosen = config.size("num_experts_per_tok", 2)
     if chosen > experts:
         raise InputError(f"there are only {experts} experts", key=("num_experts_per_tok",))
@@ -232,7 +237,7 @@ def _mixtral(config: _Config) -> Shape:
 def _qwen2(config: _Config) -> Shape:
     shape = _llama(config, kv_heads=32, positions=32_768)
     slides = config.flag("use_sliding_window", False)
-    if slides and config.values.get("max_window_layers", 28) != shape.blocks:
+    if slides and config.size("max_window_layers", 28) < shape.blocks:
         cause = "a window on only some blocks isn't supported"
         raise InputError(cause, key=("use_sliding_window",))
     return replace(shape, family="qwen2", biased=frozenset("qkv"))

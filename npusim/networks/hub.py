@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from npusim.documents import json_errors
 from npusim.errors import InputError
 from npusim.storage import read_text
 
@@ -36,23 +37,20 @@ def find_config(source: Any) -> HubConfig | None:
     """None unless the source is a hub name, a JSON file, or a folder with a `config.json`."""
     if is_hub_name(source):
         file = _fetch_config(source)
-        return HubConfig(source.split("/")[1], source, file, read_config(file))
+        return HubConfig(source.split("/")[1], source, file, _read_config(file))
     if not isinstance(source, Path):
         return None
     file = source / "config.json" if source.is_dir() else source
     if file.suffix.lower() != ".json" or not file.is_file():
         return None
     name = file.absolute().parent.name if file.name == "config.json" else file.stem
-    return HubConfig(name, str(file.parent), file, read_config(file))
+    return HubConfig(name, str(file.parent), file, _read_config(file))
 
 
-def read_config(file: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(read_text(file, MAX_CONFIG_BYTES))
-    except json.JSONDecodeError as error:
-        raise InputError(f"bad JSON: {error.msg}", file, error.lineno) from None
-    except RecursionError:
-        raise InputError("bad JSON: nesting is past the limit", file) from None
+def _read_config(file: Path) -> dict[str, Any]:
+    text = read_text(file, MAX_CONFIG_BYTES)
+    with json_errors(file):
+        values = json.loads(text)
     if not isinstance(values, dict):
         raise InputError("expected a model's configuration, as keys and values", file)
     return values

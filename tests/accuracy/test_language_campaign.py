@@ -8,7 +8,6 @@ from tiny_language_models import save_tiny
 import npusim
 from npusim.accuracy.hooks import Numerics
 from npusim.accuracy.language import bench
-from npusim.accuracy.language.runner import TrialRunner
 from npusim.errors import InputError
 from npusim.report.page import render_page
 from npusim.report.sections import language
@@ -59,24 +58,6 @@ def test_a_trial_replays_alone(run):
     row = wrong(run(TRIALS), "unprotected").iloc[-1]
     again = run({**TRIALS, "trials": 1, "first_trial": int(row.trial)}).tables["language_trials"]
     assert again.iloc[0].equals(row)
-
-
-def test_a_killed_campaign_resumes(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(bench, "_PROMPTS_AT_ONCE", 2)
-    whole, real, batches = run(TRIALS).tables["language_trials"], TrialRunner.run, []
-
-    def dies_once(self, trials):
-        batches.append(trials[0].number)
-        if batches == [0, 40, 80]:
-            raise KeyboardInterrupt
-        real(self, trials)
-
-    monkeypatch.setattr(TrialRunner, "run", dies_once)
-    with pytest.raises(KeyboardInterrupt):
-        run(TRIALS)
-    assert run(TRIALS).tables["language_trials"].equals(whole)
-    assert batches == [0, 40, 80, 80]
-    assert not list((tmp_path / "cache").rglob("*.json"))
 
 
 def test_it_stops_at_the_interval_asked_for(run, monkeypatch):

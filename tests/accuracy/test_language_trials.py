@@ -4,13 +4,14 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from tiny_language_models import CONFIGS, save_tiny
 
-from benchmarks.hooked_generate import HookedModel
+from benchmarks.hooked_generate import HookedModel, OrderedAttention
 from benchmarks.language_setup import Setup
 from npusim.accuracy.language import decoding
 from npusim.accuracy.language.prompts import read_prompts
-from npusim.accuracy.language.weights import load_pretrained
+from npusim.accuracy.language.weights import Projection, load_pretrained
 from npusim.accuracy.strikes import Strike
 
 
@@ -58,6 +59,21 @@ def test_faults_give_the_text_of_a_hook_with_generate(tiny, name):
     assert list(guarded.text) == hooked_texts(
         setup, guarded, ft2_on=setup.model.shape.critical_roles
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "bf16"), ("opt", "fp16")])
+def test_16_bit_formats_round_where_transformers_does(tiny, monkeypatch, name, dtype):
+    def exact(layer, inputs):  # so that no CPU's order of sums matters
+        bias = None if layer.bias is None else layer.bias.double()
+        return torch.nn.functional.linear(inputs.double(), layer.weight.double(), bias).to(inputs)
+
+    monkeypatch.setattr(Projection, "__call__", exact)
+    monkeypatch.setattr(torch.nn.Linear, "forward", exact)
+    setup = tiny(name, dtype=dtype, trials=40, fault_model="exp")
+    table = setup.compare()
+    assert (table.outcome == "sdc").any()
+    with OrderedAttention():
+        assert list(table.text) == hooked_texts(setup, table, dtype)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])

@@ -31,15 +31,33 @@ def test_every_layout_gives_the_same_prompt(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.csv", 'My prompts\nID;Question;Answer\n1;"Who; or what?";Ada\n2;Why?;\n'),
+        ("p.txt", '[\n {"Question": "Who; or what?", "Answer": "Ada", "context": null}]'),
+        ("p.jsonl", '{"question": "Who; or what?", "answers": ["Ada", ""]}'),
+        (
+            "p.json",
+            '{"question": "Who; or what?", "answer": ["Ada"]}{"question": "", "answer": null}',
+        ),
+    ],
+)
+def test_records_as_people_write_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_prompts(tmp_path / name) == [Prompt("Who; or what?", "", ("Ada",))]
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
         ('{"question": "a"}\n{"answer": "b"}', "line 2: a prompt has no 'question'"),
         ('{"question": "a"}\n\n{oops', "line 3: bad JSON"),
         ('{"question": 3}', "expected SQuAD's format"),
         ("[" * 100_000, "limit"),
+        ("1" * 5000, "limit"),
         ("\n", "no prompt"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_bad_files_are_refused(tmp_path, text, cause):
     (tmp_path / "prompts.jsonl").write_text(text)

@@ -55,7 +55,7 @@ def _checked_prompts(model: Decoder, settings: Accuracy, target: Target) -> list
     if settings.template is not None and "{question}" not in settings.template:
         raise InputError("it needs {question} somewhere in it", key=("template",))
     if not isinstance(settings.data, str) or not Path(settings.data).is_file():
-        cause = "name a file of prompts: SQuAD's JSON, GSM8K's JSON lines, or plain lines"
+        cause = "name a file of prompts: SQuAD's JSON, GSM8K's JSON lines, a CSV or plain lines"
         missing = f"no such file: {settings.data}; " if isinstance(settings.data, str) else ""
         raise InputError(missing + cause, key=("data",))
     return read_prompts(Path(settings.data))

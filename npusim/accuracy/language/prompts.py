@@ -1,4 +1,4 @@
-"""Prompts and their right answers: SQuAD's format, GSM8K's, or plain lines. Imports no torch."""
+"""Prompts and their right answers: SQuAD's format, GSM8K's, a table or plain lines."""
 
 import json
 import re
@@ -7,13 +7,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from npusim.documents import json_errors
 from npusim.errors import InputError
 from npusim.storage import read_text
+from npusim.tables import read_table
 
 MAX_PROMPT_FILE_BYTES = 100_000_000
 
 READING_TEMPLATE = "{context}\n\nQuestion: {question}"
 _NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+_OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _FIELD = re.compile(r"\{(context|question)\}")
 
 
@@ -48,61 +51,79 @@ def _numbers(text: str) -> list[Decimal]:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    text = read_text(path, MAX_PROMPT_FILE_BYTES)
-    if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith('{"'):
-        prompts = [each for line, value in _values(text, path) for each in _read(value, path, line)]
-    else:
-        prompts = [Prompt(line.strip()) for line in text.splitlines() if line.strip()]
+    prompts = [prompt for line, record in _records(path) for prompt in _checked(record, path, line)]
     if not prompts:
         raise InputError("it holds no prompt that can be answered", path)
     return prompts
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line, whether the file has one or one on every line."""
+def _records(path: Path) -> Iterator[tuple[int, Any]]:
+    """Each row, line or JSON value, with its line."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        table = read_table(path, ["question"], aliases={"prompt": "question"})
+        keys = [key for key in ("question", "context", "answer") if key in table]
+        rows = zip(*map(table.texts, keys), strict=True)
+        return zip(table.lines, (dict(zip(keys, row, strict=True)) for row in rows), strict=True)
+    text = read_text(path, MAX_PROMPT_FILE_BYTES)
+    if suffix in (".json", ".jsonl") or _OPENS_JSON.match(text):
+        return _json_values(text, path)
+    return enumerate(text.splitlines(), 1)
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[int, Any]]:
+    """Whether the file has one, or one on every line."""
     decoder, start, line = json.JSONDecoder(), re.compile(r"\S"), 1
     position = counted = 0
     while found := start.search(text, position):
         line, counted = line + text.count("\n", counted, found.start()), found.start()
-        try:
+        with json_errors(path, line):
             value, position = decoder.raw_decode(text, found.start())
-        except json.JSONDecodeError as error:
-            raise InputError(f"bad JSON: {error.msg}", path, error.lineno) from None
-        except RecursionError:
-            raise InputError("bad JSON: nesting is past the limit", path, line) from None
         yield line, value
 
 
-def _read(value: Any, path: Path, line: int) -> list[Prompt]:
+def _checked(record: Any, path: Path, line: int) -> list[Prompt]:
     try:
-        records = value.get("data", [value]) if isinstance(value, dict) else value
-        if not isinstance(records, list):
-            raise TypeError
-        return [prompt for record in records for prompt in _of_record(record)]
+        return list(_prompts_in(record))
     except KeyError as error:
         raise InputError(f"a prompt has no {error}", path, line) from None
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, RecursionError):
         cause = "expected SQuAD's format, or records with a `question` and an `answer`"
         raise InputError(cause, path, line) from None
 
 
-def _of_record(record: Any) -> Iterator[Prompt]:
+def _prompts_in(record: Any) -> Iterator[Prompt]:
     if isinstance(record, str):
-        yield Prompt(record.strip())
-    elif "paragraphs" in record:
-        for paragraph in record["paragraphs"]:
-            for asked in paragraph["qas"]:
-                yield from _of_record({**asked, "context": paragraph["context"]})
+        yield from [Prompt(record.strip())] if record.strip() else []
+        return
+    if isinstance(record, list):
+        yield from (prompt for each in record for prompt in _prompts_in(each))
+        return
+    fields = {key.casefold(): value for key, value in record.items()}
+    if "qas" in fields:
+        yield from _prompts_in([{"context": fields["context"], **each} for each in fields["qas"]])
+    elif "question" not in fields and fields.keys() & {"data", "paragraphs"}:
+        yield from _prompts_in(fields.get("paragraphs", fields.get("data")))
     else:
-        question, context = record["question"].strip(), record.get("context", "").strip()
-        if "answers" in record:
-            answers = record["answers"]  # a list in SQuAD's files, and columns in the hub's
-            texts = answers["text"] if isinstance(answers, dict) else [a["text"] for a in answers]
-            references = tuple(text.strip() for text in texts if text.strip())
-            if references:  # SQuAD 2.0 also has questions with no answer
-                yield Prompt(question, context, references)
-        elif "answer" in record:
-            answer = str(record["answer"]).rpartition("####")[2].strip()
-            yield Prompt(question, context, (answer,), bool(_NUMBER.fullmatch(answer)))
-        else:
-            yield Prompt(question, context)
+        yield from _asked(fields)
+
+
+def _asked(fields: dict[str, Any]) -> Iterator[Prompt]:
+    """Nothing for a question whose answer is empty, as some of SQuAD 2.0's are."""
+    question, context = fields["question"].strip(), (fields.get("context") or "").strip()
+    if not fields.keys() & {"answer", "answers"}:
+        yield Prompt(question, context)
+        return
+    answer = fields.get("answers", fields.get("answer"))
+    if references := tuple(filter(None, _references(answer))):
+        is_numeric = not isinstance(answer, list | dict) and _NUMBER.fullmatch(references[0])
+        yield Prompt(question, context, references, bool(is_numeric))
+
+
+def _references(answer: Any) -> list[str]:
+    """SQuAD's files list records with a `text`, and the hub's copies have a column of them."""
+    if isinstance(answer, dict):
+        return _references(answer["text"])
+    if isinstance(answer, list):
+        return [text for each in answer for text in _references(each)]
+    return [] if answer is None else [str(answer).rpartition("####")[2].strip()]

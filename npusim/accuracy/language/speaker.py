@@ -19,14 +19,16 @@ from npusim.networks.decoder import Decoder
 from npusim.networks.families import Shape
 from npusim.spec import as_list
 
+_MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer*", "*.jinja")
+
 
 class Speaker:
     def __init__(self, model: Decoder, formats: Formats, template: str | None) -> None:
         assert model.weights
         self.model, self.sites, self._template = model, Sites(model), template
-        files = sorted(Path(model.weights).glob("*.safetensors"))
+        files = sorted(file for kind in _MODEL_FILES for file in Path(model.weights).glob(kind))
         self.identity = model.weights, *((f.name, f.stat().st_mtime_ns) for f in files)
-        """Changes when a folder's weights do."""
+        """Changes when a folder's model does."""
         loaded = _load(self.identity, model.shape, formats)
         self._transformer, self._tokenizer, self._stops = loaded
 
@@ -38,7 +40,7 @@ class Speaker:
 
     def tokens(self, prompt: Prompt) -> list[int]:
         """Inside the model's chat template, if it has one."""
-        text = self.wording(prompt)
+        text = self.wording(prompt).encode(errors="replace").decode()  # JSON allows half a pair
         if self._tokenizer.chat_template:
             chat = [{"role": "user", "content": text}]
             encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,9 @@ from npusim.networks.families import Shape
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Function = Callable[[Tensor], Tensor]
+
+_SERIAL_ELEMENTS = 16_384  # PyTorch splits anything larger between threads
+_UNROLLED_ELEMENTS = 64
 
 
 class Paths(NamedTuple):
@@ -73,12 +76,15 @@ class Projection:
         self._dtype = weight.dtype if weight.dtype == torch.bfloat16 and has_bf16 else torch.float32
         self._bias = None if bias is None else bias.to(self._dtype)
         self._packed = weight.to(self._dtype).contiguous()
-        # oneDNN's packed weights are twice as fast, and sum alike at every batch size.
+        # These are the operators that torch.compile emits. The public ways to oneDNN repack the
+        # weights at every call, and plain `linear` sums in another order for a few rows.
         self._is_packed = torch.backends.mkldnn.is_available()
         if self._is_packed:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self._packed, 64)
 
     def __call__(self, inputs: Tensor) -> Tensor:
+        if len(inputs) == 1:  # oneDNN sums a lone row in another order
+            return self(inputs.repeat(2, 1))[:1]
         operands = inputs.to(self._dtype), self._packed, self._bias
         if self._is_packed:
             return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(inputs.dtype)
@@ -105,6 +111,15 @@ class _Narrow(Dense):
     @cached_property
     def operands(self) -> Operands:
         return Dense(self.inputs, self.projection.widened, self.bias).operands
+
+
+def _alike_everywhere(activation: Function, values: Tensor) -> Tensor:
+    """PyTorch's scalar code takes the end of each thread's share, and rounds its own way."""
+    flat = values.flatten()
+    if short := -len(flat) % _UNROLLED_ELEMENTS:
+        flat = torch.nn.functional.pad(flat, (0, short))
+    parts = [activation(part) for part in flat.split(_SERIAL_ELEMENTS)]
+    return torch.cat(parts)[: values.numel()].view(values.shape)
 
 
 @dataclass
@@ -183,6 +198,6 @@ class Parts:
                 role: self._projection(part(path), role) for role, path in paths.linears.items()
             },
             experts=experts,
-            activation=part(paths.activation),
+            activation=partial(_alike_everywhere, part(paths.activation).forward),
             scaling=getattr(part(paths.attention), "scaling", self._shape.head_size**-0.5),
         )
