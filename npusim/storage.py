@@ -3,17 +3,21 @@
 import atexit
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from importlib.resources import files
+from itertools import takewhile
 from os import environ
 from pathlib import Path
+from uuid import uuid4
 
 from platformdirs import user_cache_path
 
 from npusim.errors import InputError
 from npusim.progress import announce
+
+SCRATCH_PREFIX = ".npusim-"
 
 
 def bundled(folder: str) -> Path:
@@ -55,42 +59,87 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 
 @contextmanager
-def staging(target: Path) -> Iterator[Path]:
-    """A scratch folder on the target's file system, where a rename is atomic."""
+def caching() -> Iterator[None]:
+    """Around a write to the cache: work that is done isn't given up for want of room to keep it."""
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".npusim-", dir=target.parent) as scratch:
-            yield Path(scratch)
+        yield
+    except (OSError, InputError) as error:
+        cause = error.cause if isinstance(error, InputError) else error.strerror
+        _announce_once(f"The cache can't keep everything ({cause}); NPUSIM_CACHE moves it.")
+
+
+_announce_once = cache(announce)
+
+
+@contextmanager
+def staging(folder: Path, target: Path) -> Iterator[Path]:
+    """A scratch folder inside `folder`, where a rename is atomic. Errors name `target`."""
+    scratch = folder / f"{SCRATCH_PREFIX}{uuid4().hex[:12]}"
+    made: list[Path] = []
+    try:
+        made += takewhile(lambda each: not each.exists(), scratch.parents)
+        scratch.mkdir(parents=True)
+        yield scratch
+        made.clear()
     except OSError as error:
         raise InputError(f"can't write it: {error.strerror or error}", target) from error
+    except InputError as error:  # from a write inside this one
+        if error.file and (draft := Path(error.file).resolve()).is_relative_to(scratch.resolve()):
+            error.file = folder / draft.relative_to(scratch.resolve())
+        raise
+    finally:
+        _to_the_end(partial(_remove, scratch, made))
+
+
+def _remove(scratch: Path, made: Sequence[Path]) -> None:
+    shutil.rmtree(scratch, ignore_errors=True)
+    for folder in made:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _to_the_end(brief_work: Callable[[], None]) -> None:
+    """Ctrl-C waits for it. It must be safe to start again."""
+    try:
+        brief_work()
+    except KeyboardInterrupt:
+        brief_work()
+        raise
 
 
 @contextmanager
 def atomic_file(path: str | Path) -> Iterator[Path]:
-    """Yields a path to write, which replaces `path` only if the block ends well."""
+    """Yields a path for a file or a new folder, which becomes `path` if the block ends well."""
     target = Path(path).resolve()
-    with staging(target) as scratch:
+    with staging(target.parent, target) as scratch:
+        if target.exists() and not target.is_file():
+            raise InputError("this is not a plain file, so it can't be replaced", path)
         yield scratch / target.name
         (scratch / target.name).replace(target)
 
 
 def write_text(path: str | Path, text: str) -> None:
     with atomic_file(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextmanager
-def atomic_folder(path: str | Path) -> Iterator[Path]:
-    """Yields an empty folder to fill, which replaces all of `path` if the block ends well."""
-    target = Path(path).resolve()
-    with staging(target) as scratch:
-        draft, old = scratch / "new", scratch / "old"
-        draft.mkdir()
+def atomic_files(folder: Path, obsolete: Sequence[str] = (), mark: str = "") -> Iterator[Path]:
+    """Yields an empty folder, whose files all move into `folder` if the block ends well.
+
+    Files named in `obsolete` then go, and others stay. The file `mark` goes first and comes back
+    last, so that a reader who looks for it never takes a mixture of old and new as whole.
+    """
+    with staging(folder, folder) as draft:
         yield draft
-        try:
-            if target.exists():
-                target.rename(old)
-            draft.rename(target)
-        finally:
-            if old.exists() and not target.exists():
-                shutil.move(old, target)
+        new = sorted((each.name for each in draft.iterdir()), key=lambda name: name == mark)
+
+        def move_in() -> None:
+            for name in (mark, *obsolete):
+                if name and (name not in new or (name == mark and (draft / mark).exists())):
+                    (folder / name).unlink(missing_ok=True)
+            for name in new:
+                if (draft / name).exists():
+                    (draft / name).replace(folder / name)
+
+        _to_the_end(move_in)

@@ -32,12 +32,12 @@ def command(
 
     from npusim.explore.calibration import calibrate
     from npusim.results.folder import to_json
-    from npusim.storage import atomic_file
+    from npusim.storage import atomic_files
 
     calibration = calibrate(times, npu, held_out, seed)
-    with atomic_file(plot) as draft:
-        calibration.plot().savefig(draft, format="png")
-        calibration.save(out)
+    with atomic_files(out.parent) as draft:
+        calibration.plot().savefig(draft / plot.name)
+        calibration.save(draft / out.name)
     if as_json:
         typer.echo(to_json(calibration.summary))
     else:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from npusim.cli.options import ForceOption, JsonOption, SetOption, StudyArgument, settings_of
+from npusim.cli.printing import printed_first
 
 
 def command(
@@ -28,11 +29,12 @@ def command(
     force: ForceOption = False,
 ) -> None:
     """Find the highest load that meets the deadlines."""
-    from npusim.explore.capacity import capacity, files_in
+    from npusim.explore.capacity import capacity
+    from npusim.results.capacity_folder import REPORT, check_destination
     from npusim.results.folder import to_json
 
     if out is not None:
-        files_in(out, force)
+        check_destination(out, force)
     found = capacity(
         study,
         settings_of(settings),
@@ -40,8 +42,8 @@ def command(
         percentile=percentile,
         slowdown=slowdown,
     )
-    typer.echo(to_json(found.summary) if as_json else repr(found))
-    if out is not None:
-        report = found.save(out, force)
-        if not as_json:
-            typer.echo(f"\nReport: {report}")
+    with printed_first(to_json(found.summary) if as_json else repr(found)):
+        if out is not None:
+            found.save(out, force)
+    if out is not None and not as_json:
+        typer.echo(f"\nReport: {out / REPORT}")

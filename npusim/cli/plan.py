@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from npusim.cli.options import ForceOption, JsonOption, SetOption, StudyArgument, settings_of
+from npusim.cli.printing import printed_first
 
 _GOAL_NOT_MET = 1
 
@@ -28,9 +29,7 @@ def command(
     from npusim.explore.planner import plan
 
     planned = plan(study, settings_of(settings))
-    try:
-        typer.echo(to_json(planned.summary) if as_json else repr(planned))
-    finally:  # a closed pipe must not lose the plan
+    with printed_first(to_json(planned.summary) if as_json else repr(planned)):
         if out is not None:
             planned.save(out, force)
     if out is not None and not as_json:

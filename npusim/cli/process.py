@@ -1,43 +1,70 @@
 """Settings of the whole process, which only the program, and never the library, may make."""
 
+import _thread
 import atexit
 import gc
+import os
 import signal
 import sys
-from _thread import interrupt_main
+import time
 from io import TextIOWrapper
-from threading import Event, Timer
-from typing import Any
 
+INTERRUPTED = 130
 _ALLOCATIONS_PER_COLLECTION = 50_000
-_RETRY_INTERRUPT_S = 0.02
+_INSIST_EVERY_S = 0.02
+_LONGEST_CLEAN_UP_S = 5.0
 
 
-def take_over_process() -> Event:
-    """Returns an event that is set once the user, or a job manager, has asked to stop."""
+def tune_process() -> None:
     # Searching the libraries' objects for cycles, as they load and again at exit, costs a second.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    interrupted = Event()
-
-    def interrupt(*_: object) -> None:
-        interrupted.set()
-        raise KeyboardInterrupt
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
-    sys.unraisablehook = _interrupt_again
-    return interrupted
 
 
-def _interrupt_again(unraisable: Any) -> None:
-    """Python drops a Ctrl-C that lands in a finaliser or a callback from C, which numba has."""
-    if issubclass(unraisable.exc_type, KeyboardInterrupt):
-        retry = Timer(_RETRY_INTERRUPT_S, interrupt_main)
-        retry.daemon = True
-        retry.start()
-    else:
-        sys.__unraisablehook__(unraisable)
+class Interrupts:
+    """Turns Ctrl-C and SIGTERM into one `KeyboardInterrupt`, whose clean-up is left in peace.
+
+    Python drops an exception that is raised in a finaliser or a callback from C, and libraries turn
+    it into others, or swallow it. So it is raised again until it is seen to be on its way out.
+    """
+
+    has_come = False
+    has_ended = False
+    """The command has, and only the interpreter's own exit is left."""
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._interrupt)
+
+    def _interrupt(self, number: int, _: object) -> None:
+        if not self.has_come:
+            self.has_come = True
+            _silence_errors()
+            _thread.start_new_thread(_insist, (number,))
+        if not self.has_ended and not _is_unwinding():
+            raise KeyboardInterrupt
+
+
+def _is_unwinding() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
+def _insist(number: signal.Signals) -> None:
+    deadline = time.monotonic() + _LONGEST_CLEAN_UP_S
+    while time.monotonic() < deadline:
+        time.sleep(_INSIST_EVERY_S)
+        _thread.interrupt_main(number)
+    os._exit(INTERRUPTED)
+
+
+def _silence_errors() -> None:
+    """Whatever goes wrong from here on comes of being stopped."""
+    sys.excepthook = sys.unraisablehook = lambda *_: None
+    if logging := sys.modules.get("logging"):
+        getattr(logging, "disable", bool)()  # it may be half imported

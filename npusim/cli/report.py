@@ -13,6 +13,7 @@ from npusim.errors import InputError
 _OTHER_FOLDERS = {
     "sweep.json": "npusim.report.sweep_page:write_sweep_report",
     "plan.json": "npusim.report.plan_page:write_plan_report",
+    "capacity.json": "npusim.report.capacity:write_capacity_report",
 }
 
 
@@ -31,30 +32,44 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace those files.")] = False,
 ) -> None:
     """Redraw a results folder's report, or compare several runs."""
-    from npusim.results.folder import REPORT
-    from npusim.study.saved import load
-
     for path in filter(None, (out, trace)):
         if path.exists() and not force:
             raise InputError("this exists; name another file, or pass --force", path)
-    if len(folders) > 1:
+    if out and trace and out.resolve() == trace.resolve():
+        raise InputError("--out and --trace name the same file", out)
+    if len(folders) == 1:
+        _redraw(folders[0], out, trace)
+    elif trace:
+        raise InputError("--trace takes one run's folder")
+    else:
         from npusim.report.comparison_page import write_comparison
 
-        if trace:
-            raise InputError("--trace takes one run's folder")
-        page = write_comparison(folders, out or _fresh_page())
-    elif marker := next((name for name in _OTHER_FOLDERS if (folders[0] / name).is_file()), None):
-        if out or trace:
-            raise InputError("--out and --trace are for runs, and this is not one", folders[0])
-        page = resolve_name(_OTHER_FOLDERS[marker])(folders[0])
-    else:
-        result, page = load(folders[0]), out or folders[0] / REPORT
-        dict(result.tables)  # a damaged table is refused before anything is replaced
-        if trace:
-            result.save_trace(trace)
-            typer.echo(f"Trace: {trace}")
-        result.save_report(page)
-    typer.echo(f"Report: {page}")
+        typer.echo(f"Report: {write_comparison(folders, out or _fresh_page())}")
+
+
+def _redraw(folder: Path, out: Path | None, trace: Path | None) -> None:
+    """Capacity's files may lie beside other results, so there may be two pages."""
+    from npusim.results.folder import is_results_folder
+
+    others = [drawer for mark, drawer in _OTHER_FOLDERS.items() if (folder / mark).is_file()]
+    if is_results_folder(folder) or not others:
+        _redraw_run(folder, out, trace)
+    elif out or trace:
+        raise InputError("--out and --trace are for runs, and this is not one", folder)
+    for drawer in () if out else others:
+        typer.echo(f"Report: {resolve_name(drawer)(folder)}")
+
+
+def _redraw_run(folder: Path, out: Path | None, trace: Path | None) -> None:
+    from npusim.results.folder import REPORT
+    from npusim.study.saved import load
+
+    result, page = load(folder), out or folder / REPORT
+    dict(result.tables)  # a damaged table is refused before anything is replaced
+    if trace:
+        result.save_trace(trace)
+    result.save_report(page)
+    typer.echo(f"Trace: {trace}\nReport: {page}" if trace else f"Report: {page}")
 
 
 def _fresh_page() -> Path:

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from npusim.cli.options import ForceOption, JsonOption, SetOption, settings_of
+from npusim.cli.printing import printed_first
 
 
 def command(
@@ -33,9 +34,7 @@ def command(
     from npusim.study.api import run
 
     result = run(study, settings_of(settings))
-    try:
-        typer.echo(to_json(result.summary) if as_json else summary_text(result.summary))
-    finally:  # a closed pipe must not lose the results
+    with printed_first(to_json(result.summary) if as_json else summary_text(result.summary)):
         if out is not None or not as_json:
             with fresh_folder() if out is None else nullcontext(out) as folder:
                 result.save(folder, force)

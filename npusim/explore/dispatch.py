@@ -57,6 +57,10 @@ class Dispatcher:
                     self._settle(job, outcome)
             tick()
 
+    def stop(self) -> None:
+        """Gives up the points that are running."""
+        self._engine.close()
+
     def _new_jobs(self, points: Iterable[Point], tick: Callable[[], None]) -> Iterator[Job]:
         for cells, study in points:
             self.listed += 1

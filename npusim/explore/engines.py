@@ -9,9 +9,10 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -115,12 +116,15 @@ class Processes(Engine):
             from loky.backend import get_context
 
             context = get_context("loky")
+            if os.name == "posix":  # left to the first worker, this would unblock Ctrl-C
+                resource_tracker.ensure_running()
         ours, theirs = context.Pipe()
         inherited = [ours, *(each.pipe for each in self._workers)] if forks else []
         process = context.Process(target=_serve, args=(theirs, inherited))
-        process.start()
+        with _ctrl_c_blocked():
+            process.start()
+            self._workers.append(_Worker(process, ours))
         theirs.close()
-        self._workers.append(_Worker(process, ours))
 
     def collect(self) -> list[Returned]:
         # Waking for each short point would keep interrupting the workers.
@@ -162,10 +166,25 @@ def _receive(worker: _Worker) -> list[Returned]:
 
 
 def _stop(worker: _Worker) -> int | None:
+    with suppress(ProcessLookupError):
+        if worker.process.is_alive():
+            os.kill(worker.process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
     worker.pipe.close()
-    worker.process.terminate()
     worker.process.join()
     return worker.process.exitcode
+
+
+@contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """Ctrl-C reaches every process of a terminal, and a new one would answer with a traceback."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _serve(pipe: Any, inherited: list[Any]) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from npusim.engine.arrivals import Offline
-from npusim.explore.capacity import Target, find_capacity, with_service
+from npusim.explore.capacity import Target, find_capacity
+from npusim.explore.traffic import with_service
 from npusim.results.summary import summarise
 from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study

@@ -91,10 +91,9 @@ class Findings(Exploration):
             ],
         }
 
-    def write(self) -> None:
-        super().write()
-        if self.folder is not None:
-            self.front().write(self.folder / FRONT)
+    def _write_tables(self, folder: Path) -> None:
+        super()._write_tables(folder)
+        self.front().write(folder / FRONT)
 
 
 @contextmanager
@@ -114,11 +113,7 @@ def searched(
         found = Findings(
             document, designs, dispatcher, folder, total, objectives=goal.objectives, limits=limits
         )
-        _run_rounds(found, proposer, goal)
-        found.total = dispatcher.listed
-        found.write()
-        if report:
-            found.write_report()
+        _run_rounds(found, proposer, goal, report)
         yield found
 
 
@@ -136,9 +131,9 @@ def _read(document: Document) -> tuple[Designs, Search, Sequence[Term]]:
         return designs, goal, goal.limits({each.key: each.unit for each in designs.keys})
 
 
-def _run_rounds(found: Findings, proposer: Proposer, goal: Search) -> None:
+def _run_rounds(found: Findings, proposer: Proposer, goal: Search, report: bool) -> None:
     dispatcher, is_checked = found.dispatcher, False
-    with found.running("Searching") as tick:
+    with found.running("Searching", report) as tick:
         # A whole round is always proposed, so that a longer search starts with the same points.
         while chosen := proposer.propose(goal.round)[: found.total - dispatcher.listed]:
             before = dispatcher.listed

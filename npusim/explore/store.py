@@ -5,12 +5,14 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from shutil import rmtree
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from npusim.errors import InputError
 from npusim.explore.evaluation import ERROR, Row
+from npusim.storage import SCRATCH_PREFIX
 
 FORMAT_VERSION = 1
 DATABASE, _LOCK = "points.sqlite", ".lock"
@@ -103,6 +105,8 @@ def locked(folder: Path) -> Iterator[None]:
             raise InputError(cause, folder) from None
         except OSError as error:
             raise InputError(f"can't write there: {error.strerror}", folder) from None
+        for draft in folder.glob(f"{SCRATCH_PREFIX}*"):  # of a sweep that was killed
+            rmtree(draft, ignore_errors=True)
         yield
 
 

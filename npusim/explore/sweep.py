@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +16,8 @@ from npusim.explore.point_table import PointTable, mean_table, run_table
 from npusim.explore.space import MAX_POINTS, TOGETHER, Place, Sweep, grid_size, label_of, places
 from npusim.progress import progress
 from npusim.results import sweep_folder
-from npusim.results.folder import REPORT
 from npusim.spec import validate
+from npusim.storage import atomic_files
 from npusim.study.loading import StudySource, open_study
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 Folder = str | PathLike[str] | None
 _FIRST_WRITE_S = 3.0
 _MOST_TIME_WRITING = 0.02
+_MOST_WRITTEN_AFTER_CTRL_C = 5_000
 
 
 def sweep(
@@ -66,7 +67,6 @@ class Exploration:
     total: int
     repeats: int = 1
     failed: int = 0
-    _due_s: float = field(default_factory=lambda: time.monotonic() + _FIRST_WRITE_S)
 
     @property
     def keys(self) -> list[str]:
@@ -97,43 +97,50 @@ class Exploration:
         frame.attrs = {k: v for k, v in self.description(table).items() if k != "types"}
         return frame
 
-    def write(self) -> None:
-        """Replaces the folder's tables with the points that have ended."""
+    def write(self, report: bool = False) -> None:
+        """Replaces all of the folder's tables together, with the points that have ended."""
         if self.folder is None:
             return
-        for name in (REPORT, sweep_folder.RUNS, sweep_folder.FRONT):
-            (self.folder / name).unlink(missing_ok=True)
-        _, self.failed = (table := self.table()).write(self.folder / sweep_folder.POINTS)
+        with atomic_files(self.folder, obsolete=sweep_folder.DERIVED) as draft:
+            self._write_tables(draft)
+            if report:
+                from npusim.report.sweep_page import write_sweep_report
+
+                write_sweep_report(draft)
+
+    def _write_tables(self, folder: Path) -> None:
+        _, self.failed = (table := self.table()).write(folder / sweep_folder.POINTS)
         if self.repeats > 1:
-            runs = run_table(self.dispatcher.store, [*self.keys, "seed"])
-            runs.write(self.folder / sweep_folder.RUNS)
+            run_table(self.dispatcher.store, [*self.keys, "seed"]).write(folder / sweep_folder.RUNS)
         study = {"study": _plain_data(self.document.data)}
-        sweep_folder.write_description(self.folder, self.description(table) | study)
+        sweep_folder.write_description(folder, self.description(table) | study)
 
     @contextmanager
-    def running(self, label: str) -> Iterator[Callable[[], None]]:
-        """Yields a function to call often. It shows progress, and now and then writes the table."""
+    def running(self, label: str, report: bool) -> Iterator[Callable[[], None]]:
+        """Yields a function to call often, which shows progress and now and then writes the tables.
+
+        They are written again at the end, and after Ctrl-C if that is quick.
+        """
+        dispatcher, due_s = self.dispatcher, time.monotonic() + _FIRST_WRITE_S
 
         def tick() -> None:
-            show(self.dispatcher.ended)
-            if (started := time.monotonic()) > self._due_s and self.dispatcher.ran:
+            nonlocal due_s
+            show(dispatcher.ended)
+            if (started := time.monotonic()) > due_s and dispatcher.ran:
                 self.write()
                 spent_s = time.monotonic() - started
-                self._due_s = started + max(_FIRST_WRITE_S, spent_s / _MOST_TIME_WRITING)
+                due_s = started + max(_FIRST_WRITE_S, spent_s / _MOST_TIME_WRITING)
 
         try:
             with progress(label, self.total * self.repeats) as show:
                 yield tick
+            self.total = dispatcher.listed // self.repeats
+            self.write(report)
         except KeyboardInterrupt:
-            if self.dispatcher.ran:
+            dispatcher.stop()
+            if dispatcher.ran and dispatcher.listed <= _MOST_WRITTEN_AFTER_CTRL_C:
                 self.write()
             raise
-
-    def write_report(self) -> None:
-        if self.folder is not None:
-            from npusim.report.sweep_page import write_sweep_report
-
-            write_sweep_report(self.folder)
 
 
 @contextmanager
@@ -149,12 +156,8 @@ def swept(
     with dispatching(folder, jobs, dask, count * options.repeats) as dispatcher:
         found = Exploration(document, designs, dispatcher, folder, count, options.repeats)
         points = (x for at in places(designs.axes, options.sample) for x in _runs(found, at))
-        with found.running("Sweeping") as tick:
+        with found.running("Sweeping", report) as tick:
             dispatcher.run(points, tick)
-        found.total = dispatcher.listed // options.repeats
-        found.write()
-        if report:
-            found.write_report()
         yield found
 
 

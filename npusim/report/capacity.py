@@ -2,10 +2,13 @@
 
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.report.text import table_text
 from npusim.report.words import number, printable
+from npusim.results import capacity_folder
+from npusim.storage import write_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -106,18 +109,25 @@ def plot_load_curves(summary: dict[str, Any], points: "DataFrame") -> "Figure":
     return figure
 
 
-def capacity_page(summary: dict[str, Any], points: "DataFrame") -> str:
+def write_capacity_report(folder: Path) -> Path:
+    write_text(folder / capacity_folder.REPORT, _page(*capacity_folder.read(folder)))
+    return folder / capacity_folder.REPORT
+
+
+def _page(summary: dict[str, Any], points: "DataFrame") -> str:
     import pandas as pd
 
     from npusim.report.page import Note, Table, render_page
 
     def highest() -> Iterator["Block"]:
-        yield Table(pd.DataFrame(_limit_rows(summary)).fillna(""))
+        yield Table(rows := pd.DataFrame(_limit_rows(summary)).fillna(""), most_rows=len(rows))
         yield _LOAD
         yield from map(Note, summary["notes"])
 
     def curves() -> Iterator["Block"]:
         yield "Upright lines mark each scheduler's highest load. An overloaded run has no p99."
+        if points["stream"].nunique() > _MOST_STREAMS:
+            yield f"The figure shows the first {_MOST_STREAMS} streams, and capacity.csv has all."
         yield plot_load_curves(summary, points)
 
     sections = [("Highest load", highest()), ("Latency against load", curves())]

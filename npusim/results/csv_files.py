@@ -71,13 +71,14 @@ def read_csv(path: str | Path, types: Mapping[str, ColumnType] | None = None) ->
     dtypes = {
         name: "str" if _is_text(kind) else kind for name, kind in known.items() if kind != _ANY
     }
-    gaps = {name: [""] for name, kind in known.items() if kind == _GAPPY_TEXT or not _is_text(kind)}
+    never_empty = {name for name, kind in known.items() if _is_text(kind) and kind != _GAPPY_TEXT}
     try:
+        columns = pd.read_csv(path, nrows=0).columns
         frame = pd.read_csv(
             path,
             dtype=dtypes,
             keep_default_na=False,
-            na_values=gaps if known else [""],
+            na_values={name: [""] for name in columns if name not in never_empty},
             skip_blank_lines=False,
             low_memory=False,
         )

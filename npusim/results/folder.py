@@ -11,7 +11,7 @@ from typing import Any
 from npusim import __version__
 from npusim.documents import read_document
 from npusim.errors import InputError
-from npusim.storage import atomic_folder, read_text, staging
+from npusim.storage import SCRATCH_PREFIX, atomic_file, atomic_files, read_text
 
 FORMAT_VERSION = 1
 MANIFEST, STUDY, SUMMARY = "manifest.json", "study.yaml", "summary.json"
@@ -19,7 +19,6 @@ REPORT, TRACE = "report.html", "trace.json"
 DEFAULT_NAME = "npusim-results"
 MAX_JSON_BYTES = 50_000_000
 _FORMAT = "npusim-results"
-_SCRATCH_PREFIX = ".npusim-"
 _OUTLINES: dict[str, dict[str, type]] = {
     STUDY: {"npu": dict, "streams": list, "scheduler": dict, "seed": int},
     SUMMARY: {"npu": str, "streams": list, "scheduler": str, "makespan_s": float, "tasks": int},
@@ -100,19 +99,24 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return study, summary
 
 
-def check_destination(folder: Path, force: bool) -> list[str]:
-    """Refuses a folder that results can't go to. Returns the old results' files, if any."""
+def check_writable(folder: Path) -> list[str]:
+    """Refuses a folder that can't be made or written, before any long work. Returns its names."""
     try:
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         if not nearest.is_dir():
             raise InputError("this is a file, and results go into a folder", nearest)
         if not access(nearest, W_OK):
             raise InputError("can't write there: permission denied", nearest)
-        held = folder.iterdir() if nearest == folder else ()
-        if all(each.name.startswith(_SCRATCH_PREFIX) for each in held):
-            return []
+        held = [each.name for each in folder.iterdir()] if nearest == folder else []
     except OSError as error:
         raise InputError(f"can't write there: {error.strerror}", folder) from None
+    return [name for name in held if not name.startswith(SCRATCH_PREFIX)]
+
+
+def check_destination(folder: Path, force: bool) -> list[str]:
+    """Refuses a folder that a run's results can't go to. Returns the old results' files, if any."""
+    if not check_writable(folder):
+        return []
     if not is_results_folder(folder):
         raise InputError(
             "this folder holds files that are not a run's results; name another", folder
@@ -146,30 +150,17 @@ def writing(folder: Path, force: bool) -> Iterator[Path]:
     """Yields an empty folder, whose files become `folder`'s results if the block ends well."""
     check_destination(folder, force)
     if not folder.exists():
-        with atomic_folder(folder) as draft:
+        with atomic_file(folder) as draft:
+            draft.mkdir()
             yield draft
             if folder.exists():
                 raise InputError("another program made this folder meanwhile; name another", folder)
         return
     # The folder itself stays: it may be someone's working directory, or hold their notes.
-    with staging(folder / MANIFEST) as draft:
+    old: list[str] = []
+    with atomic_files(folder, old, mark=MANIFEST) as draft:
         yield draft
-        old = check_destination(folder, force)
+        old += check_destination(folder, force)
         for new in draft.iterdir():
             if new.name not in old and (folder / new.name).exists():
                 raise InputError("npusim didn't write this, so won't replace it", folder / new.name)
-        obsolete = [name for name in old if not (draft / name).exists()]
-        try:
-            _move_in(draft, folder, obsolete)
-        except KeyboardInterrupt:
-            _move_in(draft, folder, obsolete)  # only renames are left, so finish them
-            raise
-
-
-def _move_in(draft: Path, folder: Path, obsolete: list[str]) -> None:
-    """The manifest goes first and comes back last, so that no reader takes a mixture as whole."""
-    if (draft / MANIFEST).exists():
-        for name in (MANIFEST, *obsolete):
-            (folder / name).unlink(missing_ok=True)
-    for new in sorted(draft.iterdir(), key=lambda path: path.name == MANIFEST):
-        new.replace(folder / new.name)

@@ -16,8 +16,12 @@ def write_marked(path: Path, kind: str, version: int, data: dict[str, Any]) -> N
 
 def read_marked(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
     found = read_json(path)
-    if found.get("format") != kind or not isinstance(found.get("format_version"), int):
+    check_version(found if found.get("format") == kind else {}, path, newest_version)
+    return found
+
+
+def check_version(found: dict[str, Any], path: Path, newest_version: int) -> None:
+    if not isinstance(found.get("format_version"), int):
         raise InputError("npusim didn't write this; name another folder", path)
     if found["format_version"] > newest_version:
         raise InputError("this is in a newer format, so upgrade npusim", path)
-    return found

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError
-from npusim.results.folder import MANIFEST, REPORT
+from npusim.results.folder import MANIFEST, REPORT, check_writable
 from npusim.results.marks import read_marked, write_marked
 
 if TYPE_CHECKING:
@@ -18,8 +18,7 @@ _FORMAT = "npusim-sweep"
 
 def check_destination(folder: Path) -> None:
     """Refuses a folder in which a sweep would put someone else's files at risk."""
-    if folder.is_file():
-        raise InputError("this is a file, and results go into a folder", folder)
+    check_writable(folder)
     if (folder / DESCRIPTION).exists():
         read_description(folder)
         return

@@ -1,12 +1,9 @@
 """Saves a result as a folder, and loads it again."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 from npusim.documents import to_yaml
-from npusim.errors import InputError
 from npusim.report.perfetto import write_trace
 from npusim.results import folder as layout
 from npusim.results.csv_files import read_csv, write_csv
@@ -18,7 +15,7 @@ _TASKS_IN_FOLDER_TRACE = 10_000
 
 
 def save(result: Result, folder: Path, force: bool) -> Path:
-    with layout.writing(folder, force) as draft, _blaming(folder, draft):
+    with layout.writing(folder, force) as draft:
         write_text(draft / layout.STUDY, to_yaml(result.study))
         write_text(draft / layout.SUMMARY, layout.to_json(result.summary))
         types = {
@@ -30,17 +27,6 @@ def save(result: Result, folder: Path, force: bool) -> Path:
         files = sorted(path.name for path in draft.iterdir())
         write_text(draft / layout.MANIFEST, layout.to_json(layout.manifest(files, types)))
     return folder
-
-
-@contextmanager
-def _blaming(folder: Path, draft: Path) -> Iterator[None]:
-    """A failed write names the file that the user asked for, not its draft."""
-    try:
-        yield
-    except InputError as error:
-        if error.file and Path(error.file).parent == draft:
-            error.file = folder / Path(error.file).name
-        raise
 
 
 def load(folder: str | Path) -> Result:

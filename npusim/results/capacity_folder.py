@@ -1,0 +1,39 @@
+"""The files of a search for the highest load. They may share a folder with other results."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from npusim.errors import InputError
+from npusim.results.csv_files import read_csv, write_csv
+from npusim.results.folder import check_writable, read_json, to_json
+from npusim.results.marks import check_version
+from npusim.storage import write_text
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+FORMAT_VERSION = 1
+SUMMARY, POINTS, REPORT = "capacity.json", "capacity.csv", "capacity.html"
+_TYPES = {"scheduler": "text", "stream": "text"}
+_FIGURES = ("load", "throughput_per_s", "latency_p99_s")
+
+
+def check_destination(folder: Path, force: bool) -> None:
+    check_writable(folder)
+    for name in (SUMMARY, POINTS, REPORT):
+        if (folder / name).exists() and not force:
+            cause = "this file exists; name another folder, or pass --force"
+            raise InputError(cause, folder / name)
+
+
+def write(folder: Path, summary: dict[str, Any], points: "DataFrame") -> None:
+    write_text(folder / SUMMARY, to_json(summary))
+    write_csv(folder / POINTS, points)
+
+
+def read(folder: Path) -> tuple[dict[str, Any], "DataFrame"]:
+    summary = read_json(folder / SUMMARY)
+    check_version(summary, folder / SUMMARY, FORMAT_VERSION)
+    if not summary.keys() >= {"npu", "percentile", "schedulers", "notes"}:
+        raise InputError("this is not as npusim wrote it", folder / SUMMARY)
+    return summary, read_csv(folder / POINTS, _TYPES | dict.fromkeys(_FIGURES, "float64"))
