@@ -143,10 +143,10 @@ class Bench:
         clean = self.runner.clean(self.precision, inputs)
         classes, folders = clean.logits.shape[1], self._data.class_folders
         with under_key("accuracy", "data"):
-            if folders not in (None, classes):
+            if folders and len(folders) != classes:
                 raise InputError(
-                    f"{folders} folders can't be {self.name}'s {classes} classes in alphabetical "
-                    "order; name each by its class's number"
+                    f"{len(folders)} folders can't be {self.name}'s {classes} classes in "
+                    "alphabetical order; name each by its class's number"
                 )
             if labels is not None and labels.max() >= classes:
                 raise InputError(

@@ -8,20 +8,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 
-from npusim.accuracy.samples import (
-    ArraySamples,
-    DatasetSamples,
-    Intake,
-    PictureSamples,
-    Samples,
-    as_array,
-)
+from npusim.accuracy.pictures import open_pictures, visible
+from npusim.accuracy.samples import ArraySamples, Data, DatasetSamples, Intake, Samples, as_array
 from npusim.accuracy.settings import DATA_NAMES
+from npusim.accuracy.splits import SCORED, split_of, words_of
 from npusim.errors import InputError, check_limit, require, unknown_name
 from npusim.storage import cache_folder
 
@@ -35,7 +29,7 @@ _IDX_FILES = (
     "t10k-images-idx3-ubyte.gz",
     "t10k-labels-idx1-ubyte.gz",
 )
-DOWNLOADS = {
+_DOWNLOADS = {
     "mnist": (
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         "f68b3c2dcbeaaa9fbdd348bbdeb94873 d53e105ee54ea40749a09fcbcd1e9432 "
@@ -49,26 +43,15 @@ DOWNLOADS = {
 }
 """Where each set lies, and the MD5 of each of its four files."""
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_PICTURES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _INPUT_WORDS = {"x", "images", "image", "inputs", "input", "data", "samples", "features"}
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
-_TEST_WORDS = ("test", "t10k", "val", "valid", "validation")
-
-
-class Data(NamedTuple):
-    test: Samples
-    training: Samples | None = None
-    class_folders: int | None = None
-    """How many folders were numbered in alphabetical order, for want of anything better."""
 
 
 def open_data(given: Any, intake: Intake) -> Data:
-    pair = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-    if all(each is None or isinstance(each, np.ndarray | torch.Tensor) for each in pair):
-        inputs, labels = pair
-        return Data(
-            ArraySamples(as_array(inputs), None if labels is None else as_array(labels), intake)
-        )
+    if hasattr(given, "__array__"):
+        return Data(ArraySamples(as_array(given), None, intake))
+    if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], tuple):
+        return Data(ArraySamples(as_array(given[0]), given[1], intake))
     if not isinstance(given, str):
         return Data(DatasetSamples(given, intake))
     if given == "digits":
@@ -93,7 +76,7 @@ def _blaming(path: Path) -> Iterator[None]:
     except InputError as error:
         error.file = error.file or path
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"can't read it: {error}", path) from None
 
 
@@ -111,7 +94,7 @@ def _named_folder(name: str) -> Path:
     if name == "fashion-mnist" and _DEBIAN_FASHION.is_dir():
         return _DEBIAN_FASHION
     pooch, folder = require("pooch", "accuracy"), cache_folder("data") / name
-    address, sums = DOWNLOADS[name]
+    address, sums = _DOWNLOADS[name]
     for file, md5 in zip(_IDX_FILES, sums.split(), strict=True):
         try:
             pooch.retrieve(address + file, f"md5:{md5}", file, folder)
@@ -123,27 +106,22 @@ def _named_folder(name: str) -> Path:
     return folder
 
 
-def _words(name: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", name.lower()))
-
-
 def _paired(sources: Mapping[str, Any], read: Any, intake: Intake) -> Data:
     """Sorts named arrays into splits, inputs and labels by the words in their names."""
 
-    def one(role: set[str], split: set[str]) -> Any:
-        splits = {"train", *_TEST_WORDS}
-        names = [name for name in sources if _words(name) & role and _words(name) & splits == split]
-        names = [name for name in names if role is _LABEL_WORDS or not _words(name) & _LABEL_WORDS]
+    def one(role: set[str], split: str | None) -> Any:
+        names = [name for name in sources if words_of(name) & role and split_of(name) == split]
+        names = [x for x in names if role is _LABEL_WORDS or not words_of(x) & _LABEL_WORDS]
         if len(names) > 1:
             raise InputError(f"it has both {names[0]!r} and {names[1]!r}; keep one of them")
         return read(sources[names[0]]) if names else None
 
-    def samples(split: set[str]) -> Samples | None:
+    def samples(split: str | None) -> Samples | None:
         inputs = one(_INPUT_WORDS, split)
         return None if inputs is None else ArraySamples(inputs, one(_LABEL_WORDS, split), intake)
 
-    training = samples({"train"})
-    for split in (*({word} for word in _TEST_WORDS), set()):
+    training = samples("train")
+    for split in (*SCORED, None):
         if test := samples(split):
             return Data(test, training)
     if training:
@@ -193,51 +171,7 @@ def read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))
 
 
-def _visible(folder: Path) -> list[Path]:
-    return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
-
-
 def _folder(folder: Path, intake: Intake) -> Data:
-    entries = _visible(folder)
     # An unpacked copy beside its archive is the same file.
-    idx = {each.name.lower().removesuffix(".gz"): each for each in entries if _is_idx(each)}
-    if idx:
-        return _paired(idx, read_idx, intake)
-    inside = {each.name.lower(): each for each in entries if each.is_dir()}
-    test = next((inside[word] for word in _TEST_WORDS if word in inside), None)
-    if test and inside.keys() <= {"train", *_TEST_WORDS}:
-        scored = _pictures(test, intake)
-        training = _pictures(inside["train"], intake).test if "train" in inside else None
-        return scored._replace(training=training)
-    return _pictures(folder, intake)
-
-
-def _pictures_in(folder: Path) -> list[Path]:
-    nested = (_pictures_in(each) if each.is_dir() else [each] for each in _visible(folder))
-    return [each for found in nested for each in found if each.suffix.lower() in _PICTURES]
-
-
-def _pictures(folder: Path, intake: Intake) -> Data:
-    by_class = {each.name: _pictures_in(each) for each in _visible(folder) if each.is_dir()}
-    loose = [each for each in _visible(folder) if each.suffix.lower() in _PICTURES]
-    files = [file for found in by_class.values() for file in found]
-    if bool(files) == bool(loose):
-        both = "it has pictures both in folders of classes and outside them"
-        raise InputError(both if files else "it holds no pictures and no IDX files", folder)
-    if loose:
-        return Data(PictureSamples(loose, None, intake))
-    numbers = _class_numbers(list(by_class), intake.class_numbers or {})
-    labels = np.repeat(numbers or range(len(by_class)), [len(each) for each in by_class.values()])
-    return Data(PictureSamples(files, labels, intake), None, None if numbers else len(by_class))
-
-
-def _class_numbers(names: list[str], known: Mapping[str, int]) -> list[int] | None:
-    """By the model's own names, or by folders that are numbers."""
-    spelt = [name.lower().replace("_", " ") for name in names]
-    if all(name in known for name in spelt):
-        return [known[name] for name in spelt]
-    if all(name.isdecimal() for name in names):
-        return [int(name) for name in names]
-    if any(name in known for name in spelt):
-        raise InputError(unknown_name("class", next(n for n in spelt if n not in known), known))
-    return None
+    idx = {each.name.lower().removesuffix(".gz"): each for each in visible(folder) if _is_idx(each)}
+    return _paired(idx, read_idx, intake) if idx else open_pictures(folder, intake)

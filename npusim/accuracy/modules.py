@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from npusim.accuracy.data import Data, open_data
-from npusim.accuracy.samples import Intake
+from npusim.accuracy.data import open_data
+from npusim.accuracy.samples import Data, Intake
 from npusim.accuracy.training import trained
 from npusim.errors import InputError, require, under_key
 from npusim.networks.hub import HubConfig, find_config
@@ -88,15 +88,11 @@ def _hub_intake(config: HubConfig, given: Intake) -> Intake:
             "image classifiers and language models have an accuracy",
             key=("accuracy",),
         )
-    numbers = {
-        name.strip().lower().replace("_", " "): int(number)
-        for number, names in config.values.get("id2label", {}).items()
-        for name in (names, *names.split(","))
-    }
+    names = {int(number): name for number, name in config.values.get("id2label", {}).items()}
     side = config.values.get("image_size", 224)
     sides = side if isinstance(side, list) else (side, side)
     shape = given.shape or (config.values.get("num_channels", 3), *sides)
-    return Intake(shape, processor=_processor(config), class_numbers=numbers)
+    return Intake(shape, processor=_processor(config), class_names=names)
 
 
 def _processor(config: HubConfig) -> Callable[[list[Any]], torch.Tensor]:

@@ -1,12 +1,11 @@
 """Samples in the form that a model takes them, loaded a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from math import prod
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,25 +27,25 @@ class Intake:
     dtype: torch.dtype = torch.float32
     processor: Callable[[list[Any]], torch.Tensor] | None = None
     """A hub model's own preparation of pictures."""
-    class_numbers: Mapping[str, int] | None = None
-    """By lower-case name, where the model names its classes."""
+    class_names: Mapping[int, str] | None = None
+    """Where the model names its classes."""
 
     def from_array(self, array: np.ndarray, resizes: bool = False) -> torch.Tensor:
         """Bytes are pixels, and are divided by 255. Other numbers go in as they are."""
         is_pixels = array.dtype == np.uint8 and self.dtype.is_floating_point
         if is_pixels and self.processor:
             return self.processor([_picture(each) for each in array])
-        inputs = torch.tensor(array, dtype=self.dtype)
+        inputs = torch.tensor(array.astype(array.dtype.newbyteorder("=")), dtype=self.dtype)
         inputs = inputs / 255 if is_pixels else inputs
         return self._shaped(inputs, self.shape, resizes) if self.shape else inputs
 
     def from_pictures(self, pictures: list[Any]) -> torch.Tensor:
+        pictures = list(map(_in_bytes, pictures))
         if self.processor:
             return self.processor([each.convert("RGB") for each in pictures])
-        channels = self.shape[0] if self.shape else len(pictures[0].getbands())
-        mode = "RGB" if channels in (3, 4) else "L"
-        arrays = (np.atleast_3d(each.convert(mode)).transpose(2, 0, 1)[None] for each in pictures)
-        return torch.cat([self.from_array(each, resizes=True) for each in arrays])
+        is_grey = self.shape[0] == 1 if self.shape else pictures[0].mode in ("1", "L", "LA")
+        arrays = (np.atleast_3d(each.convert("L" if is_grey else "RGB")) for each in pictures)
+        return torch.cat([self.from_array(x.transpose(2, 0, 1)[None], True) for x in arrays])
 
     def _shaped(self, inputs: torch.Tensor, shape: tuple[int, ...], resizes: bool) -> torch.Tensor:
         given = tuple(inputs.shape[1:])
@@ -62,6 +61,15 @@ class Intake:
                 inputs.contiguous(), shape[1:], mode="bilinear", antialias=has[1] > shape[1]
             )
         raise InputError(f"a sample's shape is {list(given)}, but the model takes {list(shape)}")
+
+
+def _in_bytes(picture: Any) -> Any:
+    """Pillow's own conversion would clip deeper greys at 255."""
+    if picture.mode.startswith("I;16"):
+        return _picture(np.rint(np.asarray(picture) / 257).astype(np.uint8)).convert("L")
+    if picture.mode in ("I", "F"):
+        raise InputError("a picture of 32-bit numbers has no known range; give them as an array")
+    return picture
 
 
 def _picture(pixels: np.ndarray) -> Any:
@@ -86,6 +94,13 @@ class Samples(ABC):
         return _digest(inputs.numpy(), labels)
 
 
+class Data(NamedTuple):
+    test: Samples
+    training: Samples | None = None
+    class_folders: tuple[str, ...] | None = None
+    """Those that were numbered in alphabetical order, for want of anything better."""
+
+
 def _digest(*arrays: np.ndarray | None) -> str:
     digest = sha256()
     for array in arrays:
@@ -95,12 +110,15 @@ def _digest(*arrays: np.ndarray | None) -> str:
 
 def as_labels(given: Any, count: int) -> np.ndarray:
     """Class numbers, from numbers or from one-hot rows."""
-    labels = np.asarray(given)
+    labels = as_array(given)
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2) or len(labels) != count:
         raise InputError(f"expected {count:,} class numbers, not {labels.dtype} {labels.shape}")
-    if labels.ndim == 2:
-        labels = labels[:, 0] if labels.shape[1] == 1 else labels.argmax(axis=1)
-    if not np.array_equal(labels, np.abs(np.round(labels.astype(float)))):
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        if labels.min() < 0 or not np.allclose(labels.sum(axis=1), 1, atol=0.01):
+            raise InputError("a row of labels must be one-hot: each sample has one class")
+        return labels.argmax(axis=1)
+    labels = labels.ravel().astype(float)
+    if not ((labels == np.abs(labels.round())) & (labels < 2**31)).all():
         raise InputError("a label is a class's number: whole, and not negative")
     return labels.astype(np.int64)
 
@@ -121,27 +139,6 @@ class ArraySamples(Samples):
 
     def fingerprint(self) -> str:
         return _digest(self._inputs, self._labels)
-
-
-class PictureSamples(Samples):
-    def __init__(self, files: Sequence[Path], labels: np.ndarray | None, intake: Intake) -> None:
-        self._files, self._labels, self._intake = files, labels, intake
-
-    def __len__(self) -> int:
-        return len(self._files)
-
-    def load(self, indices: np.ndarray) -> Batch:
-        inputs = self._intake.from_pictures([_open(self._files[each]) for each in indices])
-        return inputs, None if self._labels is None else self._labels[indices]
-
-
-def _open(path: Path) -> Any:
-    image, operations = require("PIL.Image", "accuracy"), require("PIL.ImageOps", "accuracy")
-    try:
-        with image.open(path) as picture:
-            return operations.exif_transpose(picture)
-    except (OSError, image.DecompressionBombError) as error:
-        raise InputError(f"can't read it as a picture: {error}", path) from None
 
 
 class DatasetSamples(Samples):
@@ -166,11 +163,19 @@ class DatasetSamples(Samples):
         if hasattr(given[0], "getbands"):
             inputs = self._intake.from_pictures(given)
         else:
-            inputs = torch.cat([self._intake.from_array(as_array(each)[None]) for each in given])
+            inputs = torch.cat([self._from_item(each) for each in given])
         if len(items[0]) == 1:
             return inputs, None
         return inputs, as_labels([as_array(each[1]) for each in items], len(items))
 
+    def _from_item(self, given: Any) -> torch.Tensor:
+        return ArraySamples(as_array(given)[None], None, self._intake).load(np.arange(1))[0]
+
 
 def as_array(value: Any) -> np.ndarray:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InputError("the samples, or their labels, differ in shape") from None

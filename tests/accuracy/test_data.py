@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -46,6 +47,7 @@ def write_pictures(folder, names):
         {"arr_0": PIXELS[..., None], "arr_1": np.eye(3)[LABELS]},
         {"Images": PIXELS.reshape(6, 16) / 255, "Labels": LABELS[:, None]},
         {"x_train": PIXELS[:2], "y_train": LABELS[:2], "x_test": PIXELS, "y_test": LABELS},
+        {"testX": (PIXELS / 255).astype(">f4"), "testY": LABELS.astype(">i2")},
     ],
 )
 def test_npz_files_as_people_save_them(tmp_path, arrays):
@@ -72,11 +74,50 @@ def test_folders_of_pictures_are_numbered_by_name_number_or_order(tmp_path):
     write_pictures(tmp_path / "plain", ["ant", "bee", "cat"])
     (tmp_path / "plain" / ".DS_Store").touch()
     assert_is_the_data(open_data(str(tmp_path / "plain"), GREY).test)
-    named = Intake((1, 4, 4), class_numbers={"ant": 7, "bee": 3, "cat": 5})
+    named = Intake((1, 4, 4), class_names={7: "Ant, emmet", 3: "bee", 4: "moth, bee", 5: "cat"})
     assert open_data(str(tmp_path / "plain"), named).test.load([0, 2, 4])[1].tolist() == [7, 3, 5]
     write_pictures(tmp_path / "split" / "val", ["10", "2", "3"])
     assert open_data(str(tmp_path / "split"), GREY).test.load([0, 2])[1].tolist() == [10, 2]
     assert open_data(str(tmp_path / "plain" / "ant"), GREY).test.load([0])[1] is None
+
+
+def test_a_name_that_two_classes_share_is_refused(tmp_path):
+    write_pictures(tmp_path, ["ant", "bee", "crane"])
+    named = Intake(class_names=dict(enumerate(["ant", "crane", "bee", "crane"])))
+    with pytest.raises(InputError, match="classes 1 and 3 are all named 'crane'"):
+        open_data(str(tmp_path), named)
+
+
+@pytest.mark.parametrize(
+    "splits",
+    [["testing", "training"], ["Test_Set", "training_set"], ["val", "train", "notes"], ["train"]],
+)
+def test_folders_of_splits_are_never_taken_for_classes(tmp_path, splits):
+    for split in splits:
+        write_pictures(tmp_path / split, ["ant", "bee", "cat"])
+    opened = open_data(str(tmp_path), GREY)
+    assert_is_the_data(opened.test)
+    assert (opened.training is not None) == (len(splits) > 1)
+
+
+def test_a_class_may_be_a_train(tmp_path):
+    write_pictures(tmp_path, ["bullet_train", "car", "train"])
+    assert_is_the_data(open_data(str(tmp_path), GREY).test)
+
+
+def test_deep_greys_and_palettes_keep_their_values(tmp_path):
+    Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save(tmp_path / "0.png")
+    inputs = open_data(str(tmp_path), Intake()).test.load([0])[0]
+    np.testing.assert_allclose(inputs[0], PIXELS[:1] / 255, rtol=1e-6)
+    Image.new("RGB", (4, 4), (255, 0, 51)).convert("P").save(tmp_path / "0.png")
+    inputs = open_data(str(tmp_path), Intake()).test.load([0])[0]
+    np.testing.assert_allclose(inputs[0, :, 0, 0], [1, 0, 0.2], rtol=1e-6)
+
+
+def test_a_pair_may_hold_lists_and_frames():
+    assert_is_the_data(open_data((PIXELS, LABELS.tolist()), GREY).test)
+    frame = pd.DataFrame(PIXELS.reshape(6, 16))
+    assert_is_the_data(open_data((frame, pd.Series(LABELS)), GREY).test)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +127,8 @@ def test_folders_of_pictures_are_numbered_by_name_number_or_order(tmp_path):
         ("a.npz", {"weights": PIXELS}, "expected arrays named"),
         ("a.npz", {"x": PIXELS, "y": LABELS[:3]}, "expected 6 class numbers"),
         ("a.npz", {"x": PIXELS, "y": LABELS / 3}, "whole"),
+        ("a.npz", {"x": PIXELS, "y": LABELS + np.inf}, "whole"),
+        ("a.npz", {"x": PIXELS, "y": np.ones((6, 3))}, "one-hot"),
         ("a.npz", {"x": PIXELS, "y": LABELS + 2}, "a label is 4, but"),
         ("a.npz", {"x": PIXELS * np.nan}, "NaN"),
         ("a.npz", {"x": PIXELS[:, :3]}, r"shape is \[3, 4\], but the model takes \[1, 4, 4\]"),
