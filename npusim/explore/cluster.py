@@ -1,7 +1,6 @@
 """Runs points on an existing Dask cluster."""
 
 import os
-import sys
 import threading
 import time
 import warnings
@@ -15,6 +14,7 @@ from npusim.explore.engines import WAIT_S, Engine, Lost, Returned
 from npusim.explore.evaluation import Job, Outcome
 from npusim.explore.fingerprints import source_digest
 from npusim.explore.shipping import Packer, Receiver
+from npusim.progress import announce
 
 _CONNECT_S = 10
 # A task returns after this long, so little that has finished is ever unsaved.
@@ -39,6 +39,7 @@ class Cluster(Engine):
         self._tasks: dict[Any, Sequence[Job]] = {}
         self._some_ended = threading.Event()
         self._per_task, self._workers, self._counted_at = 1, -1, -WAIT_S
+        self._per_worker = _TASKS_PER_WORKER
 
     def _connect(self, cluster: Any) -> Any:
         try:
@@ -51,9 +52,9 @@ class Cluster(Engine):
             with _cluster_errors():
                 before, self._workers = self._workers, len(self._client.nthreads())
             self._counted_at = time.monotonic()
-            if before and not self._workers and not os.environ.get("NPUSIM_QUIET"):
-                print("The Dask cluster has no workers yet; waiting for one.", file=sys.stderr)
-        has_room = len(self._tasks) < _TASKS_PER_WORKER * max(1, self._workers)
+            if before and not self._workers:
+                announce("The Dask cluster has no workers yet; waiting for one.")
+        has_room = len(self._tasks) < self._per_worker * max(1, self._workers)
         return self._per_task if has_room else 0
 
     def submit(self, jobs: Sequence[Job]) -> None:
@@ -86,7 +87,8 @@ class Cluster(Engine):
             try:
                 outcomes, seconds = task.result()
             except self._dask.KilledWorker:
-                self._per_task = 1
+                # Dask blames every task that it had given the worker, begun or not.
+                self._per_task = self._per_worker = 1
                 cause = "its Dask worker died" if len(jobs) == 1 else None
                 return [(job, Lost(cause)) for job in jobs]
         fitting = int(0.8 * _TASK_S * len(outcomes) / max(seconds, 1e-6))

@@ -92,7 +92,7 @@ class Designs:
 
         One that is wrong only beside some makes those points fail, as does too small a DRAM.
         """
-        others = self._spread()
+        others = self.spread()
         good = next((place for place in others if not self._error(place, True)), None)
         if good is None:
             raise self._blamed(others[0], self.keys)
@@ -102,7 +102,8 @@ class Designs:
                 if tried[0] != good and all(self._error(x, opens) for x in dict.fromkeys(tried)):
                     raise self._blamed(tried[0], axis.keys, is_certain=True)
 
-    def _spread(self) -> list[Place]:
+    def spread(self) -> list[Place]:
+        """The first point, the last, and a few between."""
         random, count = Random(0), len(self.axes)
         shares = [[0.0] * count, [1.0] * count]
         shares += [[random.random() for _ in self.axes] for _ in range(_OTHER_PLACES)]
@@ -141,10 +142,9 @@ def _to_check(axis: Axis) -> Iterator[tuple[float, bool]]:
         return
     is_numeric = all(values.unit is not None for values in axis.keys)
     is_range = all(values.span for values in axis.keys)
-    for at in range(axis.size):
-        is_near_an_end = min(at, axis.size - 1 - at) < _MOST_NUMBERS_OPENED / 2
-        if is_near_an_end or not is_range:
-            yield at, is_near_an_end or not is_numeric
+    every, few = range(axis.size), _MOST_NUMBERS_OPENED // 2
+    ends = sorted({*every[:few], *every[-few:]})
+    yield from ((at, at in ends or not is_numeric) for at in (ends if is_range else every))
 
 
 def _overlap(dotted: str, key: Key) -> bool:

@@ -111,6 +111,8 @@ class Dispatcher:
 
 
 def check_workers(jobs: int | None, dask: Any) -> None:
+    if dask == "":  # as from a shell variable that isn't set
+        raise InputError("the Dask scheduler's address is empty")
     if jobs is not None:
         if isinstance(jobs, bool) or not isinstance(jobs, int) or jobs < 1:
             raise InputError(f"the number of jobs must be 1 or more, not {jobs!r}")

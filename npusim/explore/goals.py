@@ -7,11 +7,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from npusim import units
 from npusim.errors import InputError, under_key
+from npusim.report.words import unit_of
 from npusim.spec import Count, Spec, Whole, as_list
 
 MAX_SEARCH_POINTS = 10_000
 MAX_OBJECTIVES = 8
-_UNITS_BY_ENDING = {"_per_s": "/s", "_s": "s", "_j": "J", "_w": "W", "bytes": "B"}
 
 Columns = Annotated[tuple[str, ...], BeforeValidator(lambda given: as_list(given) or ())]
 
@@ -75,8 +75,7 @@ class Search(Spec):
     def limits(self, key_units: Mapping[str, str | None]) -> Sequence[Term]:
         terms = []
         for column, bounds in self.constraints.items():
-            endings = (unit for end, unit in _UNITS_BY_ENDING.items() if column.endswith(end))
-            unit = key_units.get(column) or next(endings, "")
+            unit = key_units.get(column) or ("/s" if column.endswith("_per_s") else unit_of(column))
             for end, sign, given in (("min", -1, bounds.min), ("max", 1, bounds.max)):
                 if given is not None:
                     with under_key("constraints", column, end):

@@ -4,9 +4,9 @@ import csv
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
-from math import sqrt
+from math import fsum, sqrt
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npusim.accuracy.intervals import CONFIDENCE
@@ -22,6 +22,7 @@ INTERVAL = "_ci95"
 _NOTES = "notes"
 _TEXT_ENDINGS = (".name", ".measure", ".fault_model")
 _ROWS_AT_A_TIME = 5_000
+_NAN = float("nan")
 
 
 class PointTable(NamedTuple):
@@ -54,10 +55,11 @@ class PointTable(NamedTuple):
         return pd.concat(parts, ignore_index=True).infer_objects()
 
     def text_columns(self) -> list[str]:
-        return [x for x in self.columns if x in (ERROR, _NOTES) or x.endswith(_TEXT_ENDINGS)]
+        return list(filter(is_text_column, self.columns))
 
 
-_NAN = float("nan")
+def is_text_column(name: str) -> bool:
+    return name in (ERROR, _NOTES) or name.endswith(_TEXT_ENDINGS)
 
 
 def run_table(store: Store, keys: Sequence[str]) -> PointTable:
@@ -99,8 +101,9 @@ def _mean(runs: Sequence[Row]) -> Row:
         elif all(isinstance(each, int | float) for each in values):
             numbers: Any = values
             is_constant = numbers.count(first) == len(numbers)
-            row[name] = float(first) if is_constant else fmean(numbers)
-            row[name + INTERVAL] = 0.0 if is_constant else _t_factor(len(runs)) * stdev(numbers)
+            row[name] = mean = float(first) if is_constant else fmean(numbers)
+            deviation = sqrt(fsum((each - mean) ** 2 for each in numbers) / (len(runs) - 1))
+            row[name + INTERVAL] = _t_factor(len(runs)) * deviation
     return row
 
 

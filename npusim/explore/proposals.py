@@ -1,7 +1,7 @@
 """Chooses a search's next points. The same seed and results always give the same choices."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,7 +14,9 @@ from npusim.explore.surrogate import most_promising, predict
 from npusim.results.pareto import on_front
 
 _CANDIDATES = 1024
-_MOST_MODELLED = 512
+_MOST_MODELLED = 256
+_MOST_SAMPLED = 8
+_PLANNED_SHARE = 1 / 8  # of the points so far
 _STEP = 0.1
 _SURROGATE_SHARE = 0.75
 
@@ -49,6 +51,7 @@ class Proposer:
                 directions=["minimize"] * objectives, sampler=sampler
             )
         self._scores: dict[Place, Score | None] = {}
+        self._planned: list[Place] = []
 
     def _distribution(self, axis: Axis) -> Any:
         kinds = self._optuna.distributions
@@ -60,15 +63,26 @@ class Proposer:
 
     def propose(self, count: int) -> list[Place]:
         """Points that haven't been proposed before; fewer only if the space has no more."""
-        sources: list[Iterator[Place]] = [self._spread]
         if not self._enumerates and sum(map(bool, self._scores.values())) >= self._first_points:
-            promising = self._promising(round(count * _SURROGATE_SHARE))
-            sources[:0] = iter(promising), self._sampled(count), iter(self._candidates())
-        chosen = []
-        for place in islice((x for x in chain(*sources) if x not in self._scores), count):
-            self._scores[place] = None
-            chosen.append(place)
+            self._planned = self._planned or self._plan(count)
+        chosen = list(islice(self._new(chain(self._planned, self._spread)), count))
+        del self._planned[:count]
+        self._scores |= dict.fromkeys(chosen)
         return chosen
+
+    def _plan(self, round_size: int) -> list[Place]:
+        """A longer search plans more rounds at once, or choosing would outgrow simulating."""
+        count = round_size * max(1, int(_PLANNED_SHARE * len(self._scores) / round_size))
+        sampled = min(count - round(count * _SURROGATE_SHARE), _MOST_SAMPLED)
+        sources = self._promising(count - sampled), self._sampled(), self._candidates()
+        return list(islice(self._new(chain(*sources)), count))
+
+    def _new(self, places: Iterable[Place]) -> Iterator[Place]:
+        seen = set()
+        for place in places:
+            if place not in self._scores and place not in seen:
+                seen.add(place)
+                yield place
 
     def tell(self, place: Place, score: Score | None) -> None:
         self._scores[place] = score
@@ -86,8 +100,8 @@ class Proposer:
     def _excess(self, bounded: Any) -> Any:
         return (bounded - self._limits) / np.where(self._limits, np.abs(self._limits), 1)
 
-    def _sampled(self, count: int) -> Iterator[Place]:
-        for _ in range(count):
+    def _sampled(self) -> Iterator[Place]:
+        for _ in range(_MOST_SAMPLED):
             with self._quiet():
                 trial = self._study.ask(self._distributions)
                 self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)

@@ -1,6 +1,6 @@
 """Looks for a space's Pareto front, simulating only some of its points."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from math import isfinite
@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npusim.documents import Document
-from npusim.errors import InputError, under_key, unknown_name
+from npusim.errors import InputError, under_key
 from npusim.explore.designs import Designs, section_of
 from npusim.explore.dispatch import check_workers, dispatching
 from npusim.explore.evaluation import ERROR, Row
+from npusim.explore.figure_names import FigureNames
 from npusim.explore.goals import Search, Term
 from npusim.explore.point_table import PointTable
 from npusim.explore.proposals import Proposer, Score
@@ -105,6 +106,7 @@ def searched(
     with document.blamed():
         designs, goal, limits = _read(document)
         designs.check()
+        names = FigureNames(designs, goal)
     total = int(min(goal.points, grid_size(designs.axes)))
     sample = Sample(points=goal.points, seed=goal.seed)
     proposer = Proposer(designs.axes, len(goal.objectives), [x.limit for x in limits], sample)
@@ -113,7 +115,8 @@ def searched(
         found = Findings(
             document, designs, dispatcher, folder, total, objectives=goal.objectives, limits=limits
         )
-        _run_rounds(found, proposer, goal, report)
+        with found.running("Searching", report) as tick:
+            _run_rounds(found, proposer, names, goal.round, tick)
         yield found
 
 
@@ -131,30 +134,21 @@ def _read(document: Document) -> tuple[Designs, Search, Sequence[Term]]:
         return designs, goal, goal.limits({each.key: each.unit for each in designs.keys})
 
 
-def _run_rounds(found: Findings, proposer: Proposer, goal: Search, report: bool) -> None:
-    dispatcher, is_checked = found.dispatcher, False
-    with found.running("Searching", report) as tick:
-        # A whole round is always proposed, so that a longer search starts with the same points.
-        while chosen := proposer.propose(goal.round)[: found.total - dispatcher.listed]:
-            before = dispatcher.listed
-            dispatcher.run((point_at(found.designs, place) for place in chosen), tick)
-            for place, (cells, row) in zip(chosen, dispatcher.store.rows(before), strict=True):
-                row = (row or {}) | dict(zip(found.keys, cells, strict=True))
-                proposer.tell(place, found.score(row))
-            if not is_checked and list(dispatcher.store.columns()) != [ERROR]:
-                _check_columns(found, goal)
-                is_checked = True
+def _run_rounds(
+    found: Findings, proposer: Proposer, names: FigureNames, size: int, tick: Callable[[], None]
+) -> None:
+    dispatcher = found.dispatcher
 
+    def check_and_tick() -> None:
+        if not names.are_checked:
+            with found.document.blamed():
+                names.check(dispatcher.store.columns())
+        tick()
 
-def _check_columns(found: Findings, goal: Search) -> None:
-    """Which figures a study has is known only once it has run."""
-    table = found.table()
-    texts = [*table.text_columns(), *(x.key for x in found.designs.keys if x.unit is None)]
-    numbers = [name for name in table.columns if name not in texts]
-    with found.document.blamed():
-        for section in ("minimize", "maximize", "constraints"):
-            for at, name in enumerate(getattr(goal, section)):
-                if name not in numbers:
-                    ending = [each for each in numbers if each.endswith(f".{name}")]
-                    key = "search", section, name if section == "constraints" else at
-                    raise InputError(unknown_name("figure", name, ending or numbers), key=key)
+    # A whole round is always proposed, so that a longer search starts with the same points.
+    while chosen := proposer.propose(size)[: found.total - dispatcher.listed]:
+        before = dispatcher.listed
+        dispatcher.run((point_at(found.designs, place) for place in chosen), check_and_tick)
+        for place, (cells, row) in zip(chosen, dispatcher.store.rows(before), strict=True):
+            row = (row or {}) | dict(zip(found.keys, cells, strict=True))
+            proposer.tell(place, found.score(row))

@@ -1,12 +1,15 @@
 """What a study says under `sweep`: keys, their values, and how points are taken from them."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
 from numbers import Real
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from npusim import units
@@ -15,8 +18,10 @@ from npusim.spec import Count, Spec, Whole, validate
 
 MAX_POINTS = 10_000_000
 MAX_KEYS = 64
+MAX_VALUES = 11_000_000
 TOGETHER = "together"
 _RANGE_KEYS = {"from", "to", "steps", "step", "scale"}
+_OBJECT = re.compile(r"<[\w.<>]+>")
 _DRAWS_AT_A_TIME = 1024
 _MOST_DRAWS_PER_POINT = 64
 
@@ -63,17 +68,17 @@ class Range(Spec):
     def unit(self) -> str:
         return _common_unit([self.start, self.to])
 
-    def at(self, share: float) -> float:
-        low, high = self.ends
-        exact = low * (high / low) ** share if self.scale == "log" else low + (high - low) * share
-        return _tidy(exact)
+    def at(self, share: Any) -> Any:
+        """From 0 to 1, or an array of such."""
+        low, high = map(float, self.ends)
+        return low * (high / low) ** share if self.scale == "log" else low + (high - low) * share
 
-    def amounts(self) -> list[float] | None:
-        (low, high), steps = self.ends, self.steps
+    def amounts(self) -> np.ndarray | None:
+        low, high = map(float, self.ends)
         if self.step is not None:
             step = math.copysign(_amount(self.step)[0], high - low)
-            return [_tidy(low + at * step) for at in range(int((high - low) / step + 1e-9) + 1)]
-        return [self.at(at / (steps - 1)) for at in range(steps)] if steps else None
+            return low + step * np.arange(int((high - low) / step + 1e-9) + 1)
+        return self.at(np.arange(self.steps) / (self.steps - 1)) if self.steps else None
 
 
 class Sample(Spec):
@@ -111,19 +116,21 @@ class Values:
     key: str
     where: Key
     """Its place in the study file."""
-    listed: Sequence[Any] | None
+    listed: Sequence[Any] | np.ndarray | None
     unit: str | None
     """None for values that aren't all numbers or all quantities of one unit."""
     span: Range | None = None
     is_whole: bool = False
+    labels: Sequence[str] = ()
+    """Of the listed values, where they have no unit."""
 
     def at(self, place: float) -> Setting:
+        listed: Any = self.listed
         if self.span is None:
-            value = (self.listed or ())[int(place)]
-            if self.unit is None:
-                return Setting(value, label_of(value))
-            return Setting(value, _plain(_amount(value)[0]))
-        amount = self.span.at(place) if self.listed is None else self.listed[int(place)]
+            value = listed[int(place)]
+            cell = self.labels[int(place)] if self.unit is None else _plain(_amount(value)[0])
+            return Setting(value, cell)
+        amount = _tidy(self.span.at(place) if listed is None else listed[int(place)])
         amount = _plain(round(amount) if self.is_whole else amount)
         return Setting(units.exact(amount, self.unit) if self.unit else amount, amount)
 
@@ -150,27 +157,44 @@ class Axis:
 
 
 def read_axes(given: Mapping[str, Any], where: Key, is_whole: IsWhole) -> list[Axis]:
-    axes = []
+    axes: list[Axis] = []
+    keys: dict[str, Values] = {}
+    for axis in _axes(given, where, is_whole):
+        axes.append(axis)
+        for values in axis.keys:
+            if keys.setdefault(values.key, values) is not values:
+                raise InputError("this key is given twice", key=values.where)
+        with under_key(*where):
+            _check_size(list(keys.values()))
+    return axes
+
+
+def _check_size(keys: Sequence[Values]) -> None:
+    """After each key, since a few words can ask for millions of values."""
+    check_limit("keys", len(keys), MAX_KEYS)
+    sizes = (len(each.listed) for each in keys if each.listed is not None)
+    check_limit("values of all keys", sum(sizes), MAX_VALUES)
+
+
+def _axes(given: Mapping[str, Any], where: Key, is_whole: IsWhole) -> Iterator[Axis]:
     for name, inner in given.items():
         if name != TOGETHER:
-            axes += [Axis([each]) for each in _read_keys({name: inner}, "", where, is_whole)]
+            yield from (Axis([each]) for each in _read_keys({name: inner}, "", where, is_whole))
             continue
         is_list = isinstance(inner, list | tuple)
         for at, group in enumerate(inner if is_list else [] if inner is None else [inner]):
-            axes.append(_group(group, (*where, name, *[at] * is_list), is_whole))
-    keys = [values for axis in axes for values in axis.keys]
-    with under_key(*where):
-        check_limit("keys", len(keys), MAX_KEYS)
-    for at, values in enumerate(keys):
-        if any(values.key == earlier.key for earlier in keys[:at]):
-            raise InputError("this key is given twice", key=values.where)
-    return axes
+            yield _group(group, (*where, name, *[at] * is_list), is_whole)
 
 
 def _group(given: Any, where: Key, is_whole: IsWhole) -> Axis:
     if not isinstance(given, Mapping) or not given:
         raise InputError(f"expected keys and their values, not {given!r:.60}", key=where)
-    first, *others = keys = list(_read_keys(given, "", where, is_whole, distinct=False))
+    keys = []
+    for values in _read_keys(given, "", where, is_whole, distinct=False):
+        keys.append(values)
+        with under_key(*where):
+            _check_size(keys)
+    first, *others = keys
     for other in others:
         sizes = [Axis([each]).size or "any number of" for each in (other, first)]
         if sizes[0] != sizes[1]:
@@ -206,7 +230,17 @@ def _listed(key: str, where: Key, given: Any) -> Values:
     try:
         return Values(key, where, listed, _common_unit(listed))
     except ValueError:
-        return Values(key, where, listed, None)
+        return Values(key, where, listed, None, labels=_labels(listed))
+
+
+def _labels(values: Sequence[Any]) -> list[str]:
+    """Objects of one class are numbered, or the table and its plots would take them for one."""
+    labels, seen = [], defaultdict[str, dict[int, int]](dict)
+    for value in values:
+        alike = seen[label := label_of(value)]
+        number = alike.setdefault(id(value), len(alike) + 1)
+        labels.append(f"{label} #{number}" if number > 1 and _OBJECT.search(label) else label)
+    return labels
 
 
 def _ranged(key: str, where: Key, span: Range, is_whole: IsWhole, distinct: bool) -> Values:
@@ -214,8 +248,9 @@ def _ranged(key: str, where: Key, span: Range, is_whole: IsWhole, distinct: bool
     whole = span.unit == "B" or (not span.unit and is_whole(key, min(low, high) + 0.5))
     if whole and amounts is None and not span.unit and span.scale == "linear":
         amounts = span.changed(step=1).amounts()
-    if whole and amounts and distinct:
-        amounts = list(dict.fromkeys(map(round, amounts)))
+    if whole and amounts is not None and distinct:
+        amounts = amounts.round(6).round()  # a half is a half, whatever arithmetic has left
+        amounts = amounts[np.diff(amounts, prepend=np.nan) != 0]
     return Values(key, where, amounts, span.unit, span, whole)
 
 
@@ -240,8 +275,6 @@ def places(axes: Sequence[Axis], sample: Sample | None) -> Iterator[Place]:
 
 def draws(dimensions: int, sample: Sample) -> Iterator[list[float]]:
     """Points of the unit cube: enough of them that repeats can be passed over."""
-    import numpy as np
-
     random = np.random.default_rng(sample.seed)
     sobol = None
     if sample.method == "sobol":

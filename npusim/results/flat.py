@@ -21,7 +21,8 @@ def flattened(data: dict[str, Any]) -> dict[str, Any]:
 def _flatten(data: Any, prefix: str, row: dict[str, Any]) -> None:
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):
         name = f"{prefix}{key}"
-        if name.endswith("_interval"):
+        is_pair = value is None or (isinstance(value, list | tuple) and len(value) == 2)
+        if name.endswith("_interval") and is_pair:
             stem = name.removesuffix("_interval")
             row[f"{stem}_low"], row[f"{stem}_high"] = value or (None, None)
         elif isinstance(value, dict | list | tuple):

@@ -7,11 +7,18 @@ _MARGIN = 0.1
 
 def on_front(costs: np.ndarray) -> np.ndarray:
     """Whether no other point is as good in every column and better in one."""
-    kept = np.ones(len(costs), bool)
-    for at in np.lexsort(costs.T):
-        if kept[at]:
-            kept &= ~((costs >= costs[at]).all(axis=1) & (costs > costs[at]).any(axis=1))
-    return kept
+    distinct, places = np.unique(costs, axis=0, return_inverse=True)
+    kept = np.zeros(len(distinct), bool)
+    # They are sorted, so only an earlier point can beat a later one.
+    if costs.shape[1] <= 2:
+        last = distinct[:, -1]
+        kept[:1], kept[1:] = True, last[1:] < np.minimum.accumulate(last)[:-1]
+    else:
+        left = np.arange(len(distinct))
+        while len(left):
+            kept[left[0]] = True
+            left = left[(distinct[left] < distinct[left[0]]).any(axis=1)]
+    return kept[places.ravel()]
 
 
 def reference_of(front: np.ndarray) -> np.ndarray:

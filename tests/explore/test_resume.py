@@ -1,5 +1,9 @@
 import sqlite3
+import sys
 from contextlib import closing
+from importlib import import_module
+from types import ModuleType
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -84,6 +88,38 @@ def test_a_plug_ins_digest_follows_its_code_and_globals():
     assert digest_of(source) == digest_of("\n\nUNUSED = 1\n" + source)
     for old, new in [("AT = 0", "AT = -1"), ("[AT]", "[-AT]"), ("snapshot.ready", "snapshot.x")]:
         assert digest_of(source.replace(old, new)) != digest_of(source)
+
+
+@pytest.mark.parametrize("home", ["project", "site-packages"])
+@pytest.mark.parametrize(
+    ("top", "body"),
+    [("from . import deep", "deep.PICK"), ("", "from .deep import PICK"), ("", "import mine.deep")],
+)
+def test_a_plug_ins_digest_follows_its_other_modules(home, top, body, tmp_path, monkeypatch):
+    (package := tmp_path / home / "mine").mkdir(parents=True)
+    (package / "__init__.py").write_text(f"{top}\nclass Mine:\n def choose(self):\n  {body}\n")
+    (package / "deep.py").write_text("from my_settings import PICK\n")
+    (settings := package.with_name("my_settings.py")).write_text("PICK = 0\n")
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def digest_now():
+        with patch.dict(sys.modules):
+            return object_digest(import_module("mine").Mine)
+
+    first = digest_now()
+    assert digest_now() == first
+    (settings if home == "project" else package / "deep.py").write_text("PICK = -1\n")
+    assert digest_now() != first
+
+
+def test_a_value_that_a_script_sets_in_its_own_module_counts():
+    settings = ModuleType("not_imported")
+    exec("def choose(): return settings.PICK", scope := {"settings": settings, "__name__": "x"})
+    digests = []
+    for settings.PICK in (0, 1, 0):
+        digests.append(object_digest(scope["choose"]))
+    assert digests[0] == digests[2] != digests[1]
 
 
 def test_a_folder_in_use_is_refused_and_left_alone(tmp_path, log):

@@ -1,3 +1,5 @@
+import sqlite3
+from contextlib import closing
 from itertools import product
 
 import numpy as np
@@ -10,8 +12,14 @@ from sweep_studies import logged, runs, sweep
 
 import npusim
 from npusim.cli.main import main
+from npusim.explore.designs import Designs
+from npusim.explore.figure_names import FigureNames
+from npusim.explore.goals import Search
+from npusim.explore.point_table import is_text_column
 from npusim.hardware.presets import resolve_npu
+from npusim.results.flat import summary_row
 from npusim.results.pareto import hypervolume, on_front, reference_of
+from npusim.study.loading import open_study
 
 pytest.importorskip("optuna")
 
@@ -94,6 +102,30 @@ def test_a_longer_search_resumes_and_gives_the_same_points(tmp_path, log):
 def test_bad_goals_are_refused(settings, message):
     with pytest.raises(npusim.InputError, match=message):
         search(STUDY, settings)
+
+
+def test_a_misspelt_figure_is_refused_before_any_point(tmp_path, log):
+    with pytest.raises(npusim.InputError, match="did you mean 'area_mm2'"):
+        search(logged(9) | {"search": {"minimize": "area_mm"}}, out=tmp_path / "out")
+    assert not runs(log) and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("example", ["weave", "serve", "chat", "hard-deadline"])
+def test_every_figure_of_a_run_is_known_before_it(example):
+    document = open_study(example, {"duration": "50 ms"})
+    columns = summary_row(npusim.run(document).summary)
+    bounds = {name: {"min": 0} for name in columns if not is_text_column(name)}
+    goal = Search(minimize="stp", constraints=bounds)
+    assert FigureNames(Designs(document, {"seed": [0]}, ()), goal).are_checked
+
+
+def test_a_figure_of_many_dies_is_checked_after_one_point(tmp_path):
+    study = STUDY | {"npu": {"base": "nvdla", "faults": {"rate": 1e-9}}, "chips": 2}
+    assert len(search(study, {"search.maximize": "chips.stp.min", "search.points": 2})) == 2
+    with pytest.raises(npusim.InputError, match=r"did you mean 'chips\.stp\.min'"):
+        search(study, {"search.maximize": "chips.stp.mini"}, out=tmp_path)
+    with closing(sqlite3.connect(tmp_path / "points.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM results").fetchone() == (1,)
 
 
 @pytest.mark.parametrize("most_w", [25, 0])

@@ -9,6 +9,7 @@ from sweep_studies import TRACE, logged, runs, sweep
 
 import npusim
 from npusim.cli.main import main
+from npusim.explore.space import read_axes
 from npusim.results.flat import summary_row
 
 NCF = {"streams": ["ncf"], "requests": 2}
@@ -151,6 +152,18 @@ def test_a_grid_past_the_limit_is_refused():
     thousand = {"from": 1, "to": 1000}
     with pytest.raises(npusim.InputError, match="1,000,000,000 points is past the limit"):
         sweep(NCF, dict.fromkeys(("seed", "npu.array.rows", "npu.array.cols"), thousand))
+
+
+def test_long_ranges_are_refused_before_their_values_fill_the_memory():
+    keys = {f"streams.{at}.weight": {"from": 1, "to": 2, "steps": 6_000_000} for at in range(64)}
+    with pytest.raises(npusim.InputError, match="12,000,000 values of all keys is past the limit"):
+        sweep({"streams": ["ncf"] * 64}, {"together": keys})
+
+
+def test_objects_of_one_class_have_labels_of_their_own():
+    first, second = object(), object()
+    (axis,) = read_axes({"streams.0.model": [first, second, first]}, (), None)
+    assert [axis.keys[0].at(at).cell for at in range(3)] == ["<object>", "<object> #2", "<object>"]
 
 
 def test_an_error_outside_the_sweep_keeps_its_own_key():
