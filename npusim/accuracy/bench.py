@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from npusim.accuracy.course import CleanPass
 from npusim.accuracy.modules import logits_of, open_classifier
 from npusim.accuracy.precision import Precision
-from npusim.accuracy.runner import CleanPass, Runner, answers
-from npusim.accuracy.samples import Samples
+from npusim.accuracy.runner import Runner, answers
+from npusim.accuracy.samples import Batch, Samples
 from npusim.accuracy.settings import Accuracy
+from npusim.accuracy.threads import one_thread, side_by_side
 from npusim.errors import InputError, under_key
 from npusim.hardware.formats import Formats
 from npusim.networks.model import Model
@@ -60,7 +62,7 @@ class Bench:
         kept = min(settings.search_samples, max(size // 4, 1), size - 1) if keeps else 0
         self.scored_ids = self._order[: size - kept][: settings.samples or DEFAULT_SAMPLES]
         """A fixed random choice, since data is often sorted by class."""
-        self._kept: dict[str, list[Chunk]] = {}
+        self._kept: dict[tuple[str, int], Chunk] = {}
         self.memo: dict[Any, Any] = {}
         """For what else doesn't depend on the die."""
         self.unplaced: list[str] = []
@@ -73,11 +75,14 @@ class Bench:
     def runner(self) -> Runner:
         with under_key("accuracy", "data"):
             module = self._classifier.load()
-        forward = logits_of(
-            module.eval().to(self.device, torch.float32), self._classifier.input_name
-        )
+        module = module.eval().to(self.device, torch.float32)
+        # PyTorch runs a frozen linear layer on strided inputs as a product of two activations.
+        for each in module.parameters():
+            each.requires_grad_(each.is_floating_point())
+        forward = logits_of(module, self._classifier.input_name)
         try:
-            return Runner(forward, self._first, self.network.layers)
+            with one_thread():
+                return Runner(forward, self._first, self.network.layers)
         except Exception as error:  # the user's own code, which may raise anything
             cause = getattr(error, "cause", None) or f"{type(error).__name__}: {error!s:.300}"
             raise InputError(f"can't inject into {self.name}: {cause}", key=("model",)) from error
@@ -87,9 +92,10 @@ class Bench:
         precision = self._precision
         if precision.needs_calibration:
             samples, ids = self._apart(self._calibration_count)
+            runner, batches = self.runner, (self._load(samples, x)[0] for x in self._batches(ids))
             with precision.calibrating():
-                for part in self._batches(ids):
-                    self.runner.clean(precision, self._load(samples, part)[0])
+                passes = side_by_side(lambda inputs: len(runner.clean(precision, inputs)), batches)
+                list(passes)
         return precision
 
     @property
@@ -98,22 +104,26 @@ class Bench:
         affordable = _CALIBRATION_MACS // max(self.network.macs, 1)
         return max(self.settings.search_samples, min(affordable, _MOST_CALIBRATED))
 
-    @property
-    def search_count(self) -> int:
-        return len(self._apart(self.settings.search_samples)[1])
+    def scored(
+        self, label: str, most: int | None = None, only: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        """The samples that results are reported on. `label` names the work in its progress.
 
-    def scored(self, label: str, most: int | None = None) -> Iterator[Chunk]:
-        """The samples that results are reported on. `label` names the work in its progress."""
+        With `only`, which are ids, batches that hold none of them are left out.
+        """
         ids = self.scored_ids[:most]
-        return self._chunks(f"scored {len(ids)}", self._data.test, ids, label)
+        return self._chunks(f"scored {len(ids)}", self._data.test, ids, label, only)
 
     def searched(self, label: str) -> Iterator[Chunk]:
         """The samples that protections may search on."""
         return self.apart(self.settings.search_samples, label)
 
-    def apart(self, most: int, label: str) -> Iterator[Chunk]:
+    def apart(self, most: int, label: str, only: np.ndarray | None = None) -> Iterator[Chunk]:
         """Samples that are never scored: of the training split, or else those left over."""
-        return self._chunks(f"apart {most}", *self._apart(most), label)
+        return self._chunks(f"apart {most}", *self._apart(most), label, only)
+
+    def apart_ids(self, most: int) -> np.ndarray:
+        return self._apart(most)[1]
 
     def _apart(self, most: int) -> tuple[Samples, np.ndarray]:
         if self._data.training:
@@ -128,19 +138,33 @@ class Bench:
     def _batches(self, ids: np.ndarray) -> list[np.ndarray]:
         return [np.sort(each) for each in np.array_split(ids, -(-len(ids) // self.runner.batch))]
 
-    def _chunks(self, key: str, samples: Samples, ids: np.ndarray, label: str) -> Iterator[Chunk]:
-        keeps, made, done = len(ids) * self.runner.elements <= _KEPT_ELEMENTS, [], 0
-        chunks = self._kept.get(key) or (self._chunk(samples, part) for part in self._batches(ids))
-        with progress(f"{label} {self.name}", len(ids)) as report:
-            for chunk in chunks:
-                made += [chunk] if keeps else []
+    def _chunks(
+        self, name: str, samples: Samples, ids: np.ndarray, label: str, only: np.ndarray | None
+    ) -> Iterator[Chunk]:
+        runner, precision, done = self.runner, self.precision, 0
+        is_wanted = np.full(len(samples), only is None)
+        is_wanted[[] if only is None else only] = True
+        parts = {(name, at): x for at, x in enumerate(self._batches(ids)) if is_wanted[x].any()}
+        loaded = (
+            (key, None if key in self._kept else self._load(samples, part))
+            for key, part in parts.items()
+        )
+
+        def made(job: tuple[tuple[str, int], Batch | None]) -> Chunk:
+            key, batch = job
+            if batch is None:
+                return self._kept[key]
+            chunk = self._chunk(parts[key], batch[1], runner.clean(precision, batch[0]))
+            if len(ids) * runner.elements <= _KEPT_ELEMENTS:
+                self._kept[key] = chunk
+            return chunk
+
+        with progress(f"{label} {self.name}", sum(map(len, parts.values()))) as report:
+            for chunk in side_by_side(made, loaded):
                 yield chunk
                 report(done := done + len(chunk.ids))
-        self._kept[key] = made
 
-    def _chunk(self, samples: Samples, ids: np.ndarray) -> Chunk:
-        inputs, labels = self._load(samples, ids)
-        clean = self.runner.clean(self.precision, inputs)
+    def _chunk(self, ids: np.ndarray, labels: np.ndarray | None, clean: CleanPass) -> Chunk:
         classes, folders = clean.logits.shape[1], self._data.class_folders
         with under_key("accuracy", "data"):
             if folders and len(folders) != classes:
@@ -154,8 +178,8 @@ class Bench:
                 )
         return Chunk(ids, answers(clean.logits) if labels is None else labels, clean)
 
-    def _load(self, samples: Samples, ids: np.ndarray) -> tuple[torch.Tensor, np.ndarray | None]:
-        with under_key("accuracy", "data"):
+    def _load(self, samples: Samples, ids: np.ndarray) -> Batch:
+        with under_key("accuracy", "data"), one_thread():
             inputs, labels = samples.load(ids)
             if not inputs.isfinite().all():
                 raise InputError("a sample holds a NaN or an infinity")

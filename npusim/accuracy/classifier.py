@@ -9,11 +9,12 @@ import numpy as np
 from npusim.accuracy.bench import Bench
 from npusim.accuracy.campaign import Assessment, Campaign, Exposure, Rows
 from npusim.accuracy.datapath import Datapath, hooks_of
-from npusim.accuracy.hooks import Evaluator, Numerics
+from npusim.accuracy.hooks import Evaluator, Numerics, Requests
 from npusim.accuracy.intervals import rate_with_interval
 from npusim.accuracy.scoring import Outcomes, hits_per_sample, run_samples
 from npusim.accuracy.sensitivity import sensitivities
 from npusim.accuracy.settings import Accuracy
+from npusim.accuracy.threads import one_thread
 from npusim.accuracy.vulnerability import Vulnerability
 from npusim.compiler.odds import flaws_on
 from npusim.compiler.plan import Target
@@ -74,11 +75,17 @@ class ClassifierCampaign(Campaign, Evaluator):
 
     def observe(self, protection: Protection, numerics: Numerics) -> None:
         datapath = Datapath(self.bench.precision, self.target, [(protection, numerics)], False)
-        run_samples(self.bench, self.bench.searched("Profiling"), [datapath])
+        for chunk in self.bench.searched("Profiling"):
+            with one_thread():
+                run_samples(self.bench, [chunk], [datapath])
 
     def watch(self, protection: Protection, numerics: Numerics) -> None:
         datapath = Datapath(self.bench.precision, self.target, [(protection, numerics)], False)
-        run_samples(self.bench, self.bench.scored("Watching", _WATCHED_SAMPLES), [datapath])
+        (chunk,) = self.bench.scored("Watching", only=self.bench.scored_ids[:1])
+        rows = np.arange(min(len(chunk.ids), _WATCHED_SAMPLES)) * len(chunk.ids)
+        rows //= len(rows)  # spread out, since data is often sorted by class
+        with one_thread():
+            self.bench.runner.faulty(chunk.clean, datapath, Requests.new(chunk.ids[rows]), rows)
 
     def accuracy(self, protections: Sequence[Protection]) -> list[float]:
         datapaths = [self.datapath([each]) for each in protections]

@@ -99,8 +99,9 @@ def _named_folder(name: str) -> Path:
         try:
             pooch.retrieve(address + file, f"md5:{md5}", file, folder)
         except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or type(error).__name__
             raise InputError(
-                f"can't download {name} from {address} ({type(error).__name__}); "
+                f"can't download {name} from {address} ({cause}); "
                 "set `data` to a folder that holds its IDX files"
             ) from error
     return folder

@@ -154,6 +154,12 @@ class Route:
     executor: Numerics
     checks: tuple[Numerics, ...]
 
+    @property
+    def is_idle(self) -> bool:
+        """Unless a trial strikes it, the layer gives its plain output."""
+        is_passive = type(self.executor) is Numerics or self.executor.needs_faults
+        return is_passive and not self.flaws and not self.checks
+
 
 class Datapath:
     """The matrix engine of one die.
@@ -188,15 +194,17 @@ class Datapath:
         sums = computed.accumulators  # which a check may still ask `run.clean` for
         return self.finish(run, route, sums.clone() if route.checks else sums, errors)
 
+    def route(self, layer: Layer, decoding: bool = False) -> Route:
+        if (layer, decoding) not in self._routes:
+            self._routes[layer, decoding] = self._route(layer, decoding)
+        return self._routes[layer, decoding]
+
     def start(
         self, computed: Computed, requests: Requests, sources: np.ndarray, flips: Flips | None
     ) -> tuple[LayerRun, Route]:
         groups, m, n, k = computed.product.shape
-        key = computed.layer._replace(groups=groups, m=m, n=n, k=k), requests.decoding
-        if key not in self._routes:
-            self._routes[key] = self._route(*key)
-        route = self._routes[key]
-        computed = computed._replace(layer=key[0])
+        computed = computed._replace(layer=computed.layer._replace(groups=groups, m=m, n=n, k=k))
+        route = self.route(computed.layer, requests.decoding)
         return LayerRun(computed, self.target, route.flaws, requests, sources, flips), route
 
     def finish(

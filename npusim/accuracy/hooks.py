@@ -5,10 +5,9 @@ goes (`place`), how it is run (`execute`), and what becomes of the result (`outp
 """
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -47,6 +46,16 @@ class Flips(NamedTuple):
     masks: np.ndarray
 
 
+class _ByEvent(dict[str, np.ndarray]):
+    """Unlike a `defaultdict`, it gives threads that ask at once the same array."""
+
+    def __init__(self, blank: np.ndarray) -> None:
+        self._blank = blank
+
+    def __missing__(self, event: str) -> np.ndarray:
+        return self.setdefault(event, self._blank.copy())
+
+
 class Tally:
     """What befell each of a number of requests.
 
@@ -55,10 +64,11 @@ class Tally:
     """
 
     def __init__(self, size: int) -> None:
-        self.size = size
-        self.counts: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(size, np.int64))
-        self.first_layer: dict[str, np.ndarray] = defaultdict(lambda: np.full(size, "", object))
-        """For each event, the layer at which each request first met it."""
+        self.counts, self.first_layer = (
+            _ByEvent(np.zeros(size, np.int64)),
+            _ByEvent(np.full(size, "", object)),
+        )
+        """`first_layer` has, for each event, the layer at which each request first met it."""
         self.state: dict[Any, Any] = {}
         """Lives as long as the requests, for protections to keep such things as bounds in."""
 
@@ -76,7 +86,7 @@ class Requests:
     slots: np.ndarray
     """Each row's place in the tally."""
     decoding: bool = False
-    tokens: np.ndarray | int = field(default=0)
+    tokens: np.ndarray | int = 0
     """The token that each row is making. The prompt pass makes token 0."""
 
     @classmethod
@@ -93,7 +103,13 @@ class Requests:
 
 
 class Numerics:
-    """A protection's effect on values. A subclass overrides only the hooks that it needs."""
+    """A protection's effect on values. A subclass overrides only the hooks that it needs.
+
+    Batches may be run on several threads at once, except by an `Evaluator`'s `observe`.
+    """
+
+    needs_faults: ClassVar[bool] = False
+    """Its `execute` does nothing where no fault strikes, and may be passed over there."""
 
     def place(self, layer: Layer, placement: Placement) -> Placement:
         """Move the work to other PEs, as the protection's `rewrite` does."""

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from npusim.accuracy.bits import largest_integer, round_to
-from npusim.accuracy.patches import patched
-from npusim.accuracy.products import Product
+from npusim.accuracy.products import Convolution, Product
+from npusim.accuracy.spots import Backdrop, Spots, is_worth_spots
 from npusim.compiler.placement import operand_formats
 from npusim.hardware.formats import FORMATS, FormatName, Formats
 from npusim.networks.layer import Layer
+
+_Key = tuple[str, int, str]
+"""A layer, its instance, and which of its tensors."""
 
 
 class Computed(NamedTuple):
@@ -41,7 +44,8 @@ class Precision:
 
     def __init__(self, formats: Formats) -> None:
         self.formats = formats
-        self._peaks: dict[tuple[str, int, str], float] = {}
+        self._peaks: dict[_Key, list[float]] = {}
+        """Of each batch of the calibration."""
         self._weights: dict[tuple, tuple[torch.Tensor, torch.Tensor, float]] = {}
         self._calibrating = False
 
@@ -62,39 +66,55 @@ class Precision:
     def compute(
         self, layer: Layer, product: Product, instance: int = 0, like: Likeness | None = None
     ) -> Computed:
-        def stored(tensor: torch.Tensor, name: FormatName, role: str) -> tuple[torch.Tensor, float]:
-            scale = self._scale(tensor, name, (layer.name, instance, role))
-            return (tensor if self._calibrating else round_to(tensor, name, scale)), scale
-
-        streamed, held = operand_formats(layer, self.formats)
-        inputs, input_scale = stored(product.inputs, streamed, "inputs")
+        site, (streamed, held) = (layer.name, instance), operand_formats(layer, self.formats)
+        inputs, input_scale = self._stored(product.inputs, streamed, (*site, "inputs"))
         if layer.kind == "attention":
-            weights, weight_scale = stored(product.weights, held, "held")
+            weights, weight_scale = self._stored(product.weights, held, (*site, "held"))
         else:
             weights, weight_scale = self._stored_weights(product.weights)
         if inputs is not product.inputs or weights is not product.weights:
             product = replace(product, inputs=inputs, weights=weights)
-        sums = patched(product, like[0].product, like[0].accumulators, like[1]) if like else None
-        sums = product.compute().contiguous() if sums is None else sums
-        accumulator = self.formats.accumulator
-        if accumulator == "int32" and {streamed, held} <= {"int8", "int4"}:
-            unit = input_scale * weight_scale
-        else:
-            sums, unit = stored(sums, accumulator, "outputs")
-        scale = self._scale(sums, self.formats.activations, (layer.name, instance, "outputs"))
-        return Computed(layer, instance, product, sums, unit, scale)
+        sums, unit = self._accumulated(_sums(product, like), layer, instance)
+        scale = self._scale(sums, self.formats.activations, (*site, "outputs"))
+        return Computed(layer, instance, product, sums, unit or input_scale * weight_scale, scale)
+
+    def spots_of(self, clean: Computed, inputs: Spots | None, sources: np.ndarray) -> Spots:
+        """A convolution's stored output, where these spots in its input reach it."""
+        product, layer = cast(Convolution, clean.product), clean.layer
+        if inputs is None:
+            return Spots(np.arange(0), clean.accumulators.new_empty(0, layer.n))
+        key = layer.name, clean.instance, "inputs"
+        inputs = Spots(inputs.at, self._stored(inputs.values, self.formats.activations, key)[0])
+        at, sums = Backdrop(product.inputs, sources).convolved(inputs, product)
+        sums, _ = self._accumulated(sums, layer, clean.instance)
+        return Spots(at, self.stored_output(clean, sums))
 
     def stored_output(self, computed: Computed, accumulators: torch.Tensor) -> torch.Tensor:
         if self._calibrating:
             return accumulators
         return round_to(accumulators, self.formats.activations, computed.output_scale)
 
-    def _scale(self, tensor: torch.Tensor, name: FormatName, key: tuple[str, int, str]) -> float:
+    def _accumulated(
+        self, sums: torch.Tensor, layer: Layer, instance: int
+    ) -> tuple[torch.Tensor, float | None]:
+        """With the worth of the lowest bit, or None where that is the operands' product."""
+        accumulator, operands = self.formats.accumulator, operand_formats(layer, self.formats)
+        if accumulator == "int32" and set(operands) <= {"int8", "int4"}:
+            return sums, None
+        return self._stored(sums, accumulator, (layer.name, instance, "outputs"))
+
+    def _stored(
+        self, tensor: torch.Tensor, name: FormatName, key: _Key
+    ) -> tuple[torch.Tensor, float]:
+        scale = self._scale(tensor, name, key)
+        return (tensor if self._calibrating else round_to(tensor, name, scale)), scale
+
+    def _scale(self, tensor: torch.Tensor, name: FormatName, key: _Key) -> float:
         if FORMATS[name].is_float:
             return 1.0
         if self._calibrating:
-            self._peaks[key] = max(self._peaks.get(key, 0.0), _peak(tensor))
-        return (self._peaks[key] or 1.0) / largest_integer(name)
+            self._peaks.setdefault(key, []).append(_peak(tensor))
+        return (max(self._peaks[key]) or 1.0) / largest_integer(name)
 
     def _stored_weights(self, weights: torch.Tensor) -> tuple[torch.Tensor, float]:
         name = self.formats.weights
@@ -105,8 +125,21 @@ class Precision:
             scale = 1.0 if FORMATS[name].is_float else (_peak(weights) or 1) / largest_integer(name)
             rounded = round_to(weights, name, scale)
             rounded = weights if torch.equal(rounded, weights) else rounded
-            self._weights[key] = weights, rounded, scale  # held, so that its address stays taken
+            # The weights are held, so that their address stays taken.
+            self._weights.setdefault(key, (weights, rounded, scale))
         return self._weights[key][1:]
+
+
+def _sums(product: Product, like: Likeness | None) -> torch.Tensor:
+    """Where most of the input is as in the clean pass, so are the sums."""
+    if like and is_worth_spots(product):
+        (clean, sources), backdrop = like, Backdrop(like[0].product.inputs, like[1])
+        at = backdrop.differences(product.inputs)
+        if 2 * len(at) < len(sources) * backdrop.pixels:
+            spots = Spots.of(product.inputs, at)
+            sums = backdrop.convolved(spots, cast(Convolution, clean.product))
+            return Backdrop(clean.accumulators, sources).whole(sums)
+    return product.compute().contiguous()
 
 
 def _peak(tensor: torch.Tensor) -> float:

@@ -108,14 +108,14 @@ class Convolution(Product):
     groups: int = 1
 
     @cached_property
-    def _padded_size(self) -> list[int]:
+    def padded_size(self) -> list[int]:
         return [
             size + 2 * pad for size, pad in zip(self.inputs.shape[2:], self.padding, strict=True)
         ]
 
     @cached_property
-    def _output_size(self) -> list[int]:
-        axes = self._padded_size, self.weights.shape[2:], self.dilation, self.stride
+    def output_size(self) -> list[int]:
+        axes = self.padded_size, self.weights.shape[2:], self.dilation, self.stride
         return [
             (size - gap * (taps - 1) - 1) // step + 1
             for size, taps, gap, step in zip(*axes, strict=True)
@@ -124,7 +124,7 @@ class Convolution(Product):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         filters, *kernel = self.weights.shape
-        return self.groups, prod(self._output_size), filters // self.groups, prod(kernel)
+        return self.groups, prod(self.output_size), filters // self.groups, prod(kernel)
 
     @property
     def output_strides(self) -> tuple[int, int, int, int]:
@@ -142,11 +142,11 @@ class Convolution(Product):
         padded = self.inputs
         if any(self.padding):
             padded = functional.pad(padded, [pad for pad in self.padding[::-1] for _ in range(2)])
-        group_size = (self.weights.shape[1], *self._padded_size)
+        group_size = (self.weights.shape[1], *self.padded_size)
         return Operands(
             _flat(padded),
             (groups * prod(group_size), prod(group_size)),
-            _offsets(self._output_size, self.stride, self._padded_size),
+            _offsets(self.output_size, self.stride, self.padded_size),
             _offsets(self.weights.shape[1:], (1, *self.dilation), group_size),
             _flat(self.weights),
             (0, n * k, k, 1),

@@ -1,6 +1,7 @@
 """Scores samples under standing faults."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from npusim.accuracy.bench import Bench, Chunk
 from npusim.accuracy.datapath import Datapath
 from npusim.accuracy.hooks import Requests
 from npusim.accuracy.runner import answers
+from npusim.accuracy.threads import side_by_side
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.placement import place
 from npusim.compiler.plan import Target
@@ -37,15 +39,24 @@ def hits_per_sample(bench: Bench, target: Target) -> float:
 
 
 def run_samples(
-    bench: Bench, chunks: Iterable[Chunk], datapaths: Sequence[Datapath]
+    bench: Bench, chunks: Iterable[Chunk], datapaths: Sequence[Datapath], draws: range = range(1)
 ) -> list[Outcomes]:
-    """The outcomes on each datapath. They share each chunk's clean pass."""
-    parts: list[list[Outcomes]] = [[] for _ in datapaths]
-    for chunk in chunks:
-        for datapath, outcomes in zip(datapaths, parts, strict=True):
-            requests = Requests.new(chunk.ids)
-            answer = answers(bench.runner.faulty(chunk.clean, datapath, requests), requests)
-            is_right = (answer == chunk.truth) & (answer >= 0)
-            counts = (requests.tally[each] for each in _EVENTS)
-            outcomes.append(Outcomes(chunk.ids, answer, is_right, *counts))
-    return [Outcomes(*map(np.concatenate, zip(*outcomes, strict=True))) for outcomes in parts]
+    """The outcomes on each datapath. They share each chunk's clean pass.
+
+    Each of the `draws` runs all of a chunk's samples, with hits of its own.
+    """
+
+    def scored(job: tuple[Chunk, Datapath]) -> Outcomes:
+        chunk, datapath = job
+        draw, sources = np.divmod(np.arange(len(draws) * len(chunk.ids)), len(chunk.ids))
+        requests = replace(Requests.new(chunk.ids[sources]), tokens=draws.start + draw)
+        answer = answers(runner.faulty(chunk.clean, datapath, requests, sources), requests)
+        is_right = (answer == chunk.truth[sources]) & (answer >= 0)
+        return Outcomes(requests.ids, answer, is_right, *(requests.tally[x] for x in _EVENTS))
+
+    runner, count = bench.runner, len(datapaths)
+    parts = list(side_by_side(scored, ((x, datapath) for x in chunks for datapath in datapaths)))
+    return [
+        Outcomes(*map(np.concatenate, zip(*parts[first::count], strict=True)))
+        for first in range(count)
+    ]

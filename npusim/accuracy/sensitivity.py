@@ -6,6 +6,7 @@ so that one measurement serves every die.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import methodcaller
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from npusim.accuracy.bench import Bench, Chunk
 from npusim.accuracy.datapath import Datapath, LayerRun
 from npusim.accuracy.hooks import Errors, Numerics, Requests
+from npusim.accuracy.threads import side_by_side
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
@@ -177,9 +179,10 @@ def sensitivities(
         gauges |= {key: gauge for key, gauge in own.items() if key not in bench.memo}
         choices.append(list(own))
     if gauges:
+        count = len(bench.apart_ids(bench.settings.search_samples))
         for chunk in bench.searched("Measuring sensitivity of"):
-            for gauge in gauges.values():
-                gauge.measure(chunk, len(chunk.ids) / bench.search_count)
+            measure = methodcaller("measure", chunk, len(chunk.ids) / count)
+            list(side_by_side(measure, gauges.values()))
         bench.memo.update({key: gauge.sensitivity() for key, gauge in gauges.items()})
     return [
         next(bench.memo[key] for key in keys if bench.memo[key] is not None) for keys in choices

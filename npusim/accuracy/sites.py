@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from npusim.accuracy.products import Batched, Convolution, Dense, Product
+from npusim.accuracy.spots import is_worth_spots
 from npusim.accuracy.tape import Size, Slot, Tape, Values, aten
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
@@ -25,6 +26,7 @@ class Site(NamedTuple):
     layer: Layer
     at: int
     """Its step on the tape."""
+    takes_spots: bool
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,7 @@ def find_sites(
     """Both list matrix work in the order that it runs, so each product takes the next layer of
     its shape. A layer that none takes has no site."""
     layout, sites, waiting = Layout(tape, {}), [], [each for each in layers if each.on_array]
-    values = {Slot(0): torch.cat([sample] * 2)}
+    values = {Slot(0): torch.cat([_varied(sample)] * 2)}
     for at, step in enumerate(tape.steps):
         product = None
         if step.operator in _FIRST_OPERAND:
@@ -100,9 +102,17 @@ def find_sites(
         shapes = [(each.groups, each.m, each.n, each.k) for each in waiting] if product else []
         if product and product.shape in shapes:
             *_, layer = waiting[: (taken := shapes.index(product.shape) + 1)]
-            sites.append(Site(layer, at))
+            sites.append(Site(layer, at, is_worth_spots(product)))
             waiting = waiting[taken:]
             layout.outers[step.makes[0]] = layout.outers[step.args[_FIRST_OPERAND[step.operator]]]
         tape.play(values, 2, at, at + 1)
     layout.outers[tape.output] = 1
     return layout, sites
+
+
+def _varied(sample: torch.Tensor) -> torch.Tensor:
+    """In a blank sample, one token would pass for another request's."""
+    if not sample.is_floating_point():
+        return sample
+    noise = torch.rand(sample.shape, generator=torch.Generator().manual_seed(0))
+    return sample + noise.to(sample) * (float(sample.abs().max()) or 1) / 8

@@ -1,13 +1,13 @@
 """A module's forward pass as a list of pure operators, which can start anywhere, at any batch."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from npusim.accuracy.pooling import max_pool
@@ -32,15 +32,26 @@ class Size:
     per_request: int
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Step:
     operator: Any
     args: list[Any]
     kwargs: dict[str, Any]
     makes: list[Slot]
 
-    @property
+    @cached_property
+    def given(self) -> list[Any]:
+        """All its arguments, with lists opened."""
+        return list(_leaves([*self.args, *self.kwargs.values()]))
+
+    @cached_property
     def reads(self) -> list[Slot]:
-        return [each for each in tree_leaves((self.args, self.kwargs)) if isinstance(each, Slot)]
+        return [each for each in self.given if isinstance(each, Slot)]
+
+
+def _leaves(given: list[Any]) -> Iterator[Any]:
+    for each in given:
+        yield from _leaves(each) if isinstance(each, list) else [each]
 
 
 def _filled(given: Any, values: Values, batch: int) -> Any:
@@ -124,7 +135,7 @@ class Tape:
         for at, step in enumerate(self.steps):
             is_pooling = step.operator is aten.max_pool2d_with_indices.default
             if is_pooling and step.makes[1] not in self.last_read:
-                self.steps[at] = step._replace(operator=max_pool)
+                self.steps[at] = replace(step, operator=max_pool)
         self._done = [
             [slot for slot in {*step.reads, *step.makes} if self.last_read.get(slot, at) == at]
             for at, step in enumerate(self.steps)
@@ -137,8 +148,8 @@ class Tape:
             return constants.get(two, two) if isinstance(two, Slot) else _generalised(two, three)
 
         kwargs = {key: general(each, other.kwargs[key]) for key, each in step.kwargs.items()}
-        step = step._replace(args=general(step.args, other.args), kwargs=kwargs)
-        if not any(isinstance(each, Slot | Size) for each in tree_leaves((step.args, kwargs))):
+        step = replace(step, args=general(step.args, other.args), kwargs=kwargs)
+        if not any(isinstance(each, Slot | Size) for each in step.given):
             with torch.no_grad():
                 constants.update(_results(step, {}, 0))
             return
@@ -150,9 +161,6 @@ class Tape:
 
     def shape(self, slot: Slot, batch: int) -> list[int]:
         return _filled(self.shapes[slot], {}, batch)
-
-    def argument(self, at: int, number: int, values: Values, batch: int) -> Any:
-        return _filled(self.steps[at].args[number], values, batch)
 
     def play(self, values: Values, batch: int, start: int, stop: int) -> None:
         """Runs these steps. `values` holds what later steps read, and nothing else."""

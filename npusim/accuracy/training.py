@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from contextlib import AbstractContextManager
+from copy import deepcopy
 from hashlib import sha256
 from math import ceil
 from pathlib import Path
@@ -10,16 +11,17 @@ import numpy as np
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save
 from torch import nn
 
 from npusim.accuracy.samples import Samples
+from npusim.accuracy.threads import one_thread
 from npusim.errors import InputError
 from npusim.networks.trainable import CLASSES, RECIPES, Recipe
 from npusim.progress import progress
-from npusim.storage import atomic_file, cache_folder
+from npusim.storage import atomic_file, cache_folder, caching
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TRAINING_SEED = 2022
 
 
@@ -57,16 +59,18 @@ def trained(name: str, training: Samples) -> nn.Sequential:
     digest = sha256(f"{FORMAT_VERSION} {recipe!r} {training.fingerprint()}".encode()).hexdigest()
     path = cache_folder("models") / f"{name}-{digest[:16]}.safetensors"
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-        torch.manual_seed(_TRAINING_SEED)
+        torch.default_generator.manual_seed(_TRAINING_SEED)
         module = build(recipe)
         with _locked(path):
             try:
-                module.load_state_dict(load_file(path))
+                weights = load_file(path)
             except (FileNotFoundError, SafetensorError):
-                _train(name, module, recipe, training)
-                with atomic_file(path) as draft:
-                    weights = {key: each.contiguous() for key, each in module.state_dict().items()}
-                    save_file(weights, draft, {"format_version": str(FORMAT_VERSION)})
+                # The result passes through its file's form, so that this run is like later ones.
+                content = _trained_weights(name, deepcopy(module), recipe, training)
+                with caching(), atomic_file(path) as draft:
+                    draft.write_bytes(content)
+                weights = load(content)
+    module.load_state_dict(weights)
     return module.eval()
 
 
@@ -79,7 +83,8 @@ def _locked(path: Path) -> AbstractContextManager:
         raise InputError(cause, path.parent) from None
 
 
-def _train(name: str, module: nn.Module, recipe: Recipe, training: Samples) -> None:
+@one_thread()
+def _trained_weights(name: str, module: nn.Module, recipe: Recipe, training: Samples) -> bytes:
     images, labels = training.load(np.arange(len(training)))
     if labels is None or not 0 <= labels.min() <= labels.max() < CLASSES:
         raise InputError(f"to train {name}, the data needs labels from 0 to {CLASSES - 1}")
@@ -100,4 +105,5 @@ def _train(name: str, module: nn.Module, recipe: Recipe, training: Samples) -> N
                 nn.functional.cross_entropy(module(images[batch]), targets[batch]).backward()
                 optimizer.step()
                 report(done := done + 1)
-    module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    weights = {key: each.contiguous() for key, each in module.state_dict().items()}
+    return save(weights, {"format_version": str(FORMAT_VERSION)})

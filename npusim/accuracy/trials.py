@@ -1,6 +1,7 @@
 """A classifier under rare faults: one to an inference, and the same ones for every protection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,11 @@ from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.detection import Watch
 from npusim.accuracy.hooks import Flips, Requests
 from npusim.accuracy.runner import answers
-from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.strikes import Strikes, Volley
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import under_key
+from npusim.networks.layer import Layer
 from npusim.networks.model import Group
 from npusim.progress import progress
 from npusim.units import PS_PER_S
@@ -38,7 +39,9 @@ def assess_trials(
     bench: Bench, target: Target, protections: Sequence[Protection], exposure: Exposure
 ) -> Assessment:
     """Unprotected, under each protection by itself, and under all of them, which is summed up."""
-    settings, trials = bench.settings, _Trials(bench, target, exposure)
+    settings, trials = bench.settings, Trials(bench, target, exposure)
+    every = range(settings.first_trial, settings.first_trial + (settings.trials or 0))
+    chunks = partial(bench.scored, "Trials on", every.stop)
     arms = {
         name: Arm(
             Datapath(bench.precision, target, hooks_of(chosen), standing=False),
@@ -47,9 +50,9 @@ def assess_trials(
         for name, chosen in _sets(protections).items()
     }
     frames: list[pd.DataFrame] = []
-    with progress("Trials", settings.trials or 0) as report:
-        for numbers in _rounds(settings):
-            frames += trials.run(numbers, arms)
+    with progress("Trials", len(every)) as report:
+        for numbers in rounds(every, bool(settings.interval)):
+            frames += trials.run(numbers, arms, bench.scored_ids, chunks)
             report(numbers.stop - settings.first_trial)
             if settings.interval and widest_interval(frames) <= settings.interval:
                 break
@@ -70,16 +73,17 @@ def _sets(protections: Sequence[Protection]) -> dict[str, Sequence[Protection]]:
     return {UNPROTECTED: [], **alone, **({" + ".join(names): protections} if names else {})}
 
 
-def _rounds(settings: Accuracy) -> Iterator[range]:
-    done, total = 0, settings.trials or 0
-    while done < total:
-        wanted = max(_FIRST_ROUND, done * 3 // 2) if settings.interval else total
-        stop = min(total, wanted, done + _LONGEST_ROUND)
-        yield range(settings.first_trial + done, settings.first_trial + stop)
+def rounds(numbers: range, looks: bool = False) -> Iterator[range]:
+    """Short enough to hold in memory and, if the intervals are looked at, to stop in time."""
+    done = 0
+    while done < len(numbers):
+        wanted = max(_FIRST_ROUND, done * 3 // 2) if looks else len(numbers)
+        stop = min(wanted, done + _LONGEST_ROUND)
+        yield numbers[done:stop]
         done = stop
 
 
-class _Trials:
+class Trials:
     """Trial number n is the same fault on the same sample, however many run."""
 
     def __init__(self, bench: Bench, target: Target, exposure: Exposure) -> None:
@@ -89,15 +93,26 @@ class _Trials:
         self._names = np.array([layer.name for layer, _ in timeline], object)
         self._spans_ps = np.array([span_ps for _, span_ps in timeline])
 
-    def run(self, numbers: range, arms: dict[str, Arm]) -> Iterator[pd.DataFrame]:
-        """A row for each trial under each set of protections."""
+    def run(
+        self,
+        numbers: range,
+        arms: dict[str, Arm],
+        ids: np.ndarray,
+        chunks: Callable[[np.ndarray], Iterator[Chunk]],
+        layer: Layer | None = None,
+    ) -> Iterator[pd.DataFrame]:
+        """A row for each trial under each set of protections, the first of which is none.
+
+        Trials take turns on the samples `ids`. `chunks` gives the batches that hold some of them.
+        With a `layer`, only the trials that strike it are run.
+        """
         volley, trials = self.strikes.volley(numbers), np.arange(numbers.start, numbers.stop)
-        ids, settings = self._bench.scored_ids, self._bench.settings
+        if layer:
+            is_wanted = self._names[volley.at] == layer.name
+            volley, trials = Volley(*(each[is_wanted] for each in volley)), trials[is_wanted]
         samples = ids[trials % len(ids)]
-        for chunk in self._bench.scored("Trials on", settings.first_trial + (settings.trials or 0)):
+        for chunk in chunks(samples):
             chosen = np.flatnonzero(np.isin(samples, chunk.ids))
-            if not len(chosen):
-                continue
             struck = Volley(*(each[chosen] for each in volley))
             sources = np.searchsorted(chunk.ids, samples[chosen])
             site, harmful = self._site(struck), None

@@ -2,16 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cached_property, partial
-from glob import escape
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from npusim.accuracy.bench import Bench, Chunk
-from npusim.accuracy.classifier import ClassifierCampaign, run_samples
-from npusim.accuracy.trials import assess_trials
+from npusim.accuracy.bench import Chunk
+from npusim.accuracy.classifier import ClassifierCampaign
+from npusim.accuracy.scoring import run_samples
+from npusim.accuracy.trials import Arm, Trials, rounds
 from npusim.compiler.odds import flaws_on
 from npusim.compiler.protection import Protection
 from npusim.engine.alone import exposure
@@ -20,8 +19,9 @@ from npusim.networks.layer import Layer
 from npusim.study.tenants import Tenant
 
 _MOST_SAMPLES = 1024
-# Added to the numbers of samples and trials, so that planning meets other faults than the check.
-_OTHER_FAULTS = 2**36
+_OTHER_TRIALS = (
+    2**36
+)  # added to trials' numbers, so that planning meets other faults than the check
 
 
 class Verdict(NamedTuple):
@@ -43,16 +43,15 @@ class Judge(ABC):
         self._tenant, self._goal, self.inferences = tenant, goal, inferences
         self._campaign = cast(ClassifierCampaign, tenant.campaign)
         self._exposure = partial(exposure, tenant.baseline)
-        self.bench = self._campaign.bench
+        self.bench, self._most = self._campaign.bench, min(inferences, _MOST_SAMPLES)
+        self.sample_ids = self.bench.apart_ids(self._most)
 
     @abstractmethod
     def harm(self, protections: Sequence[Protection]) -> float: ...
 
     @abstractmethod
-    def harm_by_layer(
-        self, protections: Sequence[Protection], layers: Sequence[Layer]
-    ) -> list[float]:
-        """Of the faults in each layer alone."""
+    def harm_in(self, layer: Layer, protections: Sequence[Protection]) -> float:
+        """Of the faults in this layer alone."""
 
     @abstractmethod
     def check(self, protections: Sequence[Protection]) -> Verdict: ...
@@ -60,12 +59,8 @@ class Judge(ABC):
     def _scored(self, protections: Sequence[Protection]) -> dict[str, Any]:
         return self._campaign.assess(protections, self._exposure).summary
 
-    def chunks(self) -> Iterator[Chunk]:
-        return self.bench.apart(min(self.inferences, _MOST_SAMPLES), "Planning on")
-
-    @cached_property
-    def sample_ids(self) -> np.ndarray:
-        return np.concatenate([chunk.ids for chunk in self.chunks()])
+    def _chunks(self, only: np.ndarray | None = None) -> Iterator[Chunk]:
+        return self.bench.apart(self._most, "Planning on", only)
 
 
 class AccuracyJudge(Judge):
@@ -80,36 +75,20 @@ class AccuracyJudge(Judge):
                 f"{tenant.name} reaches only {summary['clean']:.4g} without any faults",
                 key=("plan", "accuracy_floor"),
             )
-        self._draws = -(-inferences // len(self.sample_ids))
-        self.inferences = self._draws * len(self.sample_ids)
-        self._was_right = np.tile(self._is_right((), False, 1), self._draws)
+        self._draws = range(1, 1 + -(-inferences // len(self.sample_ids)))  # the check's is 0
+        self.inferences = len(self._draws) * len(self.sample_ids)
+        self._was_right = self._is_right((), False)
 
-    def _is_right(self, protections: Sequence[Protection], standing: Any, draws: int) -> np.ndarray:
-        chunks = (
-            chunk._replace(ids=chunk.ids + (draw + 1) * _OTHER_FAULTS)
-            for draw in range(draws)
-            for chunk in self.chunks()
-        )
-        (outcomes,) = run_samples(
-            self.bench, chunks, [self._campaign.datapath(protections, standing)]
-        )
-        return outcomes.is_right
+    def _is_right(self, protections: Sequence[Protection], standing: Any) -> np.ndarray:
+        datapath = self._campaign.datapath(protections, standing)
+        return run_samples(self.bench, self._chunks(), [datapath], self._draws)[0].is_right
 
     def harm(self, protections: Sequence[Protection], standing: Any = True) -> float:
-        return float((self._was_right & ~self._is_right(protections, standing, self._draws)).mean())
+        return float((self._was_right & ~self._is_right(protections, standing)).mean())
 
-    def harm_by_layer(
-        self, protections: Sequence[Protection], layers: Sequence[Layer]
-    ) -> list[float]:
-        harms = []
-        for layer in layers:
-            here = {"layers": (escape(layer.name),)}
-            flaws = flaws_on(layer, self._tenant.target)
-            alone = [replace(each, profile=each.profile.model_copy(update=here)) for each in flaws]
-            harms.append(
-                self.harm([x for x in protections if x.covers(layer)], alone) if alone else 0
-            )
-        return harms
+    def harm_in(self, layer: Layer, protections: Sequence[Protection]) -> float:
+        alone = [flaw.only_in(layer.name) for flaw in flaws_on(layer, self._tenant.target)]
+        return self.harm(protections, alone) if alone else 0
 
     def check(self, protections: Sequence[Protection]) -> Verdict:
         summary = self._scored(protections)
@@ -123,40 +102,23 @@ class SdcJudge(Judge):
     def __init__(self, tenant: Tenant, goal: float, inferences: int) -> None:
         super().__init__(tenant, goal, inferences)
         self.allowed, self.checked = goal, self.bench.settings.trials or 1
+        self._trials = Trials(self.bench, tenant.target, self._exposure)
+        first = self.bench.settings.first_trial + _OTHER_TRIALS
+        self._numbers = range(first, first + inferences)
 
-    def _wrong_layers(self, protections: Sequence[Protection]) -> np.ndarray:
-        bench = cast(Bench, _PlanningBench(self))
-        assessed = assess_trials(bench, self._tenant.target, protections, self._exposure)
-        trials: Any = assessed.tables["trials"]
-        together = trials["protection"] == trials["protection"].cat.categories[-1]
-        return np.asarray(trials["layer"][together & trials["wrong"]])
+    def harm(self, protections: Sequence[Protection], layer: Layer | None = None) -> float:
+        arms = {"tried": Arm(self._campaign.datapath(protections, standing=False), None)}
+        frames = (
+            frame
+            for numbers in rounds(self._numbers)
+            for frame in self._trials.run(numbers, arms, self.sample_ids, self._chunks, layer)
+        )
+        return sum(int(frame["wrong"].sum()) for frame in frames) / self.inferences
 
-    def harm(self, protections: Sequence[Protection]) -> float:
-        return len(self._wrong_layers(protections)) / self.inferences
-
-    def harm_by_layer(
-        self, protections: Sequence[Protection], layers: Sequence[Layer]
-    ) -> list[float]:
-        struck = self._wrong_layers(protections)
-        return [np.count_nonzero(struck == layer.name) / self.inferences for layer in layers]
+    def harm_in(self, layer: Layer, protections: Sequence[Protection]) -> float:
+        return self.harm(protections, layer)
 
     def check(self, protections: Sequence[Protection]) -> Verdict:
         summary = self._scored(protections)
         figure = summary["sdc_protected"]
         return Verdict(figure, summary["sdc_protected_interval"], figure <= self._goal)
-
-
-class _PlanningBench:
-    """The judge's bench, with other trials, and the planning samples in place of scored ones."""
-
-    def __init__(self, judge: Judge) -> None:
-        self._judge, settings = judge, judge.bench.settings
-        first_trial = settings.first_trial + _OTHER_FAULTS
-        changes = {"trials": judge.inferences, "first_trial": first_trial, "interval": None}
-        self.settings, self.scored_ids = settings.model_copy(update=changes), judge.sample_ids
-
-    def scored(self, label: str, most: int | None = None) -> Iterator[Chunk]:
-        return self._judge.chunks()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._judge.bench, name)

@@ -111,6 +111,9 @@ class _Planner:
         streams[self._index] = streams[self._index].model_copy(update=changes)
         return self._study.model_copy(update={"streams": tuple(streams)})
 
+    def _alone(self, at: int, option: int) -> Assignment:
+        return (*self._nothing[:at], option, *self._nothing[at + 1 :])
+
     def _specs(self, assignment: Assignment) -> list[Protection]:
         names: dict[Protection, list[str]] = {}
         for layer, option in zip(self._layers, assignment, strict=True):
@@ -146,16 +149,16 @@ class _Planner:
     def _measure(self, judge: "Judge") -> tuple[Chooser, list[Assignment]]:
         """Each option on each layer alone. Also gives each option on every layer that takes it."""
         shape = len(self._layers), len(self._options)
-        costs, harms, uniform = np.full(shape, inf), np.zeros(shape), []
-        with progress("Measuring each layer's options", len(self._options)) as report:
-            for option, protections in enumerate(self._options):
-                for at, layer in enumerate(self._layers):
-                    alone = (*self._nothing[:at], option, *self._nothing[at + 1 :])
-                    if all(each.suits(layer) for each in protections):
-                        costs[at, option] = max(self._cost(alone), 1e-12 * option)
-                    report(option + at / len(self._layers))
-                uniform.append(tuple((option * np.isfinite(costs[:, option])).tolist()))
-                harms[:, option] = judge.harm_by_layer(self._protections(uniform[-1]), self._layers)
+        costs, harms = np.full(shape, inf), np.zeros(shape)
+        with progress("Measuring each layer's options", costs.size) as report:
+            for done, (at, option) in enumerate(np.ndindex(shape)):
+                layer, alone = self._layers[at], self._alone(at, option)
+                if all(each.suits(layer) for each in self._options[option]):
+                    costs[at, option] = max(self._cost(alone), 1e-12 * option)
+                if costs[at, option] < inf:
+                    harms[at, option] = judge.harm_in(layer, self._protections(alone))
+                report(done)
+        uniform = [tuple(each) for each in (np.isfinite(costs) * range(shape[1])).T.tolist()]
         harm_of = cache(lambda assignment: judge.harm(self._protections(assignment)))
         return Chooser(costs, harms, self._cost, harm_of), uniform
 
@@ -215,9 +218,7 @@ class _Planner:
                 "protection": self._names[option],
                 "harm_unprotected": chooser.harms[at, 0].item(),
                 "harm_protected": chooser.harms[at, option].item(),
-                "throughput_loss": self._loss(
-                    (*self._nothing[:at], option, *self._nothing[at + 1 :])
-                ),
+                "throughput_loss": self._loss(self._alone(at, option)),
             }
             for at, (layer, option) in enumerate(zip(self._layers, chosen, strict=True))
         ]

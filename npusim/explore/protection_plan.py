@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from npusim.documents import to_yaml
 from npusim.results import plan_folder
 from npusim.results.folder import STUDY
-from npusim.storage import write_text
+from npusim.storage import atomic_files, write_text
 from npusim.study.runner import resolved
 from npusim.study.schema import Study
 
@@ -50,9 +50,10 @@ class ProtectionPlan:
 
         root = Path(folder)
         plan_folder.check_destination(root, force)
-        plan_folder.write_summary(root, self.summary)
-        write_text(root / STUDY, to_yaml(resolved(self.study)))
-        write_plan_report(root)
+        with atomic_files(root, mark=plan_folder.SUMMARY) as draft:
+            plan_folder.write_summary(draft, self.summary)
+            write_text(draft / STUDY, to_yaml(resolved(self.study)))
+            write_plan_report(draft)
         return root
 
     def __repr__(self) -> str:

@@ -1,8 +1,10 @@
 """One manufactured chip: what the fault profiles came to on each of its PEs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from glob import escape
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +13,15 @@ from npusim.hardware.fault_rates import DieShape
 from npusim.hardware.faults import FaultProfile
 from npusim.hardware.npu import Array, Npu
 
-CERTAIN_HAZARD = 50.0
+_CERTAIN_HAZARD = 50.0
 """Stands in for the infinite hazard of a rate of 1: exp(-50) is far below rounding."""
 _DIE_STREAM = 0xD1E
+
+
+def hazards_of(odds: np.ndarray) -> np.ndarray:
+    """−ln(1 − odds), which adds up over independent events."""
+    with np.errstate(divide="ignore"):
+        return np.minimum(-np.log1p(-np.minimum(odds, 1)), _CERTAIN_HAZARD)
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,18 +29,21 @@ class Flaw:
     """One profile on one die. Arrays are indexed by unit, row and column, spares included."""
 
     profile: FaultProfile
-    number: int
-    """Its place in the NPU's list of profiles."""
     rates: np.ndarray
     """That one write is hit. For a permanent fault, 1 on the broken PEs and 0 elsewhere."""
     picks: np.ndarray | None
     """For a permanent fault, a number in [0, 1) that fixes which bit each PE damages."""
 
+    def changed(self, **profile: Any) -> "Flaw":
+        """On the same PEs, with other options."""
+        return replace(self, profile=self.profile.model_copy(update=profile))
+
+    def only_in(self, layer_name: str) -> "Flaw":
+        return self.changed(layers=(escape(layer_name),))
+
     @cached_property
     def hazards(self) -> np.ndarray:
-        """−ln(1 − rate), which adds up over writes."""
-        with np.errstate(divide="ignore"):
-            return np.minimum(-np.log1p(-self.rates), CERTAIN_HAZARD)
+        return hazards_of(self.rates)
 
     @cached_property
     def marks(self) -> np.ndarray:
@@ -48,7 +59,10 @@ class Die:
     @cached_property
     def rates(self) -> np.ndarray:
         """That any fault hits one write of each PE."""
-        return -np.expm1(-sum((flaw.hazards for flaw in self.flaws), np.zeros(self.shape)))
+        rates = np.zeros(self.shape)
+        for flaw in self.flaws:
+            rates += flaw.rates * (1 - rates)
+        return rates
 
     @cached_property
     def fingerprint(self) -> str:
@@ -86,5 +100,5 @@ def _drawn(
             rates, picks = np.minimum(scale * profile.rate.draw(shape, random), 1), None
         if profile.is_permanent:
             rates, picks = (random.random(shape) < rates).astype(float), random.random(shape)
-        flaws.append(Flaw(profile, number, rates, picks))
+        flaws.append(Flaw(profile, rates, picks))
     return Die(shape, tuple(flaws))

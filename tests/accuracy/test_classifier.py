@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 import npusim
-from npusim.accuracy import patches, runner
+from npusim.accuracy import descent, runner
 from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.hooks import Flips, Requests
 from npusim.accuracy.pooling import max_pool
-from npusim.accuracy.products import Convolution
 from npusim.accuracy.training import build
 from npusim.compiler.odds import die_of
 from npusim.compiler.placement import place
@@ -168,7 +167,7 @@ def test_resuming_gives_what_running_every_layer_gives(images, network, monkeypa
     plain = study["streams"][0]["model"](images)
     changed = (resumed - (plain["logits"] if network is Attentive else plain)).abs().amax(1) > 1e-5
     assert 3 < changed.sum() < 21
-    monkeypatch.setattr(runner, "_differs", lambda first, _: np.ones(len(first), bool))
+    monkeypatch.setattr(descent, "_differs", lambda first, _: np.ones(len(first), bool))
     monkeypatch.setattr(runner, "_MOST_ROWS", 1)
     torch.testing.assert_close(logits_on_chip(study)[0], resumed, rtol=1e-4, atol=1e-5)
 
@@ -259,6 +258,25 @@ def test_the_users_module_is_left_as_it_was(images):
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+class TokensFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.each, self.head = nn.Linear(4, 6), nn.Linear(6, 5)
+
+    def forward(self, x):
+        return self.head(self.each(x[:, 0].transpose(0, 1)).relu().cumsum(0).mean(0))
+
+
+@torch.no_grad()
+def test_neither_a_blank_first_sample_nor_frozen_weights_change_the_faults(images):
+    module, faults = TokensFirst(), {"rate": 0.01, "bits": "sign"}
+    usual = logits_on_chip(study_of(module, images, faults))[0]
+    images[0] = 0
+    blank = logits_on_chip(study_of(module.requires_grad_(False), images, faults))[0]
+    assert (usual[1:] - module(images)[1:]).abs().max() > 0.01
+    torch.testing.assert_close(blank[1:], usual[1:])
+
+
 def test_an_operator_that_takes_no_faults_is_named(images):
     module = Wrapped(torch.relu, nn.ConvTranspose2d(1, 1, 1))
     with pytest.raises(InputError, match="can't be injected into inner"):
@@ -300,18 +318,6 @@ def test_fast_pooling_equals_pytorchs(options):
     images[0, 0, 2, 2] = float("nan")
     expected = torch.ops.aten.max_pool2d(images, *options)
     torch.testing.assert_close(max_pool(images, *options), expected, rtol=0, atol=0, equal_nan=True)
-
-
-@pytest.mark.parametrize(("stride", "padding"), [((1, 1), (0, 0)), ((2, 1), (1, 2))])
-def test_patching_a_clean_convolution_gives_the_plain_ones_sums(stride, padding, monkeypatch):
-    monkeypatch.setattr(patches, "_FEWEST_MACS", 0)
-    torch.manual_seed(0)
-    rest = torch.randn(64, 3, 3, 2), torch.randn(64), stride, padding, (1, 1)
-    clean, sources = Convolution(torch.randn(2, 3, 12, 11), *rest), np.array([1, 0, 1])
-    faulty = Convolution(clean.inputs[sources], *rest)
-    faulty.inputs[0, 2, 0, 10], faulty.inputs[2, 0, 5, 5] = 100, float("nan")
-    sums = patches.patched(faulty, clean, clean.compute(), sources)
-    torch.testing.assert_close(sums, faulty.compute(), equal_nan=True)
 
 
 def test_more_hits_than_can_be_injected_are_refused():

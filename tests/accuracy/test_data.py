@@ -169,7 +169,7 @@ def test_a_built_in_model_trains_once_and_again_after_its_cache_is_damaged(tmp_p
     first = training.trained("digits-cnn", samples).state_dict()
     assert torch.equal(torch.get_rng_state(), random_state)
     with monkeypatch.context() as patch:
-        patch.delattr(training, "_train")
+        patch.delattr(training, "_trained_weights")
         torch.testing.assert_close(training.trained("digits-cnn", samples).state_dict(), first)
     (saved,) = tmp_path.glob("models/*.safetensors")
     saved.write_bytes(saved.read_bytes()[:100])

@@ -6,13 +6,14 @@ from npusim.compiler.chains import element_classes
 from npusim.compiler.odds import element_odds, flaws_on
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Target
+from npusim.hardware.die import hazards_of
 from npusim.hardware.formats import FORMATS
 from npusim.networks.layer import Layer
 from npusim.protections.abft.blocks import Blocks, roundoff, usual_tolerance
 from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
 from npusim.protections.redundancy.damage import share_between
 from npusim.protections.redundancy.replicas import shifted
-from npusim.protections.redundancy.visibility import Visible, hazards_of
+from npusim.protections.redundancy.visibility import Visible
 
 
 def checksum_odds(

@@ -22,6 +22,8 @@ def rows_of(run: "LayerRun", at: np.ndarray) -> np.ndarray:
 
 
 class Ballot(Checker):
+    needs_faults = True
+
     def __init__(self, voting: "Voting") -> None:
         self._voting = voting
 

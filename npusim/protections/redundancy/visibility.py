@@ -12,7 +12,7 @@ import numpy as np
 from npusim.accuracy.hooks import NO_ERRORS, Errors, Numerics, Requests
 from npusim.compiler.odds import Odds, element_odds, flaws_on
 from npusim.compiler.placement import Placement
-from npusim.hardware.die import CERTAIN_HAZARD
+from npusim.hardware.die import hazards_of
 from npusim.protections.redundancy.execution import Checker
 
 if TYPE_CHECKING:
@@ -25,12 +25,6 @@ _MOST_ROUNDS = 8
 _MOST_HAZARD = 0.1
 """Of an element, so that few are hit twice."""
 _MOST_ROWS = 8192
-
-
-def hazards_of(odds: np.ndarray) -> np.ndarray:
-    """−ln(1 − odds), which adds up over independent events."""
-    with np.errstate(divide="ignore"):
-        return np.minimum(-np.log1p(-np.minimum(odds, 1)), CERTAIN_HAZARD)
 
 
 class Visible(NamedTuple):

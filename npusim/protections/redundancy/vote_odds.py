@@ -13,12 +13,12 @@ import numpy as np
 
 from npusim.compiler.odds import element_odds, flaws_on
 from npusim.compiler.plan import Target
-from npusim.hardware.die import Flaw
+from npusim.hardware.die import Flaw, hazards_of
 from npusim.networks.layer import Layer
 from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
 from npusim.protections.redundancy.damage import odds_of_equal_damage
 from npusim.protections.redundancy.replicas import Replicas
-from npusim.protections.redundancy.visibility import Visible, hazards_of
+from npusim.protections.redundancy.visibility import Visible
 
 
 class Attempt(NamedTuple):
