@@ -14,7 +14,7 @@ from npusim.errors import check_limit
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
 from npusim.schedulers.fair import Fair
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.predictor import copy_state, find_task, issue, pass_time
 from npusim.schedulers.state import LANE, NONE, Timeline
 from npusim.units import MAX_TIME_S, PS_PER_S
@@ -44,6 +44,7 @@ def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
     return end_ps
 
 
+@direct
 @kernel
 def _predict_job(t: Timeline, lanes: np.ndarray) -> int:
     chip, lane = t.chip[0], t.lanes[0]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from npusim.engine.ledger import Ledger, settle, waste
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.predictor import book, disturb, find_task, is_ready, reissue
 from npusim.schedulers.state import NEVER, NONE, Timeline
 
@@ -97,6 +97,7 @@ def _has_work(t: Timeline) -> bool:
     return False
 
 
+@direct
 @kernel
 def end_stretch(t: Timeline, ledger: Ledger, horizon_ps: int, is_last: bool) -> tuple[int, int]:
     """Settles the plan. Returns its end, and how many ended jobs the sources must hear of.

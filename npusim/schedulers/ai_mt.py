@@ -1,7 +1,7 @@
 """AI-MT (Baek et al., ISCA 2020), as Layerweaver's authors modelled it."""
 
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.picks import lesser, overdue, trailing_vector_task
 from npusim.schedulers.predictor import is_ready, issue, next_task, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline
@@ -22,6 +22,7 @@ class AiMt(Scheduler):
         _plan(timeline, self.backlog, self.free)
 
 
+@direct
 @kernel
 def _plan(t: Timeline, backlog: float, free: float) -> None:
     capacity_ps = t.chip[0].capacity_ps

@@ -6,11 +6,14 @@ from pydantic import Field
 
 from npusim.errors import InputError
 from npusim.registry import Plugin
+from npusim.schedulers.kernel import direct
 from npusim.schedulers.predictor import wants_more
 from npusim.schedulers.snapshot import Request, Snapshot
 from npusim.schedulers.state import Timeline
 from npusim.spec import Count, written
 from npusim.units import Seconds
+
+_wants_more = direct(wants_more)
 
 
 class Scheduler(Plugin):
@@ -38,5 +41,5 @@ class Scheduler(Plugin):
     def plan(self, timeline: Timeline) -> None:
         """Issues tasks while the predictor `wants_more`. Built-in policies compile this loop."""
         snapshot = Snapshot(timeline)
-        while wants_more(timeline):
+        while _wants_more(timeline):
             snapshot.issue(self.choose(snapshot))

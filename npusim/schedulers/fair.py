@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.picks import whole_requests
 from npusim.schedulers.predictor import issue, wants_more
 from npusim.schedulers.state import Timeline
@@ -19,6 +19,7 @@ class Fair(Scheduler):
         _plan(timeline)
 
 
+@direct
 @kernel
 def _plan(t: Timeline) -> None:
     chip = t.chip[0]

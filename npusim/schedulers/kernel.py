@@ -5,6 +5,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numba
 from numba.core import event
 
 from npusim.jit import njit
@@ -24,6 +25,23 @@ def kernel(function: FunctionT) -> FunctionT:
     """Inlined into its callers and free of reference counting, so it can't allocate arrays."""
     options = {"forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
     return cast(FunctionT, njit(_CACHE, error_model="numpy", **options)(function))
+
+
+def direct(compiled: FunctionT) -> FunctionT:
+    """A kernel for Python to call, always with arguments of the same types.
+
+    numba would work out a `Timeline`'s type at every call, which takes ten times as long as the
+    call itself.
+    """
+    entry_point = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal entry_point
+        if entry_point is None:
+            entry_point = cast(Any, compiled).compile(tuple(map(numba.typeof, arguments)))
+        return entry_point(*arguments)
+
+    return cast(FunctionT, call)
 
 
 class _FirstCompile(event.Listener):

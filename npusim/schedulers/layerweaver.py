@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.picks import (
     PATIENCE_ROUNDS,
     lesser,
@@ -36,6 +36,7 @@ class _Field(NamedTuple):
     overdue_ps: int
 
 
+@direct
 @kernel
 def _plan(t: Timeline) -> None:
     field, index = _survey(t), max(0, trailing_vector_task(t))

@@ -6,10 +6,12 @@ import numpy as np
 
 from npusim.errors import InputError
 from npusim.schedulers import predictor
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import direct, kernel
 from npusim.schedulers.state import MATRIX, NEVER, NONE, RELEASE, SPAN, Timeline
 
 _FORK_ROOM = 256
+_predict, _issue = direct(predictor.predict), direct(predictor.issue)
+_copy_state = direct(predictor.copy_state)
 
 
 class Request(NamedTuple):
@@ -74,14 +76,14 @@ class Snapshot:
 
     def predict(self, request: Request) -> Prediction:
         """When this request's next task would have its bytes, start and end."""
-        return Prediction._make(predictor.predict(self._timeline, self._lane_of(request)))
+        return Prediction._make(_predict(self._timeline, self._lane_of(request)))
 
     def issue(self, request: Request) -> None:
         """Plans this request's next task. A policy calls it only on a fork."""
         lane, timeline = self._lane_of(request), self._timeline
         if not len(timeline.rows) and _is_full(timeline):
             self._timeline = timeline = self.fork()._timeline
-        predictor.issue(timeline, lane, 0)
+        _issue(timeline, lane, 0)
         self._ready = None
 
     def fork(self) -> "Snapshot":
@@ -94,7 +96,7 @@ class Snapshot:
             spills=np.empty(chip["spills"] - chip["first_spill"] + _FORK_ROOM, SPAN),
             rows=timeline.rows[:0],
         )
-        predictor.copy_state(timeline, fork)
+        _copy_state(timeline, fork)
         return Snapshot(fork)
 
     def _lane_of(self, request: Request) -> int:
@@ -108,6 +110,7 @@ def _is_full(fork: Timeline) -> bool:
     return chip["releases"] == len(fork.releases) or chip["spills"] == len(fork.spills)
 
 
+@direct
 @kernel
 def _offer(t: Timeline, index: int) -> tuple:
     lane, job = t.lanes[index], predictor.job_of(t, t.lanes, index)
