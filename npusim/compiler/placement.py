@@ -199,7 +199,6 @@ def place(layer: Layer, array: Array, formats: Formats) -> Placement:
     return _fastest(array, layer.m, layer.n, layer.k, layer.groups, depth, speed)
 
 
-@lru_cache(maxsize=4096)
 def _fastest(
     array: Array, m: int, n: int, k: int, groups: int, depth: int, speed: float
 ) -> Placement:
@@ -209,6 +208,8 @@ def _fastest(
         folding = _fold(*work, ways)
         if best is None or folding.cycles < best.cycles:
             best, m_ways = folding, ways
+        if ways >= m:  # more teams would only stand idle
+            break
     placement = Placement(*work, m_ways)
     vars(placement)["folding"] = best  # a language model places new layers for every token
     return placement

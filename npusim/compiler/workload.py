@@ -9,9 +9,10 @@ from npusim.compiler.buffers import Budget, Need
 from npusim.compiler.odds import unprotected_guard
 from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import LayerPlan, Target
-from npusim.compiler.program import Program, Tiling, Traffic, assemble, tile
+from npusim.compiler.program import Program, Tiling, assemble
 from npusim.compiler.protection import Protection
 from npusim.compiler.stripes import in_stripes
+from npusim.compiler.tiling import Tiler, Traffic
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Model
@@ -103,6 +104,7 @@ class Workload:
         self.labels: dict[str, int] = {}
         """Each layer name's number in the tasks."""
         self.program = lru_cache(_MEMO_PASSES)(self._program)
+        self._tiler = Tiler(budget, self.npu.dram, longest_ps)
         self._like_layers: dict[tuple, Tiling] = {}
         self._tiling = lru_cache(_MEMO_LAYERS)(self._tile)
 
@@ -111,7 +113,7 @@ class Workload:
         decoding, moved = is_decoding(groups), activations.moves(self.budget)
         tilings = list(map(self._tiling, network.layers, moved, repeat(decoding)))
         labels = [self.labels.setdefault(each.name, len(self.labels)) for each in network.layers]
-        return assemble(tilings, labels, network)
+        return assemble(tilings, tuple(labels), network)
 
     def _tile(self, layer: Layer, move: Move, decoding: bool) -> Tiling:
         lowering = self.lowering
@@ -130,13 +132,11 @@ class Workload:
         )
         plan = in_stripes(lowering.plan(layer, decoding), move.stripes, self.npu)
         alike = plan.steps, plan.guard, plan.least_tiles, layer.kind, traffic
-        if alike not in self._like_layers:
+        if (tiling := self._like_layers.get(alike)) is None:
             if len(self._like_layers) == _MEMO_LAYERS:
                 self._like_layers.clear()
-            self._like_layers[alike] = tile(
-                plan, traffic, self.budget, self.npu.dram, self.longest_ps
-            )
-        return self._like_layers[alike]
+            tiling = self._like_layers[alike] = self._tiler.tile(plan, traffic)
+        return tiling
 
     def _piece_bytes(self, layer: Layer, whole_bytes: int) -> int:
         """The part of a request's input or result that no compute can hide: one tile's share.

@@ -16,6 +16,7 @@ from npusim.engine.stretches import FINISHED, REOPENED, close_plan, end_stretch,
 from npusim.errors import check_limit
 from npusim.progress import progress
 from npusim.schedulers.base import Scheduler
+from npusim.schedulers.kernel import direct
 from npusim.schedulers.state import NEVER, NONE, Timeline
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
@@ -23,6 +24,7 @@ from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 # any. Later runs take turns, so that a sweep isn't slowed.
 _AUDITED_TASKS, _AUDIT_EVERY = 64, 32
 _audits_asked = count()
+_open_plan = direct(open_plan)
 
 
 @dataclass
@@ -50,7 +52,9 @@ class Host:
         for stream, source in enumerate(sources):
             own = lanes[self._first_lanes[stream] : self._first_lanes[stream + 1]]
             own["stream"], own["seed"] = stream, seeds[stream] if seeds else NONE
-            own["withheld_ps"] = transfer_ps(source.workload.budget.withheld_bytes, dram)
+            own["withheld_ps"] = transfer_ps(
+                source.workload.budget.withheld_bytes, dram.ps_per_byte
+            )
         self._queues = new_queues(lanes, window, workload)
         self._queues.timeline.chip["planning_ps"] = to_ps(scheduler.planning_time)
 
@@ -86,7 +90,7 @@ class Host:
                 timeline = self._queues.timeline
                 wake_ps = min([source.wakes_at_ps for source in sources])
                 horizon_ps, is_last, jobs = min(wake_ps, end_ps), wake_ps == NEVER, REOPENED
-                open_plan(timeline, ledger, horizon_ps, keeps_order)
+                _open_plan(timeline, ledger, horizon_ps, keeps_order)
                 while jobs == REOPENED:
                     scheduler.plan(timeline)
                     if machine or audited:

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.program import TASK, Program, transfer_ps
+from npusim.compiler.program import TASK, Program, packing, transfer_ps
 from npusim.compiler.workload import Workload
 from npusim.schedulers.state import CHIP, JOB, JOB_SLOTS, NEVER, NONE, RELEASE, ROW, SPAN, Timeline
 from npusim.units import to_ps
+
+_JOB_PACKING = packing(JOB)
 
 
 class Job(NamedTuple):
@@ -34,6 +36,7 @@ class Queues:
         self.submissions = 0
         self._lanes = lanes
         self._serial, self._submitted = lanes["serial"], lanes["submitted"]
+        self._job_bytes, self._task_bytes = _bytes_of(timeline.jobs), _bytes_of(timeline.tasks)
         self._programs: dict[tuple[int, int], Program] = {}
         self._places: dict[Program, tuple[int, ...]] = {}
         self._orders: dict[int, int] = {}
@@ -70,7 +73,9 @@ class Queues:
         place = self._places.get(job.program) or self._place(job.program)
         self._programs[lane, slot] = job.program
         self.submissions += 1
-        self.timeline.jobs[lane, slot] = (
+        _JOB_PACKING.pack_into(
+            self._job_bytes,
+            (lane * JOB_SLOTS + slot) * _JOB_PACKING.size,
             *place,
             job.cost_ps,
             round(job.cost_ps / job.weight),
@@ -91,9 +96,8 @@ class Queues:
         if not tasks_fit or self._used_order + new_order > len(self.timeline.order):
             self._make_room(program)
         first_task, self._used_tasks = self._used_tasks, self._used_tasks + len(program.tasks)
-        self.timeline.tasks[first_task : self._used_tasks].view(np.uint8)[:] = program.tasks.view(
-            np.uint8
-        )
+        span = slice(first_task * TASK.itemsize, self._used_tasks * TASK.itemsize)
+        self._task_bytes[span] = program.tasks.tobytes()
         if id(program.order) not in self._orders:
             first = self._orders[id(program.order)] = self._used_order
             self._used_order += len(program.order)
@@ -120,10 +124,15 @@ class Queues:
         self.timeline = self.timeline._replace(
             tasks=np.empty(tasks, TASK), order=np.empty(order, np.int32)
         )
+        self._task_bytes = _bytes_of(self.timeline.tasks)
         self._places, self._orders, self._used_tasks, self._used_order = {}, {}, 0, 0
         for slot, program in self._programs.items():
             job, place = self.timeline.jobs[slot], self._places.get(program) or self._place(program)
             job["first_task"], job["first_order"] = place[:2]
+
+
+def _bytes_of(table: np.ndarray) -> memoryview:
+    return table.reshape(-1).view(np.uint8).data
 
 
 def new_queues(lanes: np.ndarray, window: int, workload: Workload) -> Queues:
@@ -142,6 +151,8 @@ def new_queues(lanes: np.ndarray, window: int, workload: Workload) -> Queues:
         transfers=np.empty(3 * window + 1, SPAN),
     )
     chip, dram = timeline.chip[0], workload.npu.dram
-    chip["capacity_ps"] = chip["free_ps"] = transfer_ps(workload.budget.streaming_bytes, dram)
+    chip["capacity_ps"] = chip["free_ps"] = transfer_ps(
+        workload.budget.streaming_bytes, dram.ps_per_byte
+    )
     chip["latency_ps"] = to_ps(dram.latency)
     return Queues(timeline, lanes)
