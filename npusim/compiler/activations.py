@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from math import ceil, sqrt
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from npusim.compiler.buffers import Budget
+from npusim.compiler.lifetimes import lifetimes
 from npusim.compiler.plan import LayerPlan
+from npusim.compiler.program import MAX_LAYER_BYTES
 from npusim.compiler.stripes import (
     LAYER,
     READ,
@@ -21,9 +22,11 @@ from npusim.compiler.stripes import (
     striped_ps,
     unstriped,
 )
-from npusim.hardware.formats import FORMATS
+from npusim.errors import check_limit
+from npusim.hardware.formats import FORMATS, size_bytes
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer
+from npusim.units import MAX_TIME_S, PS_PER_S
 
 # Schedules are proposed for these shares of the peak, not for the space at hand. More space then
 # only adds to the schedules to choose from, and can't make the choice worse.
@@ -31,50 +34,18 @@ _LADDER = 0.5 ** (np.arange(1, 19) / 2)
 _LAYERS_FOR_EVERY_RUNG = 20_000  # a longer network skips rungs, to bound memory
 
 
-class Move(NamedTuple):
-    """One layer's activation traffic, and the stripes that it runs in."""
-
-    input_bytes: int = 0
-    """Of the request itself, like the result."""
-    result_bytes: int = 0
-    spill_bytes: int = 0
-    stripes: int = 1
-
-
-_STILL = Move()
-
-
 class Activations:
-    """The tensors of one pass. Each lives from its producer until its last reader."""
+    """Of one pass."""
 
     def __init__(self, plans: Sequence[LayerPlan], npu: Npu, batch: int = 1) -> None:
         self._plans, self._npu, self._batch = plans, npu, batch
-        self._layers = layers = [plan.layer for plan in plans]
-        self._element_bytes = each = FORMATS[npu.formats.activations].bits / 8
-        self._bytes = [0 if layer.on_chip else layer.output_elements * each for layer in layers]
-        self._last_reader = list(range(len(layers)))
-        for index, layer in enumerate(layers):
-            for source in layer.inputs:
-                self._last_reader[source] = index
-        changes = [*self._bytes, 0]
-        for size, last in zip(self._bytes, self._last_reader, strict=True):
-            changes[last + 1] -= size
-        self._live_bytes = [
-            live + plan.layer.external_elements * each + plan.scratch_bytes
-            for live, plan in zip(accumulate(changes), plans, strict=False)
-        ]
-        for index, layer in enumerate(layers):
-            if layer.input_elements:  # a trace's row can be larger than the output before it
-                made_bytes = sum(self._bytes[source] for source in layer.inputs)
-                self._live_bytes[index] += max(0, layer.input_elements * each - made_bytes)
+        self._element_bytes = FORMATS[npu.formats.activations].bits / 8
+        self._lives = lifetimes(plans, self._element_bytes, npu.dram.holds_io)
+        self.peak_bytes = self._lives.peak_bytes
 
-    @cached_property
-    def peak_bytes(self) -> int:
-        return round(max(self._live_bytes) + 0.49)
-
-    def moves(self, budget: Budget) -> list[Move]:
+    def moves(self, budget: Budget) -> np.ndarray:
         """Under the best schedule that costs no more time or traffic than having no stripes."""
-        io = self._inputs_and_results()
+        io = self._lives.moves
         if self.peak_bytes <= budget.activation_bytes:
             return io
         table, ps_per_byte = self._table, self._npu.dram.ps_per_byte
@@ -86,23 +57,28 @@ class Activations:
         # A chain's layers take turns, so its spills are spread over all of their compute.
         time_share = compute_ps / _chain_totals(chains, compute_ps)
         spilled = time_share * _chain_totals(chains, self._spill_bytes(chains, budget))
-        moved = spilled + [move.input_bytes + move.result_bytes for move in io]
+        moved = spilled + (io["input_bytes"] + io["result_bytes"])
         reread_ps = (stripes - 1) * table["weight_bytes"] * ps_per_byte
         costs_ps = cost_ps(compute_ps, moved * ps_per_byte, reread_ps).sum(axis=1)
         totals = np.array([np.maximum(compute_ps, moved * ps_per_byte), moved]).sum(axis=2)
         is_no_worse = (totals <= totals[:, :1] * (1 + 1e-12)).all(axis=0)
         best = np.where(is_no_worse, costs_ps, np.inf).argmin()
-        chosen = zip(io, spilled[best].tolist(), stripes[best].tolist(), strict=True)
-        return [Move(move[0], move[1], round(size), count) for move, size, count in chosen]
+        return self._with_spills(spilled[best], stripes[best], compute_ps[best])
 
-    def _inputs_and_results(self) -> list[Move]:
-        moves = [_STILL] * len(self._layers)
-        for index, layer in enumerate(self._layers if self._npu.dram.holds_io else ()):
-            result_bytes = self._bytes[index] if self._last_reader[index] == index else 0
-            if result_bytes or layer.external_elements:
-                input_bytes = layer.external_elements * self._element_bytes
-                moves[index] = Move(ceil(input_bytes), ceil(result_bytes))
+    def _with_spills(self, spilled: Any, stripes: Any, striped_ps: Any) -> np.ndarray:
+        check_limit("bytes for one layer", spilled.max(), MAX_LAYER_BYTES)
+        check_limit("seconds for one layer", striped_ps.max() / PS_PER_S, MAX_TIME_S)
+        moves, npu = self._lives.moves.copy(), self._npu
+        moves["spill_bytes"], moves["stripes"] = spilled.round(), stripes
+        moves["stripes_ps"] = striped_ps.round() - self._table["compute_ps"]
+        if npu.array.dataflow == "ws":  # the others read weights for every fold anyway
+            held = [size_bytes(each.weight_elements, npu.formats.weights) for each in self._layers]
+            moves["reread_bytes"] = (stripes - 1.0) * held
         return moves
+
+    @cached_property
+    def _layers(self) -> list[Layer]:
+        return [plan.layer for plan in self._plans]
 
     def _schedules(self, budget: Budget) -> np.ndarray:
         """A row for each schedule, a column for each layer."""
@@ -164,7 +140,7 @@ class Activations:
 
     def _read_bytes(self, layer: Layer) -> list[float]:
         """From each of its inputs. A layer can read a slice, or a trace's own size."""
-        sizes = [self._bytes[source] for source in layer.inputs]
+        sizes = [self._lives.output_bytes[source] for source in layer.inputs]
         total = sum(sizes)
         wanted = layer.input_elements * self._element_bytes
         if not wanted and layer.kind == "gemm":  # its operand, and a fused residual
@@ -185,12 +161,11 @@ class Activations:
     def _table(self) -> np.ndarray:
         plans, layers, reads = self._plans, self._layers, self._reads
         table = np.zeros(len(layers), LAYER)
-        table["output_bytes"], table["live_bytes"] = self._bytes, self._live_bytes
+        table["output_bytes"], table["last_reader"], table["live_bytes"] = self._lives[:3]
         table["external_bytes"] = [each.external_elements * self._element_bytes for each in layers]
         own_bytes = table["output_bytes"] + table["external_bytes"]
         table["waiting_bytes"] = table["live_bytes"] - own_bytes - [p.scratch_bytes for p in plans]
         table["weight_bytes"] = list(map(self._weight_bytes, layers))
-        table["last_reader"] = self._last_reader
         bounds = np.searchsorted(reads["reader"], np.arange(len(layers) + 1))
         table["first_read"], table["stop_read"] = bounds[:-1], bounds[1:]
         table["compute_ps"] = [max(1, sum([step.duration_ps for step in p.steps])) for p in plans]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from math import expm1, inf, log1p
+from math import inf, log1p
 from typing import NamedTuple
 
 from npusim.compiler.placement import Placement, operand_formats, place
@@ -64,9 +64,9 @@ class Guard(NamedTuple):
     def error_hazards(self) -> tuple[float, ...]:
         return tuple(map(_hazard, (self.corrected, self.undetected), self.certain_hazards))
 
-    def unsettled_in_tile(self, tiles: int) -> list[float]:
-        hazards = self.hazards or map(_hazard, self.unsettled)
-        return [-expm1(-hazard / tiles) + 0.0 for hazard in hazards]
+    @property
+    def alarm_hazards(self) -> tuple[float, ...]:
+        return self.hazards or tuple(map(_hazard, self.unsettled))
 
 
 class LayerPlan(NamedTuple):

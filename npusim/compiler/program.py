@@ -1,18 +1,13 @@
-"""A pass as the tasks that schedulers order and engines run, joined from its layers' tilings."""
+"""A pass as the tasks that schedulers order and engines run."""
 
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.errors import check_limit
-from npusim.networks.layer import Network, Repeat
-from npusim.units import MAX_TIME_S, PS_PER_S
-
-MAX_TASKS_PER_PASS = 50_000_000
+MAX_LAYER_BYTES = 10**18
 
 
 class Task(NamedTuple):
@@ -42,6 +37,19 @@ class Task(NamedTuple):
 
 TASK = np.dtype(list(Task.__annotations__.items()), align=True)
 
+MOVE = np.dtype(
+    [
+        ("input_bytes", np.int64),  # of the request itself, like the result
+        ("result_bytes", np.int64),
+        ("spill_bytes", np.int64),
+        ("stripes", np.int64),  # 0 where nothing spills
+        ("stripes_ps", np.int64),  # the time that they add
+        ("reread_bytes", float),  # weights that they read again from SRAM
+    ],
+    align=True,
+)
+"""One layer's activation traffic, and the stripes that it runs in."""
+
 
 def packing(kind: np.dtype) -> struct.Struct:
     """Writes one row of an aligned table, several times as fast as NumPy does."""
@@ -66,20 +74,6 @@ class Demand(NamedTuple):
         return Demand(*(weights @ np.array(demands, dtype=float)).tolist())
 
 
-Shape = tuple[int, int, int, bool, bool]
-"""Steps in a tile, tiles, rows in the table, and whether a transfer goes before, and one after."""
-
-
-class Tiling(NamedTuple):
-    """One layer's distinct tasks: its first tile, every later tile, retries, then transfers."""
-
-    packed_tasks: bytes
-    shape: Shape
-    packed_totals: bytes
-    """Doubles: its `Demand`, then its hazards of a corrected and of an undetected error."""
-    largest_fetch_ps: int
-
-
 @dataclass(eq=False, slots=True)
 class Program:
     """One pass: a table of distinct tasks, and the order of rows in which they run."""
@@ -93,45 +87,3 @@ class Program:
     hazards add up over layers and passes."""
     undetected: float
     """The hazard that a wrong value leaves some layer."""
-
-
-def transfer_ps(size_bytes: int, ps_per_byte: float) -> int:
-    """Rounded down, so that tiles which fit the buffer in bytes also fit it in time."""
-    return int(size_bytes * ps_per_byte * (1 + 1e-15))
-
-
-def assemble(tilings: Sequence[Tiling], labels: tuple[int, ...], network: Network) -> Program:
-    packed_tasks, shapes, packed_totals, largest_fetches_ps = zip(*tilings, strict=True)
-    totals = np.frombuffer(b"".join(packed_totals)).reshape(len(tilings), -1)
-    *amounts, corrected, undetected = np.dot(network.counts, totals).tolist()
-    demand = Demand(*amounts)
-    check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
-    check_limit("seconds for one pass", max(demand) / PS_PER_S, MAX_TIME_S)
-    tasks = np.frombuffer(bytearray().join(packed_tasks), TASK)
-    order, tasks["layer"] = _order(shapes, labels, network.repeats)
-    return Program(tasks, order, demand, max(largest_fetches_ps), corrected, undetected)
-
-
-@lru_cache(maxsize=16)
-def _order(
-    shapes: tuple[Shape, ...], labels: tuple[int, ...], repeats: tuple[Repeat, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The order of rows, and each row's label. Passes that differ only in durations share them."""
-    steps, tiles, rows, before, after = np.array(shapes).T
-    lengths = before + steps * tiles + after
-    bounds = np.concatenate([[0], np.cumsum(lengths)])
-
-    def for_each_task(values: np.ndarray) -> np.ndarray:
-        return np.repeat(values.astype(np.int32), lengths)
-
-    within, width = np.arange(bounds[-1], dtype=np.int32), for_each_task(steps)
-    within -= for_each_task(bounds[:-1] + before)
-    ends = np.cumsum(rows)
-    once = for_each_task(ends - rows) + within % width + width * (within >= width)
-    once[bounds[:-1][before > 0]] = (ends - after - 1)[before > 0]
-    once[bounds[1:][after > 0] - 1] = (ends - 1)[after > 0]
-    pieces, done = [], 0
-    for start, stop, count in repeats:
-        pieces += [once[done : bounds[start]], np.tile(once[bounds[start] : bounds[stop]], count)]
-        done = bounds[stop]
-    return np.concatenate([*pieces, once[done:]]), np.repeat(labels, rows)

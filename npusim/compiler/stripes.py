@@ -11,7 +11,6 @@ import numpy as np
 from numba.extending import register_jitable
 
 from npusim.compiler.plan import Engine, LayerPlan
-from npusim.hardware.formats import size_bytes
 from npusim.hardware.npu import Npu
 from npusim.jit import njit
 from npusim.units import to_ps
@@ -76,22 +75,6 @@ def stripe_costs(plan: LayerPlan, npu: Npu) -> tuple[float, float]:
 def striped_ps(whole_ps: Any, restart_ps: Any, free_stripes: Any, stripes: Any) -> Any:
     """A layer's time in stripes. Takes numbers or arrays."""
     return whole_ps * np.maximum(1.0, stripes / free_stripes) + restart_ps * (stripes - 1)
-
-
-def in_stripes(plan: LayerPlan, stripes: int, npu: Npu) -> LayerPlan:
-    """The plan with the time and the reads of weights that stripes add, on its first step."""
-    if stripes == 1:
-        return plan
-    whole_ps = sum(step.duration_ps for step in plan.steps)
-    added_ps = round(striped_ps(whole_ps, *stripe_costs(plan, npu), stripes)) - whole_ps
-    holds_weights = npu.array.dataflow == "ws"  # the others read them for every fold anyway
-    reread_bytes = holds_weights * size_bytes(plan.layer.weight_elements, npu.formats.weights)
-    first, *others = plan.steps
-    first = first._replace(
-        duration_ps=first.duration_ps + added_ps,
-        sram_bytes=first.sram_bytes + (stripes - 1) * reread_bytes,
-    )
-    return plan._replace(steps=(first, *others))
 
 
 def unstriped(layers: np.ndarray) -> np.ndarray:

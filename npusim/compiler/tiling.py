@@ -1,146 +1,233 @@
-"""Cuts a layer's plan into tiles, and each tile into tasks."""
+"""Cuts a pass's layers into tiles, and each tile into tasks.
 
-import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+A language model asks for a new pass at every token, so this is compiled, and reads each layer's
+plan from a packed row.
+"""
+
+from math import expm1
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
 
 from npusim.compiler.buffers import Budget
-from npusim.compiler.placement import ceil_div
-from npusim.compiler.plan import Engine, LayerPlan, Purpose, Step
-from npusim.compiler.program import MAX_TASKS_PER_PASS, TASK, Task, Tiling, packing, transfer_ps
-from npusim.errors import check_limit
-from npusim.hardware.npu import Dram
+from npusim.compiler.plan import Engine, LayerPlan, Purpose
+from npusim.compiler.program import MAX_LAYER_BYTES, Demand, packing
+from npusim.errors import InputError, check_limit
+from npusim.hardware.npu import Npu
+from npusim.jit import direct, njit
 from npusim.units import MAX_TIME_S, PS_PER_S
 
-_TASK, _TOTALS = packing(TASK), struct.Struct("8d")
-_TRANSFER = Task._make([0] * len(Task._fields))._replace(
-    engine=Engine.VECTOR, releases=True, purpose=Purpose.SPILL
+_NO_CHECK = -1.0
+
+
+class Footprint(NamedTuple):
+    """What a layer takes from DRAM and gives to it, apart from activations."""
+
+    weight_bytes: int
+    reused_bytes: int
+    transient_bytes: int
+    kv_write_bytes: int
+
+
+def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names]
+
+
+LAYER = np.dtype(
+    _fields(np.int64, *Footprint._fields, "label", "least_tiles", "is_profiled")
+    + _fields(np.int64, "steps", "retry_steps")
+    + _fields(float, "corrected", "undetected"),
+    align=True,
 )
+STEP = np.dtype(
+    _fields(np.int64, "engine", "purpose", "duration_ps")
+    + _fields(float, "macs", "arithmetic_j", "sram_bytes")
+    + _fields(np.int64, "attempt")
+    + _fields(float, "hazard"),  # that its attempt, and every one before it, ends in an alarm
+    align=True,
+)
+SHAPE = np.dtype(_fields(np.int64, "steps", "tiles", "rows", "before", "after"), align=True)
+TOTAL = np.dtype(_fields(float, *Demand._fields, "corrected", "undetected", "largest_fetch_ps"))
+_pack_layer, _pack_step = packing(LAYER).pack, packing(STEP).pack
 
 
-class Traffic(NamedTuple):
-    fetch_bytes: int
-    spill_bytes: int
-    before_bytes: int = 0
-    """Activations that must arrive before the layer can start."""
-    after_bytes: int = 0
-    """Those that can leave only once it has ended."""
+def pack(plan: LayerPlan, footprint: Footprint, label: int) -> tuple[bytes, bytes]:
+    """A layer's row, and the rows of its steps: the first run's, then each retry's."""
+    guard, steps = plan.guard, plan.steps
+    hazards = guard.alarm_hazards if guard else ()
+    if not steps:
+        raise InputError(f"a protection left layer {plan.layer.name!r} without any steps")
+    check_limit("bytes for one layer", max(footprint), MAX_LAYER_BYTES)
+    rows = []
+    for attempt, hazard in enumerate(hazards or [_NO_CHECK]):
+        for step in guard.retry if guard and attempt else steps:
+            check_limit("seconds for one layer", step.duration_ps // PS_PER_S, MAX_TIME_S)
+            rows.append(_pack_step(*step, attempt, hazard))
+    counts = len(steps), len(rows) - len(steps)
+    traits = label, plan.least_tiles, plan.layer.kind == "profiled", *counts
+    errors = guard.error_hazards if guard else (0, 0)
+    return _pack_layer(*footprint, *traits, *errors), b"".join(rows)
 
 
-class Tiler:
-    """For one stream's share of the buffers. No task holds an engine for over `longest_ps`."""
+class Cutting(NamedTuple):
+    """How one stream's layers are cut."""
 
-    def __init__(self, budget: Budget, dram: Dram, longest_ps: int | None) -> None:
-        self._budget, self._longest_ps, self._ps_per_byte = budget, longest_ps, dram.ps_per_byte
-        self._buffer_ps = transfer_ps(budget.streaming_bytes, self._ps_per_byte)
+    kept: float
+    streaming_bytes: int
+    whole_bytes: int
+    """A profiled layer up to this size is not tiled."""
+    tile_bytes: int
+    piece_bytes: int
+    longest_ps: int
+    """That a task may hold an engine, or 0."""
+    ps_per_byte: float
 
-    def tile(self, plan: LayerPlan, traffic: Traffic) -> Tiling:
-        tiles, steps, guard = self._count_tiles(plan, traffic), plan.steps, plan.guard
-        unsettled = guard.unsettled_in_tile(tiles) if guard else []
-        layer = _Rows(tiles, unsettled, self._ps_per_byte, self._buffer_ps)
-        # The first tile takes the remainders, except that its fetch must not outgrow a tile.
-        fetch_bytes = ceil_div(traffic.fetch_bytes, tiles)
-        spill_bytes, odd_bytes = divmod(traffic.spill_bytes, tiles)
-        first_bytes = max(0, traffic.fetch_bytes - fetch_bytes * (tiles - 1))
-        first_retry = min(tiles, 2) * len(steps)
-        layer.add_tile(steps, first_bytes, spill_bytes + odd_bytes, 1, first_retry)
-        if tiles > 1:
-            layer.add_tile(steps, fetch_bytes, spill_bytes, tiles - 1, first_retry)
-        retry = guard.retry if guard else ()
-        for attempt in range(1, len(unsettled)):
-            layer.add_tile(retry, 0, 0, 0, len(layer.rows) + len(retry), attempt)
-        for size_bytes in filter(None, traffic[2:]):
-            layer.add_transfer(size_bytes)
-        demand = *layer.busy_ps, layer.dram_ps, layer.buffered_ps, layer.chain_ps, layer.tasks
-        check_limit("seconds for one layer", max(demand) / PS_PER_S, MAX_TIME_S)
-        return Tiling(
-            b"".join([_TASK.pack(*row) for row in layer.rows]),
-            (len(steps), tiles, len(layer.rows), traffic.before_bytes > 0, traffic.after_bytes > 0),
-            _TOTALS.pack(*demand, *(guard.error_hazards if guard else (0, 0))),
-            transfer_ps(fetch_bytes, self._ps_per_byte),
-        )
-
-    def _count_tiles(self, plan: LayerPlan, traffic: Traffic) -> int:
-        budget, fetch_bytes = self._budget, traffic.fetch_bytes
-        stays_whole = (
-            plan.layer.kind == "profiled"
-            and fetch_bytes <= budget.streaming_bytes - budget.withheld_bytes
-        )
-        tiles = max(
-            plan.least_tiles, 1 if stays_whole else ceil_div(fetch_bytes, budget.tile_bytes)
-        )
-        if self._longest_ps:
-            spill_ps = transfer_ps(traffic.spill_bytes, self._ps_per_byte)
-            held_ps = max(spill_ps, *(step.duration_ps for step in plan.steps))
-            tiles = max(tiles, ceil_div(held_ps, self._longest_ps))
-        check_limit("tasks in one pass", tiles, MAX_TASKS_PER_PASS)
-        return tiles
+    @staticmethod
+    def within(budget: Budget, npu: Npu, longest_ps: int | None) -> "Cutting":
+        room_bytes = budget.streaming_bytes - budget.withheld_bytes
+        sizes = budget.streaming_bytes, room_bytes, budget.tile_bytes
+        piece_bytes = npu.buffer.tile or MAX_LAYER_BYTES
+        return Cutting(budget.kept, *sizes, piece_bytes, longest_ps or 0, npu.dram.ps_per_byte)
 
 
-class _Rows:
-    """One layer's distinct tasks, and their `Demand` so far.
+_inner = register_jitable(error_model="numpy", _nrt=False)
 
-    Rows are plain tuples of `Task`'s fields, as a language model tiles new layers at every token.
+
+@_inner
+def transfer_ps(size_bytes: int, ps_per_byte: float) -> float:
+    """Rounded down, so that tiles which fit the buffer in bytes also fit it in time."""
+    return float(np.floor(size_bytes * ps_per_byte * (1 + 1e-15)))
+
+
+class Tiled(NamedTuple):
+    """What `tile_layers` fills."""
+
+    tasks: np.ndarray
+    """For each layer: its first tile, its every later tile, retries, then transfers."""
+    shapes: np.ndarray
+    totals: np.ndarray
+
+
+@direct
+@njit(error_model="numpy", _nrt=False)
+def tile_layers(layers: Any, steps: Any, moves: Any, runs: Any, cut: Cutting, out: Tiled) -> int:
+    """Each layer has a `MOVE`, and `runs` so many times. Returns the rows of `tasks` it used."""
+    row, first_step, total = 0, 0, out.totals[0]
+    for index, layer in enumerate(layers):
+        own = steps[first_step : first_step + layer.steps + layer.retry_steps]
+        shape, move = out.shapes[index], moves[index]
+        _tile(layer, own, move, cut, out.tasks[row:], shape)
+        for at in range(shape.rows):
+            is_later_tile = shape.tiles > 1 and shape.steps <= at < 2 * shape.steps
+            times = runs[index] * (shape.tiles - 1 if is_later_tile else 1)
+            _time(out.tasks[row + at], times, cut, total)
+        total.corrected += runs[index] * layer.corrected
+        total.undetected += runs[index] * layer.undetected
+        row, first_step = row + shape.rows, first_step + len(own)
+    return row
+
+
+@_inner
+def _tile(layer: Any, steps: Any, move: Any, cut: Cutting, tasks: Any, shape: Any) -> None:
+    before_bytes = _piece_bytes(layer, move.input_bytes, cut)
+    after_bytes = _piece_bytes(layer, move.result_bytes, cut)
+    spill_bytes = move.input_bytes - before_bytes + move.result_bytes - after_bytes
+    spill_bytes += move.spill_bytes + layer.kv_write_bytes
+    fetch_bytes = int(layer.weight_bytes * (1 - cut.kept)) + layer.transient_bytes
+    fetch_bytes += max(0, int(layer.reused_bytes * (1 - cut.kept)) - cut.streaming_bytes // 2)
+    steps[0].duration_ps += move.stripes_ps
+    steps[0].sram_bytes += move.reread_bytes
+    tiles = _count_tiles(layer, steps[: layer.steps], fetch_bytes, spill_bytes, cut)
+    first_retry = min(tiles, 2) * layer.steps
+    for row in range(0, first_retry, layer.steps):
+        _share(steps[: layer.steps], tiles, row == 0, tasks[row:], first_retry - row, len(steps))
+        tasks[row].fetch_bytes = -(-fetch_bytes // tiles)
+        tasks[row].spill_bytes = spill_bytes // tiles
+    # The first tile takes the remainders, except that its fetch must not outgrow a tile.
+    tasks[0].fetch_bytes = max(0, fetch_bytes - tasks[0].fetch_bytes * (tiles - 1))
+    tasks[0].spill_bytes += spill_bytes % tiles
+    tasks[0].opens_layer = True
+    row, width = first_retry, layer.retry_steps // max(1, steps[-1].attempt)
+    for first in range(layer.steps, len(steps), max(1, width)):
+        _share(steps[first : first + width], tiles, False, tasks[row:], width, len(steps) - first)
+        row += width
+    for size_bytes in (before_bytes, after_bytes):
+        if size_bytes:  # on the vector engine, which leaves the array to other requests
+            task, row = tasks[row], row + 1
+            task.engine, task.purpose = Engine.VECTOR.value, Purpose.SPILL.value
+            task.spill_bytes, task.releases = size_bytes, True
+    for task in tasks[:row]:
+        task.layer = layer.label
+    shape.steps, shape.tiles, shape.rows = layer.steps, tiles, row
+    shape.before, shape.after = before_bytes > 0, after_bytes > 0
+
+
+@_inner
+def _piece_bytes(layer: Any, whole_bytes: int, cut: Cutting) -> int:
+    """The part of a request's input or result that no compute can hide: one tile's share.
+
+    It follows `buffer.tile` and not the budget, so that more buffer never makes it larger.
     """
+    pieces = -(-max(1, whole_bytes, layer.weight_bytes) // cut.piece_bytes)
+    most_bytes = cut.longest_ps / cut.ps_per_byte if cut.longest_ps else np.inf
+    return whole_bytes // pieces if whole_bytes // pieces <= most_bytes else int(most_bytes)
 
-    def __init__(
-        self, tiles: int, unsettled: Sequence[float], ps_per_byte: float, buffer_ps: int
-    ) -> None:
-        self._tiles, self._unsettled = tiles, unsettled
-        self._ps_per_byte, self._buffer_ps = ps_per_byte, buffer_ps
-        self.rows: list[tuple] = []
-        self.busy_ps = [0, 0]
-        self.dram_ps = self.buffered_ps = self.chain_ps = self.tasks = 0
 
-    def add_tile(
-        self,
-        steps: Sequence[Step],
-        fetch_bytes: int,
-        spill_bytes: int,
-        runs: int,
-        retry_row: int,
-        attempt: int = 0,
-    ) -> None:
-        """A share of every step. The first moves the tile's bytes, and the last is its check."""
-        rows, tiles, unsettled = self.rows, self._tiles, self._unsettled
-        is_first_tile, last_user = not rows, len(steps) - 1
-        while not unsettled and last_user and steps[last_user].engine != Engine.MATRIX:
-            last_user -= 1
-        fetch_ps = transfer_ps(fetch_bytes, self._ps_per_byte)
-        spill_ps = transfer_ps(spill_bytes, self._ps_per_byte)
-        self.dram_ps += runs * (fetch_ps + spill_ps)
-        self.tasks += runs * len(steps)
-        for at, (engine, purpose, whole_ps, macs, arithmetic_j, sram_bytes) in enumerate(steps):
-            duration_ps = max(1, whole_ps // tiles + whole_ps % tiles * is_first_tile)
-            checks = unsettled and at == last_user
-            rows.append(
-                (
-                    *(engine, duration_ps, fetch_ps, spill_ps),
-                    at == last_user,
-                    is_first_tile and not at,
-                    attempt,
-                    unsettled[attempt] if checks else 0.0,
-                    retry_row - len(rows) if checks and attempt + 1 < len(unsettled) else 0,
-                    purpose,
-                    0,  # its label is set in `assemble`, so that like layers can share a tiling
-                    *(fetch_bytes, spill_bytes, macs / tiles),
-                    sram_bytes / tiles + fetch_bytes + spill_bytes,
-                    arithmetic_j / tiles,
-                )
-            )
-            self.busy_ps[engine] += runs * duration_ps
-            self.chain_ps += runs * max(duration_ps, spill_ps)
-            if engine == Engine.MATRIX:
-                inherent_idle_ps = max(0, duration_ps - (self._buffer_ps - fetch_ps))
-                self.buffered_ps += runs * (fetch_ps + inherent_idle_ps)
-            fetch_bytes = spill_bytes = fetch_ps = spill_ps = 0
+@_inner
+def _count_tiles(layer: Any, steps: Any, fetch_bytes: int, spill_bytes: int, cut: Cutting) -> int:
+    stays_whole = layer.is_profiled and fetch_bytes <= cut.whole_bytes
+    tiles = max(layer.least_tiles, 1 if stays_whole else -(-fetch_bytes // cut.tile_bytes))
+    if cut.longest_ps:
+        held_ps = _whole(transfer_ps(spill_bytes, cut.ps_per_byte))
+        for step in steps:
+            held_ps = max(held_ps, step.duration_ps)
+        tiles = max(tiles, -(-held_ps // cut.longest_ps))
+    return tiles
 
-    def add_transfer(self, size_bytes: int) -> None:
-        """A task that only moves activations. It leaves the array to other requests meanwhile."""
-        spill_ps = max(1, transfer_ps(size_bytes, self._ps_per_byte))
-        self.rows.append(
-            _TRANSFER._replace(spill_ps=spill_ps, spill_bytes=size_bytes, sram_bytes=size_bytes)
-        )
-        self.dram_ps += spill_ps
-        self.chain_ps += spill_ps
-        self.tasks += 1
+
+@_inner
+def _share(steps: Any, tiles: int, is_first: bool, tasks: Any, retry_row: int, left: int) -> None:
+    """One attempt at one tile. If further steps are `left`, a retry follows at `retry_row`."""
+    is_checked, last_user = steps[0].hazard != _NO_CHECK, len(steps) - 1
+    while not is_checked and last_user and steps[last_user].engine != Engine.MATRIX.value:
+        last_user -= 1
+    for at, step in enumerate(steps):
+        task = tasks[at]
+        task.engine, task.purpose, task.attempt = step.engine, step.purpose, step.attempt
+        task.duration_ps = max(1, step.duration_ps // tiles + step.duration_ps % tiles * is_first)
+        task.macs, task.arithmetic_j = step.macs / tiles, step.arithmetic_j / tiles
+        task.sram_bytes = step.sram_bytes / tiles
+    last = tasks[last_user]
+    last.releases = True
+    if is_checked:
+        last.alarm_odds = -expm1(-steps[0].hazard / tiles) + 0.0
+        last.retry_offset = retry_row - last_user if left > len(steps) else 0
+
+
+@_inner
+def _time(task: Any, runs: float, cut: Cutting, total: Any) -> None:
+    """Gives a task the DRAM time of its bytes, and adds its runs to the pass's `Demand`."""
+    fetch_ps = transfer_ps(task.fetch_bytes, cut.ps_per_byte)
+    spill_ps = transfer_ps(task.spill_bytes, cut.ps_per_byte)
+    spill_ps = max(spill_ps, 0.0 if task.duration_ps else 1.0)
+    task.fetch_ps, task.spill_ps = _whole(fetch_ps), _whole(spill_ps)
+    task.sram_bytes = task.sram_bytes + task.fetch_bytes + task.spill_bytes
+    if task.attempt:
+        return
+    if task.engine == Engine.MATRIX.value:
+        room_ps = transfer_ps(cut.streaming_bytes, cut.ps_per_byte) - fetch_ps
+        total.buffered_ps += runs * (fetch_ps + max(0.0, task.duration_ps - room_ps))
+        total.matrix_ps += runs * task.duration_ps
+    else:
+        total.vector_ps += runs * task.duration_ps
+    total.dram_ps += runs * (fetch_ps + spill_ps)
+    total.chain_ps += runs * max(task.duration_ps, spill_ps)
+    total.tasks += runs
+    total.largest_fetch_ps = max(total.largest_fetch_ps, fetch_ps)
+
+
+@_inner
+def _whole(time_ps: float) -> int:
+    """A time that this cuts short is past the limit, but must fit an integer until refused."""
+    return int(min(time_ps, 2.0**62))

@@ -11,10 +11,11 @@ from npusim.engine.closed_loop import ClosedLoop, with_progress
 from npusim.engine.host import History, Host
 from npusim.engine.queues import Job, new_queues
 from npusim.errors import check_limit
+from npusim.jit import direct
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
 from npusim.schedulers.fair import Fair
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.predictor import copy_state, find_task, issue, pass_time
 from npusim.schedulers.state import LANE, NONE, Timeline
 from npusim.units import MAX_TIME_S, PS_PER_S

@@ -7,16 +7,17 @@ from itertools import accumulate, count
 import numpy as np
 import simpy
 
-from npusim.compiler.program import Task, transfer_ps
+from npusim.compiler.program import Task
+from npusim.compiler.tiling import transfer_ps
 from npusim.engine.ledger import Ledger, new_ledger, settle_running
 from npusim.engine.machine import Machine, Order, Process
 from npusim.engine.queues import new_queues
 from npusim.engine.source import Source
 from npusim.engine.stretches import FINISHED, REOPENED, close_plan, end_stretch, open_plan
 from npusim.errors import check_limit
+from npusim.jit import direct
 from npusim.progress import progress
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import direct
 from npusim.schedulers.state import NEVER, NONE, Timeline
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 

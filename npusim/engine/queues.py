@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.compiler.program import TASK, Program, packing, transfer_ps
+from npusim.compiler.program import TASK, Program, packing
+from npusim.compiler.tiling import transfer_ps
 from npusim.compiler.workload import Workload
 from npusim.schedulers.state import CHIP, JOB, JOB_SLOTS, NEVER, NONE, RELEASE, ROW, SPAN, Timeline
 from npusim.units import to_ps

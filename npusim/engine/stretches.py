@@ -3,7 +3,8 @@
 import numpy as np
 
 from npusim.engine.ledger import Ledger, settle, waste
-from npusim.schedulers.kernel import direct, kernel
+from npusim.jit import direct
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.predictor import book, disturb, find_task, is_ready, reissue
 from npusim.schedulers.state import NEVER, NONE, Timeline
 

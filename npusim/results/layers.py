@@ -35,7 +35,7 @@ def layer_rows(workload: Workload, group: Group) -> list[dict[str, Any]]:
     """
     npu = emptied(workload.npu)
     cold = workload_alone(Lowering(workload.model, Target(npu)), [group])
-    network, plans, _ = cold.lowering.lower((group,))
+    network, plans, *_ = cold.lowering.lower((group,))
     latency_ps = cache(lambda shape: latency_alone_ps(shape, npu))
     rows: list[dict[str, Any]] = []
     with progress("Timing layers", len(plans)) as report:

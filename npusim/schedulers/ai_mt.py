@@ -1,7 +1,8 @@
 """AI-MT (Baek et al., ISCA 2020), as Layerweaver's authors modelled it."""
 
+from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import lesser, overdue, trailing_vector_task
 from npusim.schedulers.predictor import is_ready, issue, next_task, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from npusim.errors import InputError
+from npusim.jit import direct
 from npusim.registry import Plugin
-from npusim.schedulers.kernel import direct
 from npusim.schedulers.predictor import wants_more
 from npusim.schedulers.snapshot import Request, Snapshot
 from npusim.schedulers.state import Timeline

@@ -2,8 +2,9 @@
 
 from typing import ClassVar
 
+from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import lesser, overdue
 from npusim.schedulers.predictor import arrival_ps, is_ready, issue, job_of, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline

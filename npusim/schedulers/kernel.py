@@ -1,17 +1,13 @@
 """Compiles the planner's inner loops with numba."""
 
-from collections.abc import Callable
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numba
 from numba.core import event
 
-from npusim.jit import njit
+from npusim.jit import FunctionT, njit
 from npusim.progress import announce
-
-FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 
 # numba notices a change only in a function's own file, and would run stale code after one in
 # these, which others inline. So the cache folder is named after their contents.
@@ -25,23 +21,6 @@ def kernel(function: FunctionT) -> FunctionT:
     """Inlined into its callers and free of reference counting, so it can't allocate arrays."""
     options = {"forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
     return cast(FunctionT, njit(_CACHE, error_model="numpy", **options)(function))
-
-
-def direct(compiled: FunctionT) -> FunctionT:
-    """A kernel for Python to call, always with arguments of the same types.
-
-    numba would work out a `Timeline`'s type at every call, which takes ten times as long as the
-    call itself.
-    """
-    entry_point = None
-
-    def call(*arguments: Any) -> Any:
-        nonlocal entry_point
-        if entry_point is None:
-            entry_point = cast(Any, compiled).compile(tuple(map(numba.typeof, arguments)))
-        return entry_point(*arguments)
-
-    return cast(FunctionT, call)
 
 
 class _FirstCompile(event.Listener):

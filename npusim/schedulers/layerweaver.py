@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import (
     PATIENCE_ROUNDS,
     lesser,

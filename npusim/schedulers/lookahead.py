@@ -4,9 +4,10 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.beam import MOST_TASKS_IN_STEP, Beam, new_beam, search
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import PATIENCE_ROUNDS, longest_waiting, trails
 from npusim.schedulers.predictor import is_ready, issue, wants_more
 from npusim.schedulers.state import NONE, Timeline

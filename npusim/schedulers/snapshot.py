@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import InputError
+from npusim.jit import direct
 from npusim.schedulers import predictor
-from npusim.schedulers.kernel import direct, kernel
+from npusim.schedulers.kernel import kernel
 from npusim.schedulers.state import MATRIX, NEVER, NONE, RELEASE, SPAN, Timeline
 
 _FORK_ROOM = 256

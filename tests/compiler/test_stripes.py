@@ -11,7 +11,7 @@ import npusim
 from npusim.compiler.activations import Activations
 from npusim.compiler.buffers import Budget
 from npusim.compiler.plan import Target
-from npusim.compiler.stripes import in_stripes
+from npusim.compiler.stripes import stripe_costs, striped_ps
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.layer import Layer, Window
 
@@ -47,7 +47,7 @@ def convolutions(channels, kernels):
 
 def moves(layers, space_bytes, npu, kept=0.0):
     activations = Activations([Target(npu).plan(layer) for layer in layers], npu)
-    return activations.moves(Budget(10**9, 0, 10**6, kept, 10**9, space_bytes))
+    return activations.moves(Budget(10**9, 0, 10**6, kept, 10**9, space_bytes)).view(np.recarray)
 
 
 def spilled(*arguments, **options):
@@ -78,8 +78,9 @@ def test_stripes_take_as_long_as_their_pieces(dataflow, overlap, stripes):
     (layer,) = convolutions([16, 48], [3])
     piece_ps = Target(npu).plan(layer._replace(m=layer.m // stripes)).steps[0].duration_ps
     fill_ps = overlap * 1000 * ((1 if dataflow == "os" else 2) * 64 + 32 - 2)
-    striped_ps = in_stripes(Target(npu).plan(layer), stripes, npu).steps[0].duration_ps
-    assert striped_ps == pytest.approx(stripes * (piece_ps - fill_ps) + fill_ps, rel=0.01)
+    plan = Target(npu).plan(layer)
+    whole_ps = striped_ps(plan.steps[0].duration_ps, *stripe_costs(plan, npu), stripes)
+    assert whole_ps == pytest.approx(stripes * (piece_ps - fill_ps) + fill_ps, rel=0.01)
 
 
 @st.composite

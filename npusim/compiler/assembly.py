@@ -1,0 +1,64 @@
+"""Joins a pass's layers into a program."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from npusim.compiler.program import TASK, Demand, Program
+from npusim.compiler.tiling import LAYER, SHAPE, STEP, TOTAL, Cutting, Tiled, tile_layers
+from npusim.errors import check_limit
+from npusim.networks.layer import Network, Repeat
+from npusim.units import MAX_TIME_S, PS_PER_S
+
+MAX_TASKS_PER_PASS = 50_000_000
+
+
+def assemble(
+    network: Network, layers: Sequence[bytes], steps: Sequence[bytes], moves: Any, cutting: Cutting
+) -> Program:
+    """From each layer's `pack`, and its `MOVE`."""
+    all_steps = np.frombuffer(bytearray().join(steps), STEP)
+    most_rows = 2 * (len(all_steps) + len(layers))
+    tiled = Tiled(np.zeros(most_rows, TASK), np.empty(len(layers), SHAPE), np.zeros(1, TOTAL))
+    given = np.frombuffer(b"".join(layers), LAYER), all_steps, moves
+    rows = tile_layers(*given, _runs(len(layers), network.repeats), cutting, tiled)
+    *amounts, corrected, undetected, largest_fetch_ps = tiled.totals.item()
+    demand = Demand(*amounts)
+    check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
+    check_limit("seconds for one pass", max(demand) / PS_PER_S, MAX_TIME_S)
+    tasks = np.frombuffer(tiled.tasks[:rows].tobytes(), TASK)
+    order = _order(tiled.shapes.tobytes(), network.repeats)
+    return Program(tasks, order, demand, int(largest_fetch_ps), corrected, undetected)
+
+
+@lru_cache(maxsize=16)
+def _runs(layers: int, repeats: tuple[Repeat, ...]) -> np.ndarray:
+    runs = np.ones(layers)
+    for start, stop, count in repeats:
+        runs[start:stop] = count
+    return runs
+
+
+@lru_cache(maxsize=16)
+def _order(shapes: bytes, repeats: tuple[Repeat, ...]) -> np.ndarray:
+    """The order of rows, which passes share if they differ only in durations."""
+    steps, tiles, rows, before, after = np.frombuffer(shapes, np.int64).reshape(-1, len(SHAPE)).T
+    lengths = before + steps * tiles + after
+    bounds = np.concatenate([[0], np.cumsum(lengths)])
+
+    def for_each_task(values: np.ndarray) -> np.ndarray:
+        return np.repeat(values.astype(np.int32), lengths)
+
+    within, width = np.arange(bounds[-1], dtype=np.int32), for_each_task(steps)
+    within -= for_each_task(bounds[:-1] + before)
+    ends = np.cumsum(rows)
+    once = for_each_task(ends - rows) + within % width + width * (within >= width)
+    once[bounds[:-1][before > 0]] = (ends - after - 1)[before > 0]
+    once[bounds[1:][after > 0] - 1] = (ends - 1)[after > 0]
+    pieces, done = [], 0
+    for start, stop, count in repeats:
+        pieces += [once[done : bounds[start]], np.tile(once[bounds[start] : bounds[stop]], count)]
+        done = bounds[stop]
+    return np.concatenate([*pieces, once[done:]])
