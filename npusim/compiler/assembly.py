@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.compiler.program import TASK, Demand, Program
+from npusim.compiler.program import LOOP, TASK, Demand, Program
 from npusim.compiler.tiling import LAYER, SHAPE, STEP, TOTAL, Cutting, Tiled, tile_layers
 from npusim.errors import check_limit
 from npusim.networks.layer import Network, Repeat
@@ -29,8 +29,8 @@ def assemble(
     check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
     check_limit("seconds for one pass", max(demand) / PS_PER_S, MAX_TIME_S)
     tasks = np.frombuffer(tiled.tasks[:rows].tobytes(), TASK)
-    order = _order(tiled.shapes.tobytes(), network.repeats)
-    return Program(tasks, order, demand, int(largest_fetch_ps), corrected, undetected)
+    order, loops = _order(tiled.shapes.tobytes(), network.repeats)
+    return Program(tasks, order, loops, demand, int(largest_fetch_ps), corrected, undetected)
 
 
 @lru_cache(maxsize=16)
@@ -42,8 +42,8 @@ def _runs(layers: int, repeats: tuple[Repeat, ...]) -> np.ndarray:
 
 
 @lru_cache(maxsize=16)
-def _order(shapes: bytes, repeats: tuple[Repeat, ...]) -> np.ndarray:
-    """The order of rows, which passes share if they differ only in durations."""
+def _order(shapes: bytes, repeats: tuple[Repeat, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The order of rows and its loops, which passes share if they differ only in durations."""
     steps, tiles, rows, before, after = np.frombuffer(shapes, np.int64).reshape(-1, len(SHAPE)).T
     lengths = before + steps * tiles + after
     bounds = np.concatenate([[0], np.cumsum(lengths)])
@@ -57,8 +57,10 @@ def _order(shapes: bytes, repeats: tuple[Repeat, ...]) -> np.ndarray:
     once = for_each_task(ends - rows) + within % width + width * (within >= width)
     once[bounds[:-1][before > 0]] = (ends - after - 1)[before > 0]
     once[bounds[1:][after > 0] - 1] = (ends - 1)[after > 0]
-    pieces, done = [], 0
-    for start, stop, count in repeats:
+    pieces, done, loops, added = [], 0, np.empty(len(repeats), LOOP), 0
+    for at, (start, stop, count) in enumerate(repeats):
+        length = bounds[stop] - bounds[start]
+        loops[at], added = (bounds[start] + added, length, count), added + length * (count - 1)
         pieces += [once[done : bounds[start]], np.tile(once[bounds[start] : bounds[stop]], count)]
         done = bounds[stop]
-    return np.concatenate([*pieces, once[done:]])
+    return np.concatenate([*pieces, once[done:]]), loops

@@ -37,6 +37,7 @@ class Task(NamedTuple):
 
 TASK = np.dtype(list(Task.__annotations__.items()), align=True)
 
+LOOP = np.dtype([(name, np.int64) for name in ("start", "length", "count")], align=True)
 MOVE = np.dtype(
     [
         ("input_bytes", np.int64),  # of the request itself, like the result
@@ -80,6 +81,8 @@ class Program:
 
     tasks: np.ndarray
     order: np.ndarray
+    loops: np.ndarray
+    """The parts of the order that repeat, such as a transformer's blocks."""
     demand: Demand
     largest_fetch_ps: int
     corrected: float

@@ -10,14 +10,12 @@ from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.closed_loop import ClosedLoop, with_progress
 from npusim.engine.host import History, Host
 from npusim.engine.queues import Job, new_queues
+from npusim.engine.rehearsal import NOTED_VALUES, predict_job
 from npusim.errors import check_limit
-from npusim.jit import direct
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
 from npusim.schedulers.fair import Fair
-from npusim.schedulers.kernel import kernel
-from npusim.schedulers.predictor import copy_state, find_task, issue, pass_time
-from npusim.schedulers.state import LANE, NONE, Timeline
+from npusim.schedulers.state import DEFAULT_WINDOW, LANE
 from npusim.units import MAX_TIME_S, PS_PER_S
 
 _IN_ORDER = Fair()
@@ -36,38 +34,13 @@ def run_alone(workload: Workload, passes: Sequence[Group], recorded_tasks: int =
 
 def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
     """One request's latency, with every check passing. Only the predictor is needed for that."""
-    lanes = np.zeros(1, LANE)
-    queues = new_queues(lanes, _IN_ORDER.window, workload)
-    for group in with_progress("Timing one request", passes):
-        queues.submit(0, Job(workload.program(group), 1, 0))
-        end_ps = _predict_job(queues.timeline, lanes)
+    lanes, notes = np.zeros(1, LANE), np.empty(NOTED_VALUES, np.int64)
+    queues = new_queues(lanes, DEFAULT_WINDOW, workload)
+    for program in map(workload.program, with_progress("Timing one request", passes)):
+        queues.submit(0, Job(program, 1, 0))
+        end_ps = predict_job(queues.timeline, lanes, program.loops, notes)
         check_limit("simulated seconds", end_ps / PS_PER_S, MAX_TIME_S)
     return end_ps
-
-
-@direct
-@kernel
-def _predict_job(t: Timeline, lanes: np.ndarray) -> int:
-    chip, lane = t.chip[0], t.lanes[0]
-    lane.submitted = lanes[0].submitted
-    find_task(t, t.lanes, 0)
-    while lane.task != NONE:
-        if not chip.speculating or max(chip.releases, chip.spills) == len(t.releases):
-            _keep_half_a_window(t)
-        issue(t, 0, 0)
-    lanes[0].serial = lane.serial
-    return lane.ready_ps
-
-
-@kernel
-def _keep_half_a_window(t: Timeline) -> None:
-    """Lets DRAM wait, as the host's window would, and moves what is pending to the front."""
-    chip, half = t.chip[0], len(t.releases) // 2
-    if chip.releases - chip.first_release > half:
-        pass_time(t, max(chip.fetched_ps, t.releases[chip.releases - half].at_ps))
-    if chip.spills - chip.first_spill > half:
-        pass_time(t, max(chip.fetched_ps, t.spills[chip.spills - half].end_ps))
-    copy_state(t, t)
 
 
 def exposure(workload: Workload, group: Group) -> list[tuple[Layer, int]]:

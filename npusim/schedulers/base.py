@@ -9,7 +9,7 @@ from npusim.jit import direct
 from npusim.registry import Plugin
 from npusim.schedulers.predictor import wants_more
 from npusim.schedulers.snapshot import Request, Snapshot
-from npusim.schedulers.state import Timeline
+from npusim.schedulers.state import DEFAULT_WINDOW, Timeline
 from npusim.spec import Count, written
 from npusim.units import Seconds
 
@@ -31,7 +31,7 @@ class Scheduler(Plugin):
 
     planning_time: Annotated[Seconds, Field(le=1)] = written("0 s")
     """The host's time to plan one layer. A layer's fetch waits for it."""
-    window: Annotated[Count, Field(ge=4, le=1_000_000)] = 4096
+    window: Annotated[Count, Field(ge=4, le=1_000_000)] = DEFAULT_WINDOW
     """Tasks planned at a time, which also bounds how many are fetched ahead."""
 
     def choose(self, snapshot: Snapshot) -> Request:

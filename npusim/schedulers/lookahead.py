@@ -10,7 +10,7 @@ from npusim.schedulers.beam import MOST_TASKS_IN_STEP, Beam, new_beam, search
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.picks import PATIENCE_ROUNDS, longest_waiting, trails
 from npusim.schedulers.predictor import is_ready, issue, wants_more
-from npusim.schedulers.state import NONE, Timeline
+from npusim.schedulers.state import DEFAULT_WINDOW, NONE, Timeline
 from npusim.spec import Count
 
 _LEAST_WIDTH = 4
@@ -26,7 +26,7 @@ class Lookahead(Scheduler):
     depth: Annotated[Count, Field(ge=4, le=4096)] = 256
     """Layers searched ahead. The last quarter is searched again before it is run."""
 
-    window: Annotated[Count, Field(ge=4, le=65_536)] = 4096
+    window: Annotated[Count, Field(ge=4, le=65_536)] = DEFAULT_WINDOW
     """Tasks planned at a time. Each partial plan needs room for as many."""
 
     def plan(self, timeline: Timeline) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 NEVER = 2**62
 NONE = -1
 JOB_SLOTS = 64
+DEFAULT_WINDOW = 4096
 MATRIX, VECTOR = 0, 1
 
 IDLE_CAUSES = ("no work", "scheduler", "other engine", "fetch", "spill", "buffer full")

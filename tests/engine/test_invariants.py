@@ -1,5 +1,7 @@
 """What must hold for any NPU, networks, protections and scheduler."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,7 +27,7 @@ class Newest(npusim.Scheduler):
 
 
 @st.composite
-def networks(draw):
+def networks(draw, most_turns=2):
     layers = []
     for at in range(draw(st.integers(1, 6))):
         sizes = [draw(st.integers(1, 24)) for _ in "mnk"]
@@ -33,8 +35,9 @@ def networks(draw):
         if at and draw(st.integers(0, 2)) == 0:
             layer = layer._replace(kind="vector", m=0, n=0, k=0, vector_ops=sizes[0] * 40)
         layers.append(layer)
-    repeats = (Repeat(1, len(layers), 2),) if len(layers) > 2 and draw(st.booleans()) else ()
-    return Network(tuple(layers), repeats)
+    cuts = sorted(draw(st.sets(st.integers(0, len(layers)), max_size=3)))
+    repeats = [Repeat(*span, draw(st.integers(1, most_turns))) for span in pairwise(cuts)]
+    return Network(tuple(layers), tuple(repeats))
 
 
 def profiled_networks():
@@ -161,9 +164,14 @@ def test_more_buffer_never_slows_the_same_tasks(layers):
     assert times == sorted(times, reverse=True)
 
 
-@given(networks() | profiled_networks(), npus(), st.sampled_from(["fair", "layerweaver", "ai-mt"]))
-@settings(max_examples=40)
+@given(
+    networks(most_turns=40) | profiled_networks(),
+    npus(),
+    st.sampled_from(["fair", "layerweaver", "ai-mt"]),
+)
+@settings(max_examples=200)
 def test_one_request_alone_takes_its_standalone_time(network, npu, scheduler):
+    """The run takes every turn of a repeat, and the standalone time skips the alike ones."""
     study = {"npu": npu, "streams": [toy.stream("a", network)], "scheduler": scheduler}
     summary = npusim.run({**study, "requests": 1}).summary
     assert summary["makespan_s"] == summary["streams"][0]["standalone_s"]
