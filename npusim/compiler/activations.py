@@ -9,6 +9,7 @@ import numpy as np
 
 from npusim.compiler.buffers import Budget
 from npusim.compiler.lifetimes import lifetimes
+from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import LayerPlan
 from npusim.compiler.program import MAX_LAYER_BYTES
 from npusim.compiler.stripes import (
@@ -118,9 +119,11 @@ class Activations:
     def _rereads(self, index: int, budget: Budget) -> tuple[float, float]:
         """What is read again when neither operand fits is the least of three loop orders.
 
-        Gives the further passes over the spilled input in one, and the bytes of the other two.
+        Gives the further passes over the spilled input in one, and the bytes of the others.
         """
         layer, formats = self._layers[index], self._npu.formats
+        if layer.kind == "attention":
+            return layer.m, self._attention_rereads(layer, max(1.0, budget.activation_bytes))
         weight_bytes = self._weight_bytes(layer)
         weight_passes = weight_bytes / layer.groups / (budget.weight_buffer_bytes / 2)
         if weight_passes <= 1 or not layer.on_array:
@@ -133,6 +136,17 @@ class Activations:
             input_bytes * max(0.0, layer.n / block_side - 1)
             + weight_bytes * max(0.0, layer.m / block_side - 1),
         )
+
+    def _attention_rereads(self, layer: Layer, space: float) -> float:
+        """If neither a head's queries and results fit, nor its keys and values, one pair stays in
+        blocks and the other is read for each block. Each of the two products bears half."""
+        formats = self._npu.formats
+        held_bytes = size_bytes(layer.k * layer.n, operand_formats(layer, formats)[1])
+        rows_bytes = layer.m * min(layer.k, layer.n) * self._element_bytes
+        again_bytes = min(
+            held_bytes * (2 * rows_bytes / space - 1), rows_bytes * (2 * held_bytes / space - 1)
+        )
+        return layer.groups * max(0.0, again_bytes)
 
     def _weight_bytes(self, layer: Layer) -> float:
         elements = layer.weight_elements + layer.gathered_elements

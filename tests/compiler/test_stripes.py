@@ -170,3 +170,15 @@ def test_a_trace_row_reads_its_own_size_from_a_spilled_tensor():
     assert [move.spill_bytes for move in moves([first, second], 500, chip())] == [500, 15]
     larger = second._replace(k=4000, input_elements=4000)
     assert [move.spill_bytes for move in moves([first, larger], 2000, chip())] == [500, 2000]
+
+
+@pytest.mark.parametrize(("space", "blocks"), [(2_000, 10), (5_000, 4), (20_000, 1)])
+def test_attention_reads_keys_and_values_again_for_each_block_of_queries(space, blocks):
+    """Three heads of 1,000 tokens × 10. A block holds its queries and their results."""
+    tensor = 3 * 1000 * 10
+    layers = [Layer(name, "vector", output_elements=tensor) for name in "qkv"]
+    scores = Layer("scores", "attention", 1000, 1000, 10, 3, inputs=(0, 1), on_chip=True)
+    context = Layer("out", "attention", 1000, 10, 1000, 3, inputs=(3, 2), output_elements=tensor)
+    once = [*layers, *(each._replace(kind="vector") for each in (scores, context))]
+    again = spilled([*layers, scores, context], space, chip()) - spilled(once, space, chip())
+    assert again == pytest.approx((blocks - 1) * 2 * tensor, abs=2)
