@@ -99,11 +99,11 @@ class Placement:
 
     @property
     def row_folds(self) -> int:
-        return ceil_div(self.extents[0], self.array.rows)
+        return -(-self.folding.extents[0] // self.array.rows)
 
     @property
     def col_folds(self) -> int:
-        return ceil_div(self.extents[1], self.array.cols)
+        return -(-self.folding.extents[1] // self.array.cols)
 
     @property
     def folds(self) -> int:
@@ -121,15 +121,15 @@ class Placement:
 
     @property
     def accesses(self) -> Accesses:
-        inputs, weights, outputs = self.m * self.k, self.k * self.n, self.m * self.n
+        groups, m, n, k = self.groups, self.m, self.n, self.k
+        inputs, weights, outputs = groups * m * k, groups * k * n, groups * m * n
         match self.array.dataflow:
             case "ws":  # teams share one read of the weights
-                counts = inputs * self.col_folds, weights, outputs * self.row_folds
+                return Accesses(inputs * self.col_folds, weights, outputs * self.row_folds)
             case "is":
-                counts = inputs, weights * self.col_folds, outputs * self.row_folds
+                return Accesses(inputs, weights * self.col_folds, outputs * self.row_folds)
             case "os":
-                counts = inputs * self.col_folds, weights * self.row_folds, outputs
-        return Accesses(*(self.groups * count for count in counts))
+                return Accesses(inputs * self.col_folds, weights * self.row_folds, outputs)
 
     @property
     def writes(self) -> int:

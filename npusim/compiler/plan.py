@@ -108,17 +108,18 @@ class Target:
         return self.npu.formats
 
     def matrix_step(self, layer: Layer, placement: Placement, purpose: Purpose) -> Step:
-        streamed, held = operand_formats(layer, self.formats)
+        npu, formats = self.npu, self.npu.formats
+        streamed, held = operand_formats(layer, formats)
         wider = streamed if FORMATS[streamed] >= FORMATS[held] else held
         macs = placement.groups * placement.m * placement.n * placement.k
         inputs, weights, outputs = placement.accesses
         sram_bytes = (
             size_bytes(inputs, streamed)
             + size_bytes(weights, held)
-            + size_bytes(outputs, self.formats.accumulator)
+            + size_bytes(outputs, formats.accumulator)
         )
-        duration_ps = self.npu.cycles_to_ps(placement.cycles)
-        energy_j = macs * self.npu.energy.mac.of(wider)
+        duration_ps = npu.cycles_to_ps(placement.cycles)
+        energy_j = macs * npu.energy.mac.of(wider)
         return Step(Engine.MATRIX, purpose, duration_ps, macs, energy_j, sram_bytes)
 
     def rerun(self, plan: LayerPlan, placement: Placement, purpose: Purpose) -> Step:
@@ -142,11 +143,11 @@ class Target:
         """The layer as it runs unprotected."""
         sizes = layer.m, layer.n, layer.k, layer.groups, layer.vector_ops, layer.output_elements
         shape, known = (layer.kind, sizes, layer.given_ps, layer.kv_read_elements > 0), self._known
-        if shape not in known:
+        if (cost := known.get(shape)) is None:
             if len(known) == _MEMO_SHAPES:
                 known.clear()
-            known[shape] = self._cost(layer)
-        return LayerPlan(layer, *known[shape])
+            cost = known[shape] = self._cost(layer)
+        return LayerPlan(layer, *cost)
 
     @cached_property
     def _known(self) -> dict[tuple, _Cost]:
@@ -164,4 +165,6 @@ class Target:
             read_and_written = size_bytes(2 * layer.output_elements, self.formats.activations)
             step = self.vector_step(layer.vector_ops, read_and_written, Purpose.LAYER)
         duration_ps = layer.given_ps or step.duration_ps + to_ps(self.npu.launch)
-        return placement, (Step(step.engine, step.purpose, duration_ps, *step[3:]),)
+        if duration_ps != step.duration_ps:
+            step = step._replace(duration_ps=duration_ps)
+        return placement, (step,)

@@ -60,6 +60,8 @@ class Lowering:
     def _plan(self, layer: Layer, decoding: bool) -> LayerPlan:
         target = self.target
         plan = target.plan(layer)
+        if not self.protections and not target.npu.faults:
+            return plan
         covering = [each for each in self.protections if each.covers(layer, decoding)]
         for protection in (each for each in covering if each.stage <= 0):
             plan = protection.rewrite(plan, target, decoding)

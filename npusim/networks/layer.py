@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
@@ -9,6 +10,8 @@ from npusim.errors import InputError, check_limit
 
 MAX_LAYERS = 1_000_000
 MAX_MACS = 10**19
+
+_PRODUCT_SIZES = attrgetter("groups", "m", "n", "k")
 
 LayerKind = Literal["conv", "gemm", "attention", "embedding", "vector", "profiled"]
 
@@ -67,7 +70,7 @@ class Layer(NamedTuple):
 
     @property
     def macs(self) -> int:
-        return self.groups * self.m * self.n * self.k
+        return prod(_PRODUCT_SIZES(self))
 
     @property
     def on_array(self) -> bool:
@@ -116,7 +119,7 @@ class Network:
 
     @property
     def macs(self) -> int:
-        return self.total("macs")
+        return sum(map(mul, map(prod, map(_PRODUCT_SIZES, self.layers)), self.counts))
 
     @property
     def parameters(self) -> int:
