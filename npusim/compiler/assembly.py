@@ -44,7 +44,7 @@ def _runs(layers: int, repeats: tuple[Repeat, ...]) -> np.ndarray:
 @lru_cache(maxsize=16)
 def _order(shapes: bytes, repeats: tuple[Repeat, ...]) -> tuple[np.ndarray, np.ndarray]:
     """The order of rows and its loops, which passes share if they differ only in durations."""
-    steps, tiles, rows, before, after = np.frombuffer(shapes, np.int64).reshape(-1, len(SHAPE)).T
+    steps, tiles, rows, before, after = np.frombuffer(shapes, SHAPE).view((np.int64, 5)).T
     lengths = before + steps * tiles + after
     bounds = np.concatenate([[0], np.cumsum(lengths)])
 
