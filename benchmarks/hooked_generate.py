@@ -1,7 +1,7 @@
 """Fault injection as it is usually done: forward hooks, and `generate` from the first token.
 
 It shares no code for arithmetic with npusim, so it is both the peer for speed and the reference for
-text. In 16-bit formats, run it inside `OrderedAttention` to compare texts.
+text. In 16-bit formats, run it inside `OrderedSums` to compare texts.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,15 @@ def flip(values: Tensor, index: tuple[int, ...], mask: int) -> None:
     values.view(torch.int16 if width == 16 else torch.int32)[index] ^= signed
 
 
-class OrderedAttention(TorchFunctionMode):
-    """Adds up each of attention's sums term by term, as npusim does. PyTorch adds in blocks."""
+class OrderedSums(TorchFunctionMode):
+    """Adds in npusim's order, and changes nothing else.
+
+    PyTorch adds attention's terms in blocks, and has another kernel for a linear layer's lone row.
+    """
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[0].shape[:-1] == (1, 1):
+            return function(args[0].repeat(2, 1, 1), *args[1:])[:1]
         if function is not torch.matmul or args[0].dim() != 4:
             return function(*args, **(kwargs or {}))
         left, right = (each.float() for each in args)

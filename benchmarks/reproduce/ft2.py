@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 import npusim
-from benchmarks.hooked_generate import HookedModel, OrderedAttention
+from benchmarks.hooked_generate import HookedModel, OrderedSums
 from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
 from npusim.accuracy.intervals import wilson
 from npusim.accuracy.language.prompts import read_prompts
@@ -167,7 +167,7 @@ def same_text(folder: Path) -> None:
             rows = sample.to_dict("records")
             return [hooked.text(tokens(prompts[row["prompt"]]), 32, row) for row in rows]
 
-        with OrderedAttention():
+        with OrderedSums():
             ordered = texts()
         eager = texts()
         hooked.model.set_attn_implementation("sdpa")
@@ -175,13 +175,14 @@ def same_text(folder: Path) -> None:
 
     rows = []
     for dtype in ("fp32", "bf16"):
-        sample = saved(folder, f"texts-{dtype}", lambda dtype=dtype: run(dtype)).fillna("")
+        sample = saved(folder, f"texts-{dtype}", lambda dtype=dtype: run(dtype))
+        sample = sample.fillna(dict.fromkeys(("ordered", "eager", "sdpa"), ""))
         linear = sample[~sample.layer.isin(("scores", "context"))]  # sdpa has no matmul to strike
         rows.append(
             {
                 "Format": dtype,
                 "Faults": len(sample),
-                "Ordered attention": (sample.text == sample.ordered).sum(),
+                "Sums in our order": (sample.text == sample.ordered).sum(),
                 "Eager attention": (sample.text == sample.eager).sum(),
                 "Eager against sdpa": f"{(linear.eager == linear.sdpa).sum()} of {len(linear)}",
             }

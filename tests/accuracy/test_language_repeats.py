@@ -17,7 +17,6 @@ from npusim.accuracy.language import bench
 from npusim.accuracy.language.decoding import Request
 from npusim.accuracy.language.prompts import read_prompts
 from npusim.accuracy.language.runner import TrialRunner
-from npusim.errors import InputError
 
 CAMPAIGN = """
 import json, os, signal, sys
@@ -99,27 +98,34 @@ def test_another_process_resumes_a_killed_campaign(study, batches_run):
     assert batches_run == [0, 40, 80, 80]
 
 
-@pytest.mark.parametrize(
-    ("trouble", "raised"),
-    [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space"), InputError)],
-)
-def test_a_broken_write_leaves_only_whole_batches(
-    study, batches_run, monkeypatch, tmp_path, trouble, raised
-):
-    whole, real, cache = trials_of(study), Path.write_text, tmp_path / "cache"
-    monkeypatch.setenv("NPUSIM_CACHE", str(cache))
+def break_the_second_write(monkeypatch, batches_run, trouble):
+    real = Path.write_text
 
-    def breaks_once(path, text, **options):
+    def write_text(path, text, **options):
         is_second = batches_run[3:] == [0, 40]
         real(path, text[: 100 if is_second else None], **options)
         if is_second:
             raise trouble
 
-    monkeypatch.setattr(Path, "write_text", breaks_once)
-    with pytest.raises(raised):
+    monkeypatch.setattr(Path, "write_text", write_text)
+
+
+def test_ctrl_c_in_a_write_leaves_only_whole_batches(study, batches_run, monkeypatch, tmp_path):
+    whole, journal = trials_of(study), tmp_path / "cache" / "trials"
+    monkeypatch.setenv("NPUSIM_CACHE", str(journal.parent))
+    break_the_second_write(monkeypatch, batches_run, KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
         trials_of(study)
-    [kept] = (cache / "trials").iterdir()
+    [kept] = journal.iterdir()
     assert len(json.loads(kept.read_text())) == 2 * 40
     assert trials_of(study).equals(whole)
     assert batches_run[3:] == [0, 40, 40, 80]
-    assert not list((cache / "trials").iterdir())
+    assert not list(journal.iterdir())
+
+
+def test_a_full_disk_does_not_end_a_campaign(study, batches_run, monkeypatch, tmp_path):
+    whole = trials_of(study)
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path / "cache"))
+    break_the_second_write(monkeypatch, batches_run, OSError(errno.ENOSPC, "No space left"))
+    assert trials_of(study).equals(whole)
+    assert not list((tmp_path / "cache").rglob("*.json"))

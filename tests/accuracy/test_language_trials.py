@@ -7,7 +7,7 @@ import pytest
 import torch
 from tiny_language_models import CONFIGS, save_tiny
 
-from benchmarks.hooked_generate import HookedModel, OrderedAttention
+from benchmarks.hooked_generate import HookedModel, OrderedSums
 from benchmarks.language_setup import Setup
 from npusim.accuracy.language import decoding
 from npusim.accuracy.language.prompts import read_prompts
@@ -72,7 +72,7 @@ def test_16_bit_formats_round_where_transformers_does(tiny, monkeypatch, name, d
     setup = tiny(name, dtype=dtype, trials=40, fault_model="exp")
     table = setup.compare()
     assert (table.outcome == "sdc").any()
-    with OrderedAttention():
+    with OrderedSums():
         assert list(table.text) == hooked_texts(setup, table, dtype)
 
 

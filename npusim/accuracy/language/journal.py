@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim import __version__
-from npusim.errors import InputError
-from npusim.storage import cache_folder, write_text
+from npusim.storage import cache_folder, caching, write_text
 
 FORMAT_VERSION = 1
 Rows = list[dict[str, Any]]
@@ -31,11 +30,8 @@ class Journal:
             return json.loads(file.read_bytes())
         except (FileNotFoundError, ValueError):
             rows = run()
-        try:
+        with caching():
             write_text(file, json.dumps(rows))
-        except InputError as error:
-            error.cause += "; the trials so far are kept, so make room and run the study again"
-            raise
         return rows
 
     def discard(self) -> None:

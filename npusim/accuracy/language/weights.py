@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npusim.accuracy.kernels import Operands
+from npusim.accuracy.packed import PackedLinear
 from npusim.accuracy.products import Dense
 from npusim.errors import InputError
 from npusim.networks.families import Shape
@@ -74,21 +75,11 @@ class Projection:
         self.weight, self.bias = weight, bias
         has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
         self._dtype = weight.dtype if weight.dtype == torch.bfloat16 and has_bf16 else torch.float32
-        self._bias = None if bias is None else bias.to(self._dtype)
-        self._packed = weight.to(self._dtype).contiguous()
-        # These are the operators that torch.compile emits. The public ways to oneDNN repack the
-        # weights at every call, and plain `linear` sums in another order for a few rows.
-        self._is_packed = torch.backends.mkldnn.is_available()
-        if self._is_packed:
-            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._packed, 64)
+        wide_bias = None if bias is None else bias.to(self._dtype)
+        self._linear = PackedLinear(weight.to(self._dtype), wide_bias)
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if len(inputs) == 1:  # oneDNN sums a lone row in another order
-            return self(inputs.repeat(2, 1))[:1]
-        operands = inputs.to(self._dtype), self._packed, self._bias
-        if self._is_packed:
-            return torch.ops.mkldnn._linear_pointwise(*operands, "none", [], "").to(inputs.dtype)
-        return torch.nn.functional.linear(*operands).to(inputs.dtype)
+        return self._linear(inputs.to(self._dtype)).to(inputs.dtype)
 
     @cached_property
     def widened(self) -> Tensor:
