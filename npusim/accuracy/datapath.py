@@ -36,6 +36,8 @@ class LayerRun:
     sources: np.ndarray
     """Each row's place in `computed`, where several rows may share one clean sample."""
     flips: Flips | None = None
+    intensity: float = 1.0
+    """Multiplies the flaws' hazards."""
 
     @property
     def layer(self) -> Layer:
@@ -73,9 +75,10 @@ class LayerRun:
     def clean(self, at: np.ndarray) -> np.ndarray:
         """The fault-free accumulators at these flat positions."""
         rows, within = np.divmod(at, self.row_size)
-        positions = torch.from_numpy(self.sources[rows] * self.row_size + within)
-        accumulators = self.computed.accumulators
-        return accumulators.take(positions.to(accumulators.device)).cpu().numpy()
+        positions, sums = self.sources[rows] * self.row_size + within, self.computed.accumulators
+        if sums.is_cpu:
+            return sums.numpy().take(positions)
+        return sums.take(torch.from_numpy(positions).to(sums.device)).cpu().numpy()
 
     def coordinates(self, at: np.ndarray) -> tuple[np.ndarray, ...]:
         """The row, group, m and n of flat positions."""
@@ -85,6 +88,8 @@ class LayerRun:
 
     def count(self, event: str, rows: np.ndarray, amounts: np.ndarray | int = 1) -> None:
         """Add to the requests' tally, once for each time that a row is named."""
+        if not len(rows):
+            return
         tally, slots = self.requests.tally, self.requests.slots[rows]
         tally.first_layer[event][slots[tally[event][slots] == 0]] = self.layer.name
         np.add.at(tally[event], slots, amounts)
@@ -107,6 +112,7 @@ class LayerRun:
             streams[rows].astype(np.uint64),
             self.sources[rows],
             only=only,
+            intensity=self.intensity,
         )
         self.count("hits", rows[hits > 0], hits[hits > 0])
         row, within = np.divmod(at, self.row_size)

@@ -7,11 +7,19 @@ from zlib import crc32
 import numpy as np
 
 from npusim.accuracy import kernels
-from npusim.compiler.chains import chain_starts, chain_sums, element_classes
-from npusim.compiler.placement import Placement, ceil_div
+from npusim.compiler.chains import (
+    Classes,
+    anywhere,
+    chain_sums,
+    chains_of,
+    down_the_columns,
+    element_classes,
+    running_sums,
+)
+from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Target
 from npusim.compiler.region import Region
-from npusim.hardware.die import Flaw
+from npusim.hardware.die import Flaw, kept_with_flaws
 from npusim.hardware.formats import FORMATS, FormatName
 
 _HIT_STREAM = 0x417
@@ -49,49 +57,55 @@ def inject(
     sources: np.ndarray,
     log: np.ndarray = _NO_LOG,
     only: np.ndarray | None = None,
+    intensity: float = 1.0,
 ) -> Injected:
     """Draws the hits and replays the chains that they fall into: see `kernels.inject`."""
-    tables = _hazards(placement, flaws), _damages(flaws, accumulator)
+    tables = _hazards(flaws, placement), _damages(flaws, accumulator)
     chosen = only is not None, np.empty(0, np.int64) if only is None else only
-    return Injected(*kernels.inject(*tables, operands, unit, key, streams, sources, log, *chosen))
+    requests = key, streams, sources
+    return Injected(
+        *kernels.inject(*tables, operands, unit, *requests, log, *chosen, 1 / intensity)
+    )
 
 
-@lru_cache(maxsize=512)
-def _hazards(placement: Placement, flaws: tuple[Flaw, ...]) -> kernels.Hazards:
+@kept_with_flaws(512)
+def _hazards(flaws: tuple[Flaw, ...], placement: Placement) -> kernels.Hazards:
     classes = element_classes([placement])
-    chains = np.arange(ceil_div(placement.writes, placement.chain_writes))
-    by_chain = chain_sums(placement, flaws, "hazards", classes, chains).reshape(-1, len(chains))
-    before_chain = np.pad(np.cumsum(by_chain, axis=1), ((0, 0), (1, 0)))
-    unit, row, col = chain_starts(placement, classes, chains)
-    first_pe = (unit * placement.array.cols + col) * placement.array.rows + row
+    chains = chains_of(anywhere(placement), classes, every=True)
+    by_chain = chain_sums(placement, flaws, "hazards", chains).reshape(-1, len(chains.lengths))
+    before_chain = running_sums(by_chain)
     return kernels.Hazards(
-        np.pad(np.cumsum(before_chain[:, -1] * classes.counts.ravel()), (1, 0)),
+        running_sums(before_chain[:, -1] * classes.counts.ravel()),
         before_chain,
-        np.ascontiguousarray(first_pe.reshape(by_chain.shape)),
-        _every_combination(classes.firsts),
-        _every_combination(classes.repeats),
-        np.array(classes.periods),
-        *_down_the_columns(placement.pes, flaws),
+        chains.first_pes.reshape(by_chain.shape),
+        *_listed(classes),
+        *_by_pe_and_flaw(flaws, placement.pes),
         int(placement.array.dataflow != "os"),
         placement.chain_writes,
         placement.depth,
     )
 
 
-def _every_combination(axes: tuple[np.ndarray, ...]) -> np.ndarray:
-    return np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, len(axes))
+@lru_cache(maxsize=64)
+def _listed(classes: Classes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    firsts, repeats = (
+        np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1).reshape(-1, 3)
+        for axes in (classes.firsts, classes.repeats)
+    )
+    return firsts, repeats, np.array(classes.periods)
 
 
-@lru_cache(maxsize=32)
-def _down_the_columns(region: Region, flaws: tuple[Flaw, ...]) -> tuple[np.ndarray, np.ndarray]:
-    def table(per_flaw: list[np.ndarray]) -> np.ndarray:
-        return np.stack([region.take(each).swapaxes(1, 2).ravel() for each in per_flaw], axis=1)
+@kept_with_flaws(16)
+def _by_pe_and_flaw(flaws: tuple[Flaw, ...], region: Region) -> tuple[np.ndarray, np.ndarray]:
+    hazards = np.stack([down_the_columns((each,), region, "hazards") for each in flaws], axis=1)
+    picks = np.full_like(hazards, -1)
+    for number, flaw in enumerate(flaws):
+        if flaw.picks is not None:
+            picks[:, number] = down_the_columns((flaw,), region, "picks")
+    return hazards, picks
 
-    picks = [np.full_like(flaw.rates, -1) if flaw.picks is None else flaw.picks for flaw in flaws]
-    return table([flaw.hazards for flaw in flaws]), table(picks)
 
-
-@lru_cache(maxsize=32)
+@kept_with_flaws(8)
 def _damages(flaws: tuple[Flaw, ...], accumulator: FormatName) -> kernels.Damages:
     options = [flaw.profile.damages(accumulator) for flaw in flaws]
     clear, toggle = np.zeros((2, len(flaws), max(map(len, options))), np.int64)

@@ -150,9 +150,9 @@ def _uniform(state: np.uint64) -> float:
 
 
 @njit(inline="always")
-def _gap(state: np.uint64) -> float:
+def _gap(state: np.uint64, rarity: float) -> float:
     """The hazard that passes before the next hit."""
-    return -math.log(1.0 - _uniform(state))
+    return -math.log(1.0 - _uniform(state)) * rarity
 
 
 @njit(inline="always")
@@ -196,12 +196,13 @@ def inject(
     log: np.ndarray,
     picky: bool,
     only: np.ndarray,
+    rarity: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each hit output's flat index and its faulty minus clean value, and each request's hits.
 
     Request i draws from `streams[i]` and reads the operands of request `sources[i]`. `unit` is
     the worth of an integer accumulator's lowest bit. The first hits are written to the rows of
-    `log`: request, group, m, n, step, flaw and damage.
+    `log`: request, group, m, n, step, flaw and damage. All hazards are divided by `rarity`.
 
     If `picky`, it replays `only` these sorted indices or, given none, lists the hit outputs. Each
     output then draws apart from the rest, so that the choice changes no hit.
@@ -218,7 +219,7 @@ def inject(
     indices, deltas, hits, logged = [0][:0], [0.0][:0], np.zeros(len(streams), np.int64), 0
     for row in range(len(streams)):
         state = _mixed(key + _mixed(streams[row] + _GOLDEN))
-        kind, member, gap = 0, -1, _gap(state)
+        kind, member, gap = 0, -1, _gap(state, rarity)
         while True:
             kind, member, gap = _next_element(hazards, kind, member + 1, gap)
             if kind < 0:
@@ -231,7 +232,7 @@ def inject(
                 if place == len(only) or only[place] != at:
                     if not len(only):
                         indices.append(at)
-                    state, gap = resumed, _gap(resumed)
+                    state, gap = resumed, _gap(resumed, rarity)
                     continue
                 state = _mixed(~resumed)
             x_at = sources[row] * x_strides[0] + group * x_strides[1] + operands.m_offsets[m]
@@ -262,7 +263,7 @@ def inject(
                         word = word & ~clear[flaw, choice] ^ toggle[flaw, choice]
                         faulty = given if drops[flaw] else _decoded(word, bits, exponent_bits)
                         state += _GOLDEN
-                        gap = _gap(state)
+                        gap = _gap(state, rarity)
                         hits[row] += 1
                         if logged < len(log):
                             log[logged] = row, group, m, n, start // depth, flaw, choice
@@ -274,5 +275,5 @@ def inject(
                 indices.append(at)
                 deltas.append(delta * unit)
             if picky:
-                state, gap = resumed, _gap(resumed)
+                state, gap = resumed, _gap(resumed, rarity)
     return np.array(indices), np.array(deltas), hits

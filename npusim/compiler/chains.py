@@ -1,8 +1,8 @@
 """Sums of per-PE values along chains of writes, taken once for all outputs that share PEs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import gcd, lcm
 from typing import Literal, NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 
 from npusim.compiler.placement import Placement, ceil_div
 from npusim.compiler.region import Region
-from npusim.hardware.die import Flaw
+from npusim.hardware.die import Flaw, kept_with_flaws
 
-Quantity = Literal["rates", "hazards", "marks"]
+Quantity = Literal["rates", "hazards", "marks", "picks"]
 
 
-class Classes(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Classes:
     """Output elements that meet the same PEs. Each field has an entry for group, m and n.
 
     Along an axis, a class holds `repeats` indices, from `firsts` on, `periods` apart.
@@ -26,14 +27,34 @@ class Classes(NamedTuple):
     repeats: tuple[np.ndarray, ...]
     periods: tuple[int, ...]
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
         by_group, by_m, by_n = np.ix_(*self.repeats)
         return by_group.astype(float) * by_m * by_n
 
 
+class Chains(NamedTuple):
+    """Those of one element of each class, on whichever region."""
+
+    first_pes: np.ndarray
+    """By group, m, n and chain, as places in `down_the_columns`."""
+    lengths: np.ndarray
+    repeats: np.ndarray
+    """How many chains each one stands for."""
+
+
 def element_classes(placements: Sequence[Placement]) -> Classes:
     """Classes that hold for all these placements of one layer at once."""
+    return _classes(*map(anywhere, placements))
+
+
+def anywhere(placement: Placement) -> Placement:
+    """Without its region, which classes and chains don't depend on."""
+    return placement if placement.region is None else replace(placement, region=None)
+
+
+@lru_cache(maxsize=64)
+def _classes(*placements: Placement) -> Classes:
     first = placements[0]
     team_edges = {edge for p in placements for edge in range(0, p.m, ceil_div(p.m, p.m_ways))}
     periods = tuple(lcm(*axis) for axis in zip(*map(_periods, placements), strict=True))
@@ -57,9 +78,9 @@ def summed_classes(
         ).ravel()
 
     def sums(placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
-        return np.tile(_per_pe(placement.pes, flaws, quantity).ravel() * first.writes, groups)
+        return np.tile(down_the_columns(flaws, placement.pes, quantity) * first.writes, groups)
 
-    return _elements_on_each_pe(replace(first, region=None)), sums
+    return _elements_on_each_pe(anywhere(first)), sums
 
 
 @lru_cache(maxsize=8)
@@ -68,7 +89,7 @@ def _elements_on_each_pe(placement: Placement) -> np.ndarray:
     group, m, n = np.ix_(*classes.firsts)
     unit, row, col = placement.locate(group, m, n, 0)
     place = np.arange(len(group))[:, None, None] * array.units + unit
-    cells = (place * array.rows + row) * array.cols + col
+    cells = (place * array.cols + col) * array.rows + row
     return np.bincount(cells.ravel(), classes.counts.ravel(), len(group) * array.pes)
 
 
@@ -76,46 +97,54 @@ def element_sums(
     placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity, classes: Classes
 ) -> np.ndarray:
     """For one element of each class, the sum of the flaws' quantity over all its writes."""
+    chains = chains_of(anywhere(placement), classes, every=False)
+    return chain_sums(placement, flaws, quantity, chains) @ chains.repeats
+
+
+@lru_cache(maxsize=64)
+def chains_of(placement: Placement, classes: Classes, every: bool) -> Chains:
+    """Every chain, or one for all that meet the same PEs."""
     full, some = divmod(placement.writes, placement.chain_writes)
-    period = max(full, 1) if placement.seating else placement.team_units
+    period = max(full, 1) if every or placement.seating else placement.team_units
     chains, repeats = _periodic([0, full, full + bool(some)], period)
-    return chain_sums(placement, flaws, quantity, classes, chains) @ repeats
+    steps, array = chains * placement.chain_writes, placement.array
+    grid = np.ix_(*classes.firsts, steps)
+    unit, row, col = placement.locate(*grid)
+    first_pes = np.broadcast_arrays((unit * array.cols + col) * array.rows + row, *grid)[0]
+    lengths = np.minimum(placement.chain_writes, placement.writes - steps)
+    return Chains(first_pes.copy(), lengths, repeats)
 
 
 def chain_sums(
-    placement: Placement,
-    flaws: tuple[Flaw, ...],
-    quantity: Quantity,
-    classes: Classes,
-    chains: np.ndarray,
+    placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity, chains: Chains
 ) -> np.ndarray:
-    """The same for each of these chains of an element, along a last axis."""
-    unit, top, col = chain_starts(placement, classes, chains)
-    lengths = np.minimum(placement.chain_writes, placement.writes - chains * placement.chain_writes)
+    """The sum of the flaws' quantity over each chain's writes."""
     if placement.array.dataflow == "os":
-        return _per_pe(placement.pes, flaws, quantity)[unit, top, col] * lengths
-    above = _above(placement.pes, flaws, quantity)
-    return above[unit, top + lengths, col] - above[unit, top, col]
+        return down_the_columns(flaws, placement.pes, quantity)[chains.first_pes] * chains.lengths
+    above = _above(flaws, placement.pes, quantity)
+    tops = chains.first_pes + chains.first_pes // placement.array.rows
+    return above[tops + chains.lengths] - above[tops]
 
 
-@lru_cache(maxsize=32)
-def _per_pe(region: Region, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
-    return sum((region.take(getattr(flaw, quantity)) for flaw in flaws), np.zeros(region.shape))
+@kept_with_flaws(16)
+def down_the_columns(flaws: tuple[Flaw, ...], region: Region, quantity: Quantity) -> np.ndarray:
+    """The sum of the flaws' quantity on each PE, by unit, then column, then row."""
+    first, *others = (getattr(flaw, quantity) for flaw in flaws)
+    return region.take(sum(others, first)).swapaxes(1, 2).ravel()
 
 
-@lru_cache(maxsize=32)
-def _above(region: Region, flaws: tuple[Flaw, ...], quantity: Quantity) -> np.ndarray:
+@kept_with_flaws(16)
+def _above(flaws: tuple[Flaw, ...], region: Region, quantity: Quantity) -> np.ndarray:
     """Sums down each column, before each row and after the last."""
-    values = _per_pe.__wrapped__(region, flaws, quantity)
-    return np.pad(np.cumsum(values, axis=1), ((0, 0), (1, 0), (0, 0)))
+    columns = down_the_columns(flaws, region, quantity).reshape(-1, region.shape[1])
+    return running_sums(columns).ravel()
 
 
-def chain_starts(
-    placement: Placement, classes: Classes, chains: np.ndarray
-) -> Sequence[np.ndarray]:
-    """The unit, row and column of each chain's first write, by group, m, n and chain."""
-    grid = np.ix_(*classes.firsts, chains * placement.chain_writes)
-    return np.broadcast_arrays(*placement.locate(*grid), *grid)[:3]
+def running_sums(values: np.ndarray) -> np.ndarray:
+    """Along the last axis, from 0 before the first to the total."""
+    sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1))
+    np.cumsum(values, axis=-1, out=sums[..., 1:])
+    return sums
 
 
 def _periods(placement: Placement) -> tuple[int, int, int]:

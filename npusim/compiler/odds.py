@@ -1,7 +1,6 @@
 """The odds that a layer's outputs are hit, from its placement and the die. Needs no weights."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from math import expm1
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Guard, LayerPlan, Target
 from npusim.compiler.protection import check_chosen, is_chosen
 from npusim.errors import under_key
-from npusim.hardware.die import Die, Flaw, draw_die
+from npusim.hardware.die import Die, Flaw, draw_die, kept_with_flaws
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer
 
@@ -67,43 +66,43 @@ def check_fault_layers(npu: Npu, layers: Sequence[Layer]) -> None:
 def unprotected_guard(plan: LayerPlan, target: Target) -> Guard | None:
     """Every hit goes on undetected. None if no fault reaches the plan's placement."""
     flaws = flaws_on(plan.layer, target)
-    hazard = _over_all_writes(plan.placement, flaws, "hazards") if plan.placement and flaws else 0
+    hazard = _over_all_writes(flaws, plan.placement, "hazards") if plan.placement and flaws else 0
     return Guard(undetected=-expm1(-hazard), certain_hazards=(0, hazard)) if hazard else None
 
 
 def expected_hits(layer: Layer, placement: Placement, target: Target) -> float:
     """Corrupted writes in one run of the layer."""
     flaws = flaws_on(layer, target)
-    return _over_all_writes(placement, flaws, "rates") if flaws else 0.0
+    return _over_all_writes(flaws, placement, "rates") if flaws else 0.0
 
 
 def element_odds(layer: Layer, placements: Iterable[Placement], target: Target) -> Odds:
     """For placements of one layer, such as its replicas and retries. Don't change the arrays."""
-    return _odds(tuple(placements), flaws_on(layer, target))
+    return odds_under(flaws_on(layer, target), *placements)
 
 
-@lru_cache(maxsize=64)
-def _odds(placements: tuple[Placement, ...], flaws: tuple[Flaw, ...]) -> Odds:
+@kept_with_flaws(64)
+def odds_under(flaws: tuple[Flaw, ...], *placements: Placement) -> Odds:
     counts, sums = summed_classes(placements)
 
     def summed(quantity: Quantity, permanent: bool) -> np.ndarray:
         own = tuple(flaw for flaw in flaws if flaw.profile.is_permanent == permanent)
         if not own:
             return np.zeros((len(placements), counts.size))
-        return np.stack([sums(each, own, quantity) for each in placements])
+        return np.array([sums(each, own, quantity) for each in placements])
 
     return Odds(counts, -np.expm1(-summed("hazards", False)), summed("marks", True))
 
 
-@lru_cache(maxsize=8192)
-def _over_all_writes(placement: Placement, flaws: tuple[Flaw, ...], quantity: Quantity) -> float:
+@kept_with_flaws(8192)
+def _over_all_writes(flaws: tuple[Flaw, ...], placement: Placement, quantity: Quantity) -> float:
     if (alike := _on_every_pe(flaws, quantity)) is not None:
         return alike * placement.groups * placement.m * placement.n * placement.writes
     counts, sums = summed_classes([placement])
     return float(counts @ sums(placement, flaws, quantity))
 
 
-@lru_cache(maxsize=32)
+@kept_with_flaws(32)
 def _on_every_pe(flaws: tuple[Flaw, ...], quantity: Quantity) -> float | None:
     """None where PEs differ."""
     values = [getattr(flaw, quantity) for flaw in flaws]
@@ -117,17 +116,19 @@ def draw_elements(
 
     Busy PEs are struck in proportion to their rates, or alike if no profile gives any a rate.
     """
-    classes, reach = _cumulative_rates(placement, flaws_on(layer, target))
+    classes, reach = _cumulative_rates(flaws_on(layer, target), placement)
     drawn = np.searchsorted(reach, random.random(count) * reach[-1], side="right")
     indices = np.unravel_index(drawn, [len(each) for each in classes.firsts])
     return tuple(
         firsts[at] + period * random.integers(repeats[at])
-        for at, firsts, repeats, period in zip(indices, *classes, strict=True)
+        for at, firsts, repeats, period in zip(
+            indices, classes.firsts, classes.repeats, classes.periods, strict=True
+        )
     )
 
 
-@lru_cache(maxsize=256)
-def _cumulative_rates(placement: Placement, flaws: tuple[Flaw, ...]) -> tuple[Classes, np.ndarray]:
+@kept_with_flaws(256)
+def _cumulative_rates(flaws: tuple[Flaw, ...], placement: Placement) -> tuple[Classes, np.ndarray]:
     classes = element_classes([placement])
     rates = element_sums(placement, flaws, "rates", classes) if flaws else 0
     return classes, np.cumsum(classes.counts * (rates if np.any(rates) else 1))

@@ -59,6 +59,8 @@ class Region:
         """A die's values for these PEs, as an array of this region's `shape`."""
         import numpy as np
 
+        if len(set(self.rows)) == len(set(self.cols)) == 1:  # several times as fast
+            return per_pe.take(self.units, 0).take(self.rows[0], 1).take(self.cols[0], 2)
         units, rows, cols = np.array(self.units), np.array(self.rows), np.array(self.cols)
         return per_pe[units[:, None, None], rows[:, :, None], cols[:, None, :]]
 

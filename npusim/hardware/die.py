@@ -1,10 +1,12 @@
 """One manufactured chip: what the fault profiles came to on each of its PEs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, wraps
 from glob import escape
 from hashlib import sha256
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from npusim.hardware.npu import Array, Npu
 _CERTAIN_HAZARD = 50.0
 """Stands in for the infinite hazard of a rate of 1: exp(-50) is far below rounding."""
 _DIE_STREAM = 0xD1E
+Made = TypeVar("Made")
 
 
 def hazards_of(odds: np.ndarray) -> np.ndarray:
@@ -46,9 +49,35 @@ class Flaw:
         return hazards_of(self.rates)
 
     @cached_property
+    def total_rate(self) -> float:
+        return float(self.rates.sum())
+
+    @cached_property
     def marks(self) -> np.ndarray:
         """A random whole number for each broken PE, so that equal sums mean the same PEs."""
         return self.rates * (0 if self.picks is None else 1 + np.floor(self.picks * 2**28))
+
+
+def kept_with_flaws(most: int) -> Callable[[Callable[..., Made]], Callable[..., Made]]:
+    """`lru_cache` for a function of a tuple of flaws, and more. It keeps no die alive."""
+
+    def decorate(function: Callable[..., Made]) -> Callable[..., Made]:
+        caches: WeakKeyDictionary[Flaw, Callable[..., Made]] = WeakKeyDictionary()
+
+        def cache_for(first: ref[Flaw]) -> Callable[..., Made]:
+            return lru_cache(most)(lambda others, *rest: function((first(), *others), *rest))
+
+        @wraps(function)
+        def cached(flaws: tuple[Flaw, ...], *rest: Any) -> Made:
+            if not flaws:
+                return function(flaws, *rest)
+            if flaws[0] not in caches:
+                caches[flaws[0]] = cache_for(ref(flaws[0]))
+            return caches[flaws[0]](flaws[1:], *rest)
+
+        return cached
+
+    return decorate
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +112,7 @@ def draw_die(npu: Npu, seed: int, chip: int, scale: float = 1) -> Die:
     return _drawn(npu.faults, die_shape(npu.array), (seed, chip), scale, edits)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=2)
 def _drawn(
     profiles: tuple[FaultProfile, ...],
     shape: DieShape,

@@ -3,11 +3,10 @@
 import numpy as np
 
 from npusim.compiler.chains import element_classes
-from npusim.compiler.odds import element_odds, flaws_on
+from npusim.compiler.odds import odds_under
 from npusim.compiler.placement import Placement
-from npusim.compiler.plan import Target
-from npusim.hardware.die import hazards_of
-from npusim.hardware.formats import FORMATS
+from npusim.hardware.die import Flaw, hazards_of, kept_with_flaws
+from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.layer import Layer
 from npusim.protections.abft.blocks import Blocks, roundoff, usual_tolerance
 from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
@@ -16,13 +15,14 @@ from npusim.protections.redundancy.replicas import shifted
 from npusim.protections.redundancy.visibility import Visible
 
 
+@kept_with_flaws(1024)
 def checksum_odds(
-    layer: Layer,
+    flaws: tuple[Flaw, ...],
     placement: Placement,
     blocks: Blocks,
     retries: int,
     visible: Visible,
-    target: Target,
+    missed: float,
 ) -> Outcomes:
     """By class of groups. A group's blocks are taken to share its elements' classes evenly."""
     groups = element_classes([placement]).repeats[0]
@@ -30,7 +30,7 @@ def checksum_odds(
 
     def errors_and_alarms(attempt: int, visible: Visible = visible) -> tuple[np.ndarray, ...]:
         """For a block: the hazard of any wrong element, and the odds of more than one."""
-        odds = element_odds(layer, [shifted(placement, attempt)], target)
+        odds = odds_under(flaws, shifted(placement, attempt))
         counts = odds.counts.reshape(len(groups), -1) / checks[:, None]
         each = hazards_of(visible.wrong(odds)).reshape(counts.shape)
         hazard, one_against_none = ((counts * x).sum(axis=1) for x in (each, np.expm1(each)))
@@ -41,20 +41,17 @@ def checksum_odds(
     for attempt in range(1, retries + 1):
         if hazards[-1] < NEGLIGIBLE:
             break
-        is_own = needs_own_odds(checks @ (unsettled * first), flaws_on(layer, target))
+        is_own = needs_own_odds(checks @ (unsettled * first), flaws)
         unsettled = unsettled * (errors_and_alarms(attempt)[1] if is_own else first)
         hazards.append(float(checks @ hazards_of(unsettled)))
-    undetected = 0.0
-    if missed := _missed_share(layer, blocks, target):
-        undetected = missed * float(checks @ errors_and_alarms(0, Visible())[0])
+    undetected = missed and missed * float(checks @ errors_and_alarms(0, Visible())[0])
     return Outcomes(hazards, max(0, float(checks @ errors) - hazards[0]), undetected)
 
 
-def _missed_share(layer: Layer, blocks: Blocks, target: Target) -> float:
+def missed_share(flaws: tuple[Flaw, ...], layer: Layer, blocks: Blocks, formats: Formats) -> float:
     """Of the hits: those under the tolerance that the stored output still shows."""
-    formats = target.formats
     if not FORMATS[formats.accumulator].is_float:
         return 0.0
     shows = roundoff(formats.activations) or 2.0 ** -FORMATS[formats.activations].bits
     tolerance = usual_tolerance(layer, blocks, formats.accumulator)
-    return share_between(flaws_on(layer, target), shows, tolerance, formats.accumulator)
+    return share_between(flaws, shows, tolerance, formats.accumulator)

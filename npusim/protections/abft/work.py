@@ -8,11 +8,8 @@ from npusim.compiler.plan import LayerPlan, Purpose, Step, Target
 from npusim.hardware.formats import FORMATS, size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.operators import operations
-from npusim.protections.abft.blocks import (
-    blocks_of,
-    with_checksums,
-)
-from npusim.protections.abft.odds import checksum_odds
+from npusim.protections.abft.blocks import blocks_of, with_checksums
+from npusim.protections.abft.odds import checksum_odds, missed_share
 from npusim.protections.redundancy.base import (
     NO_ALARM,
     Redundancy,
@@ -47,9 +44,10 @@ class Abft(Redundancy):
         added: list = [max(0, a - b) for a, b in zip(whole[2:], plain[2:], strict=True)]
         steps = plain, Step(whole.engine, whole.purpose, *added), check, *later
         guard = NO_ALARM
-        if target.npu.faults and flaws_on(layer, target):
+        if target.npu.faults and (flaws := flaws_on(layer, target)):
             visible = self._visible.get(layer.name, Visible())
-            odds = checksum_odds(layer, placement, blocks, self.retries, visible, target)
+            missed = missed_share(flaws, layer, blocks, target.formats)
+            odds = checksum_odds(flaws, placement, blocks, self.retries, visible, missed)
             guard = odds.guard([whole, check])
         outputs = layer.groups * layer.m * layer.n
         tiles = max(blocks.count, ceil_div(outputs, room_for(layer, 1, target)))

@@ -47,10 +47,5 @@ def _choices(profile: FaultProfile, accumulator: FormatName) -> tuple[int, int]:
 
 def _mean(flaws: Sequence[Flaw], of: Callable[[FaultProfile], float]) -> float:
     """Weighed by how many hits each flaw makes."""
-    total = sum(map(_hits, flaws))
-    return sum(_hits(flaw) * of(flaw.profile) for flaw in flaws) / total if total else 0.0
-
-
-@lru_cache(maxsize=64)
-def _hits(flaw: Flaw) -> float:
-    return float(flaw.rates.sum())
+    total = sum(flaw.total_rate for flaw in flaws)
+    return sum(flaw.total_rate * of(flaw.profile) for flaw in flaws) / total if total else 0.0

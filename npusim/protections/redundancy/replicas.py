@@ -1,5 +1,6 @@
 """Which PEs each run of a layer gets. Time and values both ask here."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
@@ -11,6 +12,7 @@ Arrangement = Literal["temporal", "spatial", "same"]
 _SHIFTS_PER_THIRD = 4
 
 
+@lru_cache(maxsize=1024)
 def shifted(placement: Placement, run: int) -> Placement:
     """The PEs for run number `run` on the whole array. Run 0 stays where it is.
 
@@ -32,22 +34,26 @@ def _stride(size: int, ways: int) -> int:
     return max(1, size // (ways * _SHIFTS_PER_THIRD))
 
 
+@dataclass(frozen=True)
 class Replicas:
     """The placements of a layer's runs, `count` at a time. Refuses too small an array."""
 
-    def __init__(self, placement: Placement, arrangement: Arrangement, count: int) -> None:
-        self._placement, self._arrangement = placement, arrangement
-        if arrangement == "spatial":
-            self._parts = _side_by_side(placement, count)
-        elif arrangement == "temporal":
-            _check_shifts(placement)
+    placement: Placement
+    arrangement: Arrangement
+    count: int
+
+    def __post_init__(self) -> None:
+        if self.arrangement == "spatial":
+            _side_by_side(self.placement, self.count)
+        elif self.arrangement == "temporal":
+            _check_shifts(self.placement)
 
     def __getitem__(self, run: int) -> Placement:
-        if self._arrangement == "spatial":
-            turn, way = divmod(run, len(self._parts))
-            part = self._parts[way]
+        if self.arrangement == "spatial":
+            turn, way = divmod(run, self.count)
+            part = _side_by_side(self.placement, self.count)[way]
             return part.within(_shifted_part(part.pes, turn, way))
-        return self._placement if self._arrangement == "same" else shifted(self._placement, run)
+        return self.placement if self.arrangement == "same" else shifted(self.placement, run)
 
 
 @lru_cache(maxsize=1024)

@@ -73,12 +73,11 @@ class Probe(Numerics):
             return 1.0
         scale = min(_HITS / len(run.requests) / hits_per_row, _MOST_HAZARD / hazards.max())
         rows = min(_MOST_ROWS, round(_HITS / hits_per_row / scale))
-        flaws = tuple(replace(each, rates=-np.expm1(-scale * each.hazards)) for each in run.flaws)
         elements_per_hit = odds.counts @ -np.expm1(-scale * hazards) / (scale * hits_per_row)
         seen = elements = 0.0
         for ids in np.arange(_MOST_ROUNDS * rows).reshape(-1, rows):
             sources, requests = run.sources[ids % len(run.sources)], Requests.new(ids)
-            tried = replace(run, flaws=flaws, requests=requests, sources=sources)
+            tried = replace(run, requests=requests, sources=sources, intensity=scale)
             seen += self._checker.exposed(tried, placement)[1]
             elements += requests.tally["hits"].sum() * elements_per_hit
             if elements - seen < _PRECISION**2 * elements * seen:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.compiler.odds import element_odds, flaws_on
-from npusim.compiler.plan import Target
-from npusim.hardware.die import Flaw, hazards_of
-from npusim.networks.layer import Layer
+from npusim.compiler.odds import odds_under
+from npusim.hardware.die import Flaw, hazards_of, kept_with_flaws
+from npusim.hardware.formats import Formats
 from npusim.protections.redundancy.base import NEGLIGIBLE, Outcomes, needs_own_odds
 from npusim.protections.redundancy.damage import odds_of_equal_damage
 from npusim.protections.redundancy.replicas import Replicas
@@ -63,25 +62,17 @@ class _Count:
 class _Runs:
     """For each run of a layer, the odds that it alone makes an element wrong."""
 
-    def __init__(
-        self, layer: Layer, placements: Replicas, visible: Visible, target: Target
-    ) -> None:
-        self._layer, self._placements, self._visible, self._target = (
-            layer,
-            placements,
-            visible,
-            target,
-        )
-        odds = element_odds(layer, [placements[0]], target)
-        self.counts, self._share_pes = odds.counts, placements[0] is placements[1]
+    def __init__(self, flaws: tuple[Flaw, ...], placements: Replicas, visible: Visible) -> None:
+        self._flaws, self._placements, self._visible = flaws, placements, visible
+        odds = odds_under(flaws, placements[0])
+        self.counts, self._share_pes = odds.counts, placements.arrangement == "same"
         self.all_wrong_alike = visible.lasting(odds) * self._share_pes
         self._known = {0: visible.passing(odds) if self._share_pes else visible.wrong(odds)}
 
     def __getitem__(self, run: int) -> np.ndarray:
         run = 0 if self._share_pes else run
         if run not in self._known:
-            odds = element_odds(self._layer, [self._placements[run]], self._target)
-            self._known[run] = self._visible.wrong(odds)
+            self._known[run] = self._visible.wrong(odds_under(self._flaws, self._placements[run]))
         return self._known[run]
 
     def of(self, attempt: Attempt) -> list[np.ndarray]:
@@ -89,20 +80,20 @@ class _Runs:
 
     def hazard(self, odds: np.ndarray) -> float:
         """That of any element, given the odds in each class."""
-        return float(self.counts @ hazards_of(np.broadcast_to(odds, self.counts.shape)))
+        return float((self.counts * hazards_of(odds)).sum())
 
 
+@kept_with_flaws(1024)
 def vote_odds(
-    layer: Layer,
+    flaws: tuple[Flaw, ...],
     placements: Replicas,
-    attempts: Sequence[Attempt],
+    attempts: tuple[Attempt, ...],
     visible: Visible | None,
-    target: Target,
+    formats: Formats,
 ) -> Outcomes:
     """`visible` is None where there are no real values."""
-    runs = _Runs(layer, placements, visible or Visible(), target)
-    flaws = flaws_on(layer, target)
-    alike = odds_of_equal_damage(flaws, placements[0], target.formats)
+    runs = _Runs(flaws, placements, visible or Visible())
+    alike = odds_of_equal_damage(flaws, placements[0], formats)
     hazards = _alarms(runs, attempts, _Count(alike if visible else 0.0), flaws)
     count = _Count(alike)
     for attempt in attempts[:2]:

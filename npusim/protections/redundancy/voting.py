@@ -71,9 +71,10 @@ class Voting(Redundancy):
         runs = self._runs(plan, placements[0], self.replicas, target)
         steps = *runs, self._vote(plan, self.replicas, target), *plan.steps[1:]
         guard = NO_ALARM
-        if target.npu.faults and flaws_on(layer, target):
-            attempts = [self.attempt(number) for number in range(self.retries + 1)]
-            odds = vote_odds(layer, placements, attempts, self._visible.get(layer.name), target)
+        if target.npu.faults and (flaws := flaws_on(layer, target)):
+            attempts = tuple(map(self.attempt, range(self.retries + 1)))
+            visible = self._visible.get(layer.name)
+            odds = vote_odds(flaws, placements, attempts, visible, target.formats)
             again = self._runs(plan, placements[0], len(self.attempt(1).runs), target)
             guard = odds.guard([*again, self._vote(plan, 3, target)])
         outputs = layer.groups * layer.m * layer.n

@@ -72,7 +72,7 @@ class _Within(Numerics):
         return placement.within(self._region)
 
 
-@lru_cache(maxsize=8)
+@lru_cache(maxsize=1)
 def _best_region(
     die: Die, size: tuple[int, int], retired: tuple[int, int], above: float | None
 ) -> Region:
