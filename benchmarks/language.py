@@ -9,7 +9,8 @@ the prompt and for one later token. GenZ runs only if a variable names a Python 
 
 **Trials.** SmolLM2-135M-Instruct in bf16, on the first XQuAD prompts that it answers correctly,
 32 new tokens, `exp` faults, unprotected, one thread. Both sides have the model loaded and the
-clean answers known. The hook repeats an even sample of the same faults.
+clean answers known. The hook repeats an even sample of the same faults, and then
+again, untimed, with sums in npusim's order, to compare the texts.
 
 **Memory.** The peak resident size of a new process that generates a million tokens, beside one
 that generates a tenth of that. It takes a minute or more, so it runs only when named.
@@ -74,7 +75,7 @@ def design() -> list[Row]:
 def trials() -> list[Row]:
     import torch
 
-    from benchmarks.hooked_generate import HookedModel
+    from benchmarks.hooked_generate import HookedModel, OrderedSums
     from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
     from npusim.accuracy.language.prompts import read_prompts
     from npusim.accuracy.language.weights import load_pretrained
@@ -89,9 +90,11 @@ def trials() -> list[Row]:
     ours = _TRIALS / _cpu_seconds(lambda: rows.extend(campaign.run(range(_TRIALS))))
 
     hooked, prompts = HookedModel(*load_pretrained(SMOLLM2, "bf16")), read_prompts(data)
-    sample, texts = rows[:: _TRIALS // _HOOKED_TRIALS], []
+    sample = rows[:: _TRIALS // _HOOKED_TRIALS]
     asked = [(setup.campaign.bench.speaker.tokens(prompts[r["prompt"]]), 32, r) for r in sample]
-    peer = len(sample) / _cpu_seconds(lambda: texts.extend(hooked.text(*each) for each in asked))
+    peer = len(sample) / _cpu_seconds(lambda: [hooked.text(*each) for each in asked])
+    with OrderedSums():
+        texts = [hooked.text(*each) for each in asked]
     same = sum(text == row["text"] for text, row in zip(texts, sample, strict=True))
     label = f"hook with `generate`: {peer:.2f} (same text in {same} of {len(sample)})"
     return [Row(what, f"{ours:.1f}", label, ours / peer, "20×")]

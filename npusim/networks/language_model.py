@@ -43,7 +43,10 @@ class LanguageModelReader(Reader):
             error.file = source if isinstance(source, str) else config.file
             raise
         on_hub = isinstance(source, str) and "/" in source
-        has_weights = on_hub or any(config.file.parent.glob("*.safetensors"))
+        # transformers builds a folder's weights from its config.json, and from no other file.
+        has_weights = config.file.name == "config.json" and (
+            on_hub or any(config.file.parent.glob("*.safetensors"))
+        )
         return Decoder(config.name, shape, lengths, config.source if has_weights else None)
 
 

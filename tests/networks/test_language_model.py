@@ -198,3 +198,11 @@ def test_a_hub_that_fails_is_named(tmp_path, status, cause):
         )
         server.shutdown()
     assert cause in done.stderr.splitlines()[-1]
+
+
+def test_only_a_folders_own_config_has_its_weights(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    for name in ("config.json", "wider.json"):
+        tiny_config("llama").to_json_file(tmp_path / name)
+    assert read(tmp_path / "config.json", 4, 4).weights == str(tmp_path)
+    assert read(tmp_path / "wider.json", 4, 4).weights is None
