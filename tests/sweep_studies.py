@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import npusim
-from npusim.schedulers import predictor
 from npusim.schedulers.fair import Fair
+from npusim.schedulers.snapshot import Snapshot
 
 TRACE = "name,m,n,k\na,64,256,256\nb,64,128,256\n"
 
@@ -24,7 +24,7 @@ class Logged(Fair):
     """Numbers that kill their process."""
 
     def plan(self, timeline):
-        if not predictor.wants_more(timeline):
+        if not Snapshot(timeline).ready:
             return
         with Path(os.environ["NPUSIM_TEST_LOG"]).open("a") as file:
             file.write(f"{self.number} {os.getpid()}\n")

@@ -13,9 +13,8 @@ from npusim.engine.ledger import Ledger, new_ledger, settle_running
 from npusim.engine.machine import Machine, Order, Process
 from npusim.engine.queues import new_queues
 from npusim.engine.source import Source
-from npusim.engine.stretches import FINISHED, REOPENED, close_plan, end_stretch, open_plan
+from npusim.engine.stretches import FINISHED, REOPENED, end_stretch, start_stretch, stretch_end
 from npusim.errors import check_limit
-from npusim.jit import direct
 from npusim.progress import progress
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.state import NEVER, NONE, Timeline
@@ -25,7 +24,6 @@ from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 # any. Later runs take turns, so that a sweep isn't slowed.
 _AUDITED_TASKS, _AUDIT_EVERY = 64, 32
 _audits_asked = count()
-_open_plan = direct(open_plan)
 
 
 @dataclass
@@ -91,11 +89,11 @@ class Host:
                 timeline = self._queues.timeline
                 wake_ps = min([source.wakes_at_ps for source in sources])
                 horizon_ps, is_last, jobs = min(wake_ps, end_ps), wake_ps == NEVER, REOPENED
-                _open_plan(timeline, ledger, horizon_ps, keeps_order)
+                start_stretch(timeline, ledger, horizon_ps, keeps_order)
                 while jobs == REOPENED:
                     scheduler.plan(timeline)
                     if machine or audited:
-                        until_ps, has_work = close_plan(timeline, is_last)
+                        until_ps, has_work = stretch_end(timeline, is_last)
                         if machine and (has_work or not is_last):
                             yield from self._step(machine, timeline, until_ps)
                         elif has_work:

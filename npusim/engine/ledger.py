@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.compiler.plan import Purpose
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.predictor import (
     advance,
     end_job,
@@ -127,7 +127,7 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> None:
     chip.rows, chip.now_ps = running, now_ps
 
 
-@kernel
+@entry
 def settle_running(t: Timeline, ledger: Ledger, ps_per_byte: float) -> None:
     """At the end of the run, books what running tasks have done, and bytes that no task used."""
     for index in range(len(t.lanes)):

@@ -2,16 +2,14 @@
 
 import numpy as np
 
-from npusim.jit import direct
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.predictor import copy_state, find_task, issue, pass_time
 from npusim.schedulers.state import NONE, Timeline
 
 NOTED_VALUES = 1024
 
 
-@direct
-@kernel
+@entry
 def predict_job(t: Timeline, lanes: np.ndarray, loops: np.ndarray, notes: np.ndarray) -> int:
     """Once a turn of a loop leaves the machine as it found it, every later turn takes as long."""
     chip, lane = t.chip[0], t.lanes[0]

@@ -3,16 +3,25 @@
 import numpy as np
 
 from npusim.engine.ledger import Ledger, settle, waste
-from npusim.jit import direct
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.predictor import book, disturb, find_task, is_ready, reissue
 from npusim.schedulers.state import NEVER, NONE, Timeline
 
 REOPENED, FINISHED = -1, -2
 
 
+@entry
+def start_stretch(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) -> None:
+    _open_plan(t, ledger, horizon_ps, keeps_order)
+
+
+@entry
+def stretch_end(t: Timeline, is_last: bool) -> tuple[int, bool]:
+    return _close_plan(t, is_last)
+
+
 @kernel
-def open_plan(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) -> None:
+def _open_plan(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) -> None:
     """Resets the predictor to the real state: running tasks, and bytes already fetched."""
     chip = t.chip[0]
     chip.wake_ps, ledger.books[0].running = horizon_ps, chip.rows
@@ -78,7 +87,7 @@ def _replay_kept(t: Timeline, ledger: Ledger) -> None:
 
 
 @kernel
-def close_plan(t: Timeline, is_last: bool) -> tuple[int, bool]:
+def _close_plan(t: Timeline, is_last: bool) -> tuple[int, bool]:
     """The moment at which the host must plan again, and whether there is any work."""
     chip, has_more = t.chip[0], _has_work(t)
     if chip.rows == len(t.rows) and has_more:
@@ -98,20 +107,19 @@ def _has_work(t: Timeline) -> bool:
     return False
 
 
-@direct
-@kernel
+@entry
 def end_stretch(t: Timeline, ledger: Ledger, horizon_ps: int, is_last: bool) -> tuple[int, int]:
     """Settles the plan. Returns its end, and how many ended jobs the sources must hear of.
 
     A retry needs no source, so the next plan is opened at once, and the count is REOPENED.
     """
     chip, books = t.chip[0], ledger.books[0]
-    until_ps, has_work = close_plan(t, is_last)
+    until_ps, has_work = _close_plan(t, is_last)
     if is_last and not has_work:
         return chip.now_ps, FINISHED
     settle(t, ledger, until_ps)
     if until_ps < chip.wake_ps and books.completions < len(t.rows):
-        open_plan(t, ledger, horizon_ps, True)
+        _open_plan(t, ledger, horizon_ps, True)
         return until_ps, REOPENED
     ended, books.completions = books.completions, 0
     return until_ps, ended

@@ -1,8 +1,7 @@
 """AI-MT (Baek et al., ISCA 2020), as Layerweaver's authors modelled it."""
 
-from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.picks import lesser, overdue, trailing_vector_task
 from npusim.schedulers.predictor import is_ready, issue, next_task, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline
@@ -23,8 +22,7 @@ class AiMt(Scheduler):
         _plan(timeline, self.backlog, self.free)
 
 
-@direct
-@kernel
+@entry
 def _plan(t: Timeline, backlog: float, free: float) -> None:
     capacity_ps = t.chip[0].capacity_ps
     while wants_more(t):

@@ -5,15 +5,13 @@ from typing import Annotated, ClassVar
 from pydantic import Field
 
 from npusim.errors import InputError
-from npusim.jit import direct
 from npusim.registry import Plugin
+from npusim.schedulers.kernel import entry
 from npusim.schedulers.predictor import wants_more
 from npusim.schedulers.snapshot import Request, Snapshot
 from npusim.schedulers.state import DEFAULT_WINDOW, Timeline
 from npusim.spec import Count, written
 from npusim.units import Seconds
-
-_wants_more = direct(wants_more)
 
 
 class Scheduler(Plugin):
@@ -43,3 +41,8 @@ class Scheduler(Plugin):
         snapshot = Snapshot(timeline)
         while _wants_more(timeline):
             snapshot.issue(self.choose(snapshot))
+
+
+@entry
+def _wants_more(t: Timeline) -> bool:
+    return wants_more(t)

@@ -2,9 +2,8 @@
 
 from typing import ClassVar
 
-from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry
 from npusim.schedulers.picks import whole_requests
 from npusim.schedulers.predictor import issue, wants_more
 from npusim.schedulers.state import Timeline
@@ -20,8 +19,7 @@ class DoubleBuffer(Scheduler):
         _plan(timeline)
 
 
-@direct
-@kernel
+@entry
 def _plan(t: Timeline) -> None:
     while wants_more(t):
         issue(t, whole_requests(t, True), t.chip[0].matrix_start_ps)

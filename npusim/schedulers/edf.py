@@ -2,9 +2,8 @@
 
 from typing import ClassVar
 
-from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry
 from npusim.schedulers.picks import lesser, overdue
 from npusim.schedulers.predictor import arrival_ps, is_ready, issue, job_of, wants_more
 from npusim.schedulers.state import NEVER, NONE, Timeline
@@ -20,8 +19,7 @@ class Edf(Scheduler):
         _plan(timeline)
 
 
-@direct
-@kernel
+@entry
 def _plan(t: Timeline) -> None:
     while wants_more(t):
         first = (1, NEVER, NEVER, NONE)

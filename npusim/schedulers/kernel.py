@@ -1,38 +1,24 @@
-"""Compiles the planner's inner loops with numba."""
+"""Compiles the planner's inner loops. They count no references, so they can't allocate arrays."""
 
-from hashlib import sha256
 from pathlib import Path
 from typing import Any, cast
 
-from numba.core import event
+from numba.extending import register_jitable
 
-from npusim.jit import FunctionT, njit
-from npusim.progress import announce
+from npusim.jit import FunctionT, direct, njit
 
-# numba notices a change only in a function's own file, and would run stale code after one in
-# these, which others inline. So the cache folder is named after their contents.
-_INLINED = [f"schedulers/{name}" for name in ("state", "predictor", "picks", "outlook", "beam")]
-_INLINED += ["schedulers/kernel", "engine/ledger"]
-_SOURCES = b"".join((Path(__file__).parents[1] / f"{name}.py").read_bytes() for name in _INLINED)
-_CACHE = f"kernels/{sha256(_SOURCES).hexdigest()[:16]}"
+# The files whose kernels others call.
+_SHARED = [f"schedulers/{name}" for name in ("state", "predictor", "picks", "outlook", "beam")]
+_SHARED += ["schedulers/kernel", "engine/ledger"]
+_FILES = [Path(__file__).parents[1] / f"{name}.py" for name in _SHARED]
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def kernel(function: FunctionT) -> FunctionT:
-    """Inlined into its callers and free of reference counting, so it can't allocate arrays."""
-    options = {"forceinline": True, "_nrt": False, "no_cfunc_wrapper": True}
-    return cast(FunctionT, njit(_CACHE, error_model="numpy", **options)(function))
+    """For other kernels to inline. It is compiled, and cached, as part of each `entry`."""
+    return cast(FunctionT, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
-class _FirstCompile(event.Listener):
-    is_announced = False
-
-    def on_start(self, started: Any) -> None:
-        if not self.is_announced and started.data["dispatcher"].__module__.startswith("npusim."):
-            self.is_announced = True
-            announce("Compiling the simulator's kernels, which is done only once…")
-
-    def on_end(self, ended: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _FirstCompile())
+def entry(function: FunctionT) -> FunctionT:
+    """For Python to call, always with arguments of the same types."""
+    return cast(FunctionT, direct(njit(*_FILES, **_OPTIONS)(function)))

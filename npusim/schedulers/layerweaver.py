@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.picks import (
     PATIENCE_ROUNDS,
     lesser,
@@ -37,8 +36,7 @@ class _Field(NamedTuple):
     overdue_ps: int
 
 
-@direct
-@kernel
+@entry
 def _plan(t: Timeline) -> None:
     field, index = _survey(t), max(0, trailing_vector_task(t))
     while wants_more(t):

@@ -4,10 +4,9 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from npusim.jit import direct
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.beam import MOST_TASKS_IN_STEP, Beam, new_beam, search
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.picks import PATIENCE_ROUNDS, longest_waiting, trails
 from npusim.schedulers.predictor import is_ready, issue, wants_more
 from npusim.schedulers.state import DEFAULT_WINDOW, NONE, Timeline
@@ -35,8 +34,7 @@ class Lookahead(Scheduler):
         _plan(timeline, new_beam(width, self.depth, lanes, len(timeline.rows)))
 
 
-@direct
-@kernel
+@entry
 def _plan(t: Timeline, beam: Beam) -> None:
     while wants_more(t):
         index, steps = _without_choice(t), 1

@@ -5,14 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import InputError
-from npusim.jit import direct
 from npusim.schedulers import predictor
-from npusim.schedulers.kernel import kernel
+from npusim.schedulers.kernel import entry
 from npusim.schedulers.state import MATRIX, NEVER, NONE, RELEASE, SPAN, Timeline
 
 _FORK_ROOM = 256
-_predict, _issue = direct(predictor.predict), direct(predictor.issue)
-_copy_state = direct(predictor.copy_state)
 
 
 class Request(NamedTuple):
@@ -84,7 +81,7 @@ class Snapshot:
         lane, timeline = self._lane_of(request), self._timeline
         if not len(timeline.rows) and _is_full(timeline):
             self._timeline = timeline = self.fork()._timeline
-        _issue(timeline, lane, 0)
+        _issue(timeline, lane)
         self._ready = None
 
     def fork(self) -> "Snapshot":
@@ -111,8 +108,7 @@ def _is_full(fork: Timeline) -> bool:
     return chip["releases"] == len(fork.releases) or chip["spills"] == len(fork.spills)
 
 
-@direct
-@kernel
+@entry
 def _offer(t: Timeline, index: int) -> tuple:
     lane, job = t.lanes[index], predictor.job_of(t, t.lanes, index)
     task, arrival_ps = t.tasks[max(0, lane.task)], predictor.arrival_ps(t, index)
@@ -130,3 +126,18 @@ def _offer(t: Timeline, index: int) -> tuple:
         task.duration_ps,
         max(0, task.fetch_ps - lane.prefetched_ps),
     )
+
+
+@entry
+def _predict(t: Timeline, index: int) -> tuple[int, int, int]:
+    return predictor.predict(t, index)
+
+
+@entry
+def _issue(t: Timeline, index: int) -> None:
+    predictor.issue(t, index, 0)
+
+
+@entry
+def _copy_state(t: Timeline, fork: Timeline) -> None:
+    predictor.copy_state(t, fork)
