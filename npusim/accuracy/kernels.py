@@ -155,33 +155,39 @@ def _gap(state: np.uint64, rarity: float) -> float:
     return -math.log(1.0 - _uniform(state)) * rarity
 
 
-@njit(inline="always")
-def _next_element(hazards: Hazards, kind: int, member: int, gap: float) -> tuple[int, int, float]:
+@njit(_nrt=False, error_model="numpy")
+def _next_element(
+    before: np.ndarray,
+    before_chain: np.ndarray,
+    repeats: np.ndarray,
+    kind: int,
+    member: int,
+    gap: float,
+) -> tuple[int, int, float]:
     """Skips whole classes and elements: the class and member in which `gap` runs out."""
-    before = hazards.before_class
-    left = before[kind + 1] - before[kind] - member * hazards.before_chain[kind, -1]
-    size = hazards.repeats[kind, 0] * hazards.repeats[kind, 1] * hazards.repeats[kind, 2]
+    left = before[kind + 1] - before[kind] - member * before_chain[kind, -1]
+    size = repeats[kind, 0] * repeats[kind, 1] * repeats[kind, 2]
     if member == size or gap >= left:
         position = before[kind + 1] + gap - (0.0 if member == size else left)
-        kind = max(kind + 1, np.searchsorted(before, position, side="right") - 1)
+        kind = _last_at_most(before, kind + 1, len(before), position)
         if kind == len(before) - 1:
             return -1, 0, 0.0
         member, gap = 0, max(position - before[kind], 0.0)
-        size = hazards.repeats[kind, 0] * hazards.repeats[kind, 1] * hazards.repeats[kind, 2]
-    each = hazards.before_chain[kind, -1]
+        size = repeats[kind, 0] * repeats[kind, 1] * repeats[kind, 2]
+    each = before_chain[kind, -1]
     skipped = int(min(gap / each, size - member - 1)) if each > 0 else 0
     return kind, member + skipped, max(gap - skipped * each, 0.0)
 
 
-@njit(inline="always")
-def _element(hazards: Hazards, kind: int, member: int) -> tuple[int, int, int]:
-    rest, n = divmod(member, hazards.repeats[kind, 2])
-    group, m = divmod(rest, hazards.repeats[kind, 1])
-    return (
-        hazards.firsts[kind, 0] + group * hazards.periods[0],
-        hazards.firsts[kind, 1] + m * hazards.periods[1],
-        hazards.firsts[kind, 2] + n * hazards.periods[2],
-    )
+@njit(_nrt=False)
+def _last_at_most(ascending: np.ndarray, start: int, stop: int, value: float) -> int:
+    """Or `start`, if there is none. Unlike `searchsorted`, it has no branch to mispredict."""
+    count = stop - start
+    while count > 1:
+        half = count >> 1
+        start += half * (ascending[np.uint64(start + half)] <= value)
+        count -= half
+    return start
 
 
 @njit(nogil=True, error_model="numpy")
@@ -212,30 +218,38 @@ def inject(
     bits, exponent_bits, depth = damages.bits, damages.exponent_bits, hazards.depth
     inputs, k_offsets, weights = operands.inputs, operands.k_offsets, operands.weights
     per_pe, picks, before_chain = hazards.per_pe, hazards.picks, hazards.before_chain
+    before_class, first_pe, m_offsets = hazards.before_class, hazards.first_pe, operands.m_offsets
+    firsts, repeats, periods = hazards.firsts, hazards.repeats, hazards.periods
     clear, toggle, choices, drops = damages.clear, damages.toggle, damages.choices, damages.drops
     x_strides, w_strides = operands.input_strides, operands.weight_strides
     y_strides, k_size, per_unit = operands.output_strides, len(k_offsets), 1 / unit
     span = hazards.chain_writes * depth
     indices, deltas, hits, logged = [0][:0], [0.0][:0], np.zeros(len(streams), np.int64), 0
+    high = 0
     for row in range(len(streams)):
         state = _mixed(key + _mixed(streams[row] + _GOLDEN))
         kind, member, gap = 0, -1, _gap(state, rarity)
+        low, high = high, np.searchsorted(only, (row + 1) * y_strides[0])
         while True:
-            kind, member, gap = _next_element(hazards, kind, member + 1, gap)
+            kind, member, gap = _next_element(
+                before_class, before_chain, repeats, kind, member + 1, gap
+            )
             if kind < 0:
                 break
-            group, m, n = _element(hazards, kind, member)
+            rest, n = divmod(member, repeats[kind, 2])
+            group, m = divmod(rest, repeats[kind, 1])
+            group = firsts[kind, 0] + group * periods[0]
+            m, n = firsts[kind, 1] + m * periods[1], firsts[kind, 2] + n * periods[2]
             at = row * y_strides[0] + group * y_strides[1] + m * y_strides[2] + n * y_strides[3]
             resumed = state + _GOLDEN
             if picky:
-                place = np.searchsorted(only, at)
-                if place == len(only) or only[place] != at:
+                if low == high or only[_last_at_most(only, low, high, at)] != at:
                     if not len(only):
                         indices.append(at)
                     state, gap = resumed, _gap(resumed, rarity)
                     continue
                 state = _mixed(~resumed)
-            x_at = sources[row] * x_strides[0] + group * x_strides[1] + operands.m_offsets[m]
+            x_at = sources[row] * x_strides[0] + group * x_strides[1] + m_offsets[m]
             w_at = sources[row] * w_strides[0] + group * w_strides[1] + n * w_strides[2]
             delta = 0.0
             for chain in range(before_chain.shape[1] - 1):
@@ -243,7 +257,7 @@ def inject(
                 if gap >= hazard:
                     gap -= hazard
                     continue
-                pe, clean, faulty = hazards.first_pe[kind, chain], 0.0, 0.0
+                pe, clean, faulty = first_pe[kind, chain], 0.0, 0.0
                 for start in range(chain * span, min((chain + 1) * span, k_size), depth):
                     products = 0.0
                     for k in range(start, min(start + depth, k_size)):

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 
 from npusim.accuracy.bits import largest_integer, round_to
-from npusim.accuracy.products import Convolution, Product
+from npusim.accuracy.packed import PackedLinear
+from npusim.accuracy.products import Convolution, Dense, Product
 from npusim.accuracy.spots import Backdrop, Spots, is_worth_spots
 from npusim.compiler.placement import operand_formats
 from npusim.hardware.formats import FORMATS, FormatName, Formats
 from npusim.networks.layer import Layer
 
+_FEWEST_PACKED = 2**16
 _Key = tuple[str, int, str]
 """A layer, its instance, and which of its tensors."""
 
@@ -47,6 +49,7 @@ class Precision:
         self._peaks: dict[_Key, list[float]] = {}
         """Of each batch of the calibration."""
         self._weights: dict[tuple, tuple[torch.Tensor, torch.Tensor, float]] = {}
+        self._packs: dict[tuple, tuple[torch.Tensor, PackedLinear]] = {}
         self._calibrating = False
 
     @property
@@ -74,7 +77,7 @@ class Precision:
             weights, weight_scale = self._stored_weights(product.weights)
         if inputs is not product.inputs or weights is not product.weights:
             product = replace(product, inputs=inputs, weights=weights)
-        sums, unit = self._accumulated(_sums(product, like), layer, instance)
+        sums, unit = self._accumulated(self._sums(product, like), layer, instance)
         scale = self._scale(sums, self.formats.activations, (*site, "outputs"))
         return Computed(layer, instance, product, sums, unit or input_scale * weight_scale, scale)
 
@@ -85,7 +88,9 @@ class Precision:
             return Spots(np.arange(0), clean.accumulators.new_empty(0, layer.n))
         key = layer.name, clean.instance, "inputs"
         inputs = Spots(inputs.at, self._stored(inputs.values, self.formats.activations, key)[0])
-        at, sums = Backdrop(product.inputs, sources).convolved(inputs, product)
+        at, sums = Backdrop(product.inputs, sources).convolved(
+            inputs, product, self._packed(product.weights)
+        )
         sums, _ = self._accumulated(sums, layer, clean.instance)
         return Spots(at, self.stored_output(clean, sums))
 
@@ -93,6 +98,27 @@ class Precision:
         if self._calibrating:
             return accumulators
         return round_to(accumulators, self.formats.activations, computed.output_scale)
+
+    def _sums(self, product: Product, like: Likeness | None) -> torch.Tensor:
+        if like and is_worth_spots(product):  # where the input is clean, so are the sums
+            (clean, sources), backdrop = like, Backdrop(like[0].product.inputs, like[1])
+            at = backdrop.differences(product.inputs)
+            if 2 * len(at) < len(sources) * backdrop.pixels:
+                spots, linear = Spots.of(product.inputs, at), self._packed(product.weights)
+                sums = backdrop.convolved(spots, cast(Convolution, product), linear)
+                return Backdrop(clean.accumulators, sources).whole(sums)
+        weights = product.weights
+        if type(product) is Dense and weights.is_cpu and weights.numel() >= _FEWEST_PACKED:
+            dense = self._packed(weights)(product.inputs.flatten(0, -2).contiguous())
+            dense = dense if product.bias is None else dense.add_(product.bias)
+            return dense.view(*product.inputs.shape[:-1], -1)
+        return product.compute().contiguous()
+
+    def _packed(self, weights: torch.Tensor) -> PackedLinear:
+        """A kernel's channels come last, as those of spots do."""
+        if (key := _place_of(weights)) not in self._packs:
+            self._packs[key] = weights, PackedLinear(weights.movedim(1, -1).flatten(1), None)
+        return self._packs[key][1]
 
     def _accumulated(
         self, sums: torch.Tensor, layer: Layer, instance: int
@@ -120,26 +146,17 @@ class Precision:
         name = self.formats.weights
         if name == "fp32":
             return weights, 1.0
-        key = weights.data_ptr(), weights.shape, weights.stride()
-        if key not in self._weights:
+        if (key := _place_of(weights)) not in self._weights:
             scale = 1.0 if FORMATS[name].is_float else (_peak(weights) or 1) / largest_integer(name)
             rounded = round_to(weights, name, scale)
             rounded = weights if torch.equal(rounded, weights) else rounded
-            # The weights are held, so that their address stays taken.
             self._weights.setdefault(key, (weights, rounded, scale))
         return self._weights[key][1:]
 
 
-def _sums(product: Product, like: Likeness | None) -> torch.Tensor:
-    """Where most of the input is as in the clean pass, so are the sums."""
-    if like and is_worth_spots(product):
-        (clean, sources), backdrop = like, Backdrop(like[0].product.inputs, like[1])
-        at = backdrop.differences(product.inputs)
-        if 2 * len(at) < len(sources) * backdrop.pixels:
-            spots = Spots.of(product.inputs, at)
-            sums = backdrop.convolved(spots, cast(Convolution, clean.product))
-            return Backdrop(clean.accumulators, sources).whole(sums)
-    return product.compute().contiguous()
+def _place_of(weights: torch.Tensor) -> tuple:
+    """Whatever this keys must hold the weights, so that their address stays taken."""
+    return weights.data_ptr(), weights.shape, weights.stride()
 
 
 def _peak(tensor: torch.Tensor) -> float:

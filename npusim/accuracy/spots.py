@@ -10,14 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from npusim.accuracy.packed import PackedLinear
 from npusim.accuracy.products import Convolution, Product
 
 _FEWEST_MACS = 10**7
 _GATHERED_ELEMENTS = 2**20
-_packed = WeakIdKeyDictionary()
 
 
 class Spots(NamedTuple):
@@ -81,31 +79,26 @@ class Backdrop:
         """At these pixels, which include all the spots."""
         if spots is None or len(spots.at) == len(at):
             return self.clean(at) if spots is None else spots.values
-        table, places = self._table(spots, at)
-        return table.index_select(0, torch.from_numpy(places[at]))
+        values, places = (
+            spots.values.new_empty(len(at), spots.values.shape[1]),
+            np.searchsorted(at, spots.at),
+        )
+        rest = np.delete(np.arange(len(at)), places)
+        values.numpy()[places], values.numpy()[rest] = spots.values, self.clean(at[rest])
+        return values
 
-    def convolved(self, spots: Spots, product: Convolution) -> Spots:
+    def convolved(self, spots: Spots, product: Convolution, linear: PackedLinear) -> Spots:
         """The sums that these spots reach. The images are the product's clean inputs."""
-        if product.weights not in _packed:
-            weights = product.weights.permute(0, 2, 3, 1).flatten(1)
-            _packed[product.weights] = PackedLinear(weights, None)
-        if product.weights[0, 0].numel() == 1 and (*product.stride, *product.padding) == (
-            1,
-            1,
-            0,
-            0,
-        ):
-            at, sums = spots.at, _packed[product.weights](spots.values)
+        sizes = *product.weights.shape[2:], *product.stride
+        if sizes == (1, 1, 1, 1) and not any(product.padding):
+            at, sums = spots.at, linear(spots.values)
         else:
             at, windows = self._reach(spots.at, product)
             table, places = self._table(spots, windows)
-            rows = max(_GATHERED_ELEMENTS // product.shape[3], 256)
-            sums = torch.cat(
-                [
-                    _packed[product.weights](torch.embedding(table, part).flatten(1))
-                    for part in torch.from_numpy(places[windows]).split(rows)
-                ]
+            parts = torch.from_numpy(places[windows]).split(
+                max(_GATHERED_ELEMENTS // product.shape[3], 256)
             )
+            sums = torch.cat([linear(torch.embedding(table, each).flatten(1)) for each in parts])
         return Spots(at, sums if product.bias is None else sums.add_(product.bias))
 
     def _reach(self, at: np.ndarray, product: Convolution) -> tuple[np.ndarray, np.ndarray]:

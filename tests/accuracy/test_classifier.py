@@ -111,6 +111,14 @@ def test_without_faults_outputs_equal_the_plain_models_under_any_mapping(images,
     torch.testing.assert_close(logits, module(scored(images, tenant)), rtol=0, atol=1e-6)
 
 
+@torch.no_grad()
+def test_large_linear_layers_give_the_plain_models_outputs(images):
+    module = nn.Sequential(
+        nn.Linear(4, 300), nn.Linear(300, 300), nn.Flatten(), nn.Linear(1200, 60)
+    )
+    torch.testing.assert_close(logits_on_chip(study_of(module, images))[0], module(images))
+
+
 def scored(images, tenant):
     return images[np.sort(tenant.campaign.bench.scored_ids)]
 

@@ -6,6 +6,7 @@ from torch import nn
 from npusim.accuracy import spots
 from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.hooks import Flips, Requests
+from npusim.accuracy.packed import PackedLinear
 from npusim.accuracy.products import Convolution
 from npusim.spec import validate
 from npusim.study.schema import Study
@@ -28,7 +29,8 @@ def test_convolving_the_spots_gives_the_plain_sums(kernel, stride, padding, dila
     faulty = Convolution(clean.inputs[sources], *rest)
     faulty.inputs[0, 2, 0, 10], faulty.inputs[2, 0, 4:6, 4] = 100, float("nan")
     backdrop = spots.Backdrop(clean.inputs, sources)
-    sums = backdrop.convolved(backdrop.spots(faulty.inputs), clean)
+    linear = PackedLinear(clean.weights.permute(0, 2, 3, 1).flatten(1), None)
+    sums = backdrop.convolved(backdrop.spots(faulty.inputs), clean, linear)
     assert 0 < len(sums.at) < 30
     whole = spots.Backdrop(clean.compute(), sources).whole(sums)
     torch.testing.assert_close(whole, faulty.compute(), equal_nan=True)
