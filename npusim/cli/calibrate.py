@@ -23,21 +23,20 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace an older fit.")] = False,
 ) -> None:
     """Fit an NPU to measured GEMM times."""
+    from npusim.explore.calibration import calibrate
+    from npusim.results.folder import refuse_existing, to_json
+    from npusim.storage import atomic_file, atomic_files
+
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise InputError("--out must name a .yaml file", out)
     plot = out.with_suffix(".png")
-    for path in (out, plot):
-        if path.exists() and not force:
-            raise InputError("this file exists; give --force to replace it", path)
-
-    from npusim.explore.calibration import calibrate
-    from npusim.results.folder import to_json
-    from npusim.storage import atomic_files
+    refuse_existing([out, plot], force)
 
     calibration = calibrate(times, npu, held_out, seed)
     with atomic_files(out.parent) as draft:
-        calibration.plot().savefig(draft / plot.name)
         calibration.save(draft / out.name)
+        with atomic_file(draft / plot.name) as image:
+            calibration.plot().savefig(image)
     if as_json:
         typer.echo(to_json(calibration.summary))
     else:

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from io import TextIOWrapper
 
 INTERRUPTED = 130
@@ -20,7 +21,17 @@ def tune_process() -> None:
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # Under PYTHONUNBUFFERED, the part of a write that a full disk refuses is dropped unseen.
+        sys.stdout = open(  # noqa: SIM115
+            sys.stdout.fileno(), "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False
+        )
+        atexit.register(_close_output)
+
+
+def _close_output() -> None:
+    """A write that failed has been reported, and Python would report it again."""
+    with suppress(OSError, AttributeError):
+        sys.stdout.close()
 
 
 class Interrupts:
@@ -40,12 +51,18 @@ class Interrupts:
                 signal.signal(number, self._interrupt)
 
     def _interrupt(self, number: int, _: object) -> None:
+        if _is_loading("torch"):  # an exception in its C++ set-up aborts, and nothing is open yet
+            os._exit(INTERRUPTED)
         if not self.has_come:
             self.has_come = True
             _silence_errors()
             _thread.start_new_thread(_insist, (number,))
         if not self.has_ended and not _is_unwinding():
             raise KeyboardInterrupt
+
+
+def _is_loading(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
 
 
 def _is_unwinding() -> bool:
@@ -55,16 +72,17 @@ def _is_unwinding() -> bool:
     return error is not None
 
 
-def _insist(number: signal.Signals) -> None:
+def _insist(number: int) -> None:
     deadline = time.monotonic() + _LONGEST_CLEAN_UP_S
     while time.monotonic() < deadline:
         time.sleep(_INSIST_EVERY_S)
-        _thread.interrupt_main(number)
+        _thread.interrupt_main(signal.Signals(number))
     os._exit(INTERRUPTED)
 
 
 def _silence_errors() -> None:
     """Whatever goes wrong from here on comes of being stopped."""
-    sys.excepthook = sys.unraisablehook = lambda *_: None
+    sys.excepthook = lambda *_: None
+    sys.unraisablehook = lambda _: None
     if logging := sys.modules.get("logging"):
         getattr(logging, "disable", bool)()  # it may be half imported

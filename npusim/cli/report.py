@@ -32,9 +32,9 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace those files.")] = False,
 ) -> None:
     """Redraw a results folder's report, or compare several runs."""
-    for path in filter(None, (out, trace)):
-        if path.exists() and not force:
-            raise InputError("this exists; name another file, or pass --force", path)
+    from npusim.results.folder import refuse_existing
+
+    refuse_existing(filter(None, (out, trace)), force)
     if out and trace and out.resolve() == trace.resolve():
         raise InputError("--out and --trace name the same file", out)
     if len(folders) == 1:

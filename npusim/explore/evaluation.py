@@ -1,8 +1,8 @@
 """Runs one point, wherever it is sent, and keeps what the next points may need again."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -133,17 +133,10 @@ def _read(stream: Stream) -> tuple[Model, Any]:
     return read_model(stream), stream.accuracy
 
 
-@contextmanager
-def _one_thread(needs_torch: bool) -> Iterator[None]:
-    """PyTorch's sums round differently on other numbers of threads."""
+def _one_thread(needs_torch: bool) -> AbstractContextManager[None]:
+    """Jobs already fill the cores, and PyTorch's sums round differently on more threads."""
     if not needs_torch:
-        yield
-        return
-    import torch
+        return nullcontext()
+    from npusim.accuracy.threads import one_thread
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
+    return one_thread()

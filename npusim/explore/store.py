@@ -118,4 +118,5 @@ def open_store(folder: Path | None) -> Iterator[Store]:
         with closing(sqlite3.connect(path or "", isolation_level=None)) as database:
             yield Store(database)
     except sqlite3.DatabaseError as error:
-        raise InputError(f"can't use the saved points: {error}", path) from error
+        hint = "; is the disk full?" * str(error).endswith("I/O error")
+        raise InputError(f"can't use the saved points: {error}{hint}", path) from error

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from npusim.report.words import number, unit_of
+from npusim.report.words import is_missing, number, unit_of
 
 _WORDS = {
     "throughput_per_s": "requests per second",
@@ -24,8 +24,12 @@ _WORDS = {
     "accuracy.sdc_unprotected": "SDC rate, unprotected",
     "chips.yield": "yield",
 }
-_WIDEST_TITLE = 26
-_FRACTION = re.compile(r"_busy$|utilization$|protected$|\.clean$|\.yield|^idle\.|coverage$|_share$")
+_FRACTION = re.compile(
+    r"^idle\.|(_busy|utilization|miss_rate|_share|coverage|protected|accuracy\.(clean|detected)"
+    r"|false_alarms|\.yield|\.floor)$"
+)
+# These have the unit of the figure that they describe.
+_OF_A_FIGURE = re.compile(r"(_low|_high|_ci95|\.(min|median|max|mean|std))+$")
 _OF_A_STREAM = re.compile(r"streams\.(\d+)\.(.+)")
 # What a report plots where it varies, most telling first.
 _HEADLINES = (
@@ -45,21 +49,17 @@ def changes_speed(key: str) -> bool:
     return key.partition(".")[0] == "npu" and not key.startswith(_NOT_SPEED)
 
 
-def panel_title(title: str) -> str:
-    """A stream's name gets its own line, if the two won't fit a narrow panel."""
-    return "\n".join(title.rsplit(": ", 1)) if len(title) > _WIDEST_TITLE else title
-
-
 def unit_of_column(name: str, key_units: Mapping[str, str | None]) -> str:
     if name in key_units:
         return key_units[name] or ""
-    return "%" if _FRACTION.search(name) else unit_of(name)
+    figure = _OF_A_FIGURE.sub("", name)
+    return "%" if _FRACTION.search(figure) else unit_of(figure)
 
 
 def cell_text(value: Any, name: str, key_units: Mapping[str, str | None]) -> str:
     unit = unit_of_column(name, key_units)
-    if name in key_units and not unit and isinstance(value, float):
-        return f"{value:.4g}"
+    if name in key_units and not unit and isinstance(value, float) and not is_missing(value):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
     return number(value, unit)
 
 

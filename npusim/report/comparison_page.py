@@ -11,12 +11,11 @@ from npusim.report.columns import (
     cell_text,
     changes_speed,
     headline_columns,
-    panel_title,
     title_of,
     unit_of_column,
 )
 from npusim.report.page import Block, Details, Note, Table, render_page
-from npusim.report.style import Figure, fill, label, subplots
+from npusim.report.style import Figure, fill, label, labels, subplots
 from npusim.report.words import MISSING, count
 from npusim.results.flat import flattened, summary_row
 from npusim.results.folder import read_run
@@ -83,7 +82,7 @@ def _figures(runs: Runs, studies: Runs) -> Iterator[Block]:
 
 def _bars(runs: Runs, titles: Mapping[str, str]) -> Figure:
     rows = -(-len(titles) // 3)
-    made, grid = subplots(rows, 3, rows * (0.7 + 0.24 * len(runs)), sharey=True, squeeze=False)
+    made, grid = subplots(rows, 3, rows * (0.8 + 0.24 * len(runs)), sharey=True, squeeze=False)
     for axes, (column, title) in zip(grid.flat, titles.items(), strict=False):
         values = [run.get(column) for run in runs.values()]
         for at, (value, run) in enumerate(zip(values, runs.values(), strict=True)):
@@ -93,10 +92,10 @@ def _bars(runs: Runs, titles: Mapping[str, str]) -> Figure:
                 axes.hlines(at, run[f"{column}_low"], end, color="black", linewidth=1)
             beside = {"xytext": (3, 0), "textcoords": "offset points", "va": "center"}
             axes.annotate(cell_text(value, column, {}), (end, at), fontsize=8, **beside)
-        axes.set_yticks(range(len(runs)), [label(name) for name in runs])
-        widest = max(value or 0 for value in values) or 1
-        axes.set(xlim=(0, 1.45 * widest), ylim=(len(runs) - 0.5, -0.5), xticks=[])
-        axes.set_title(panel_title(title), fontsize=8)
+        axes.set_yticks(range(len(runs)), labels(runs))
+        widest = max(run.get(f"{column}_high") or run.get(column) or 0 for run in runs.values())
+        axes.set(xlim=(0, 1.6 * widest or 1), ylim=(len(runs) - 0.5, -0.5), xticks=[])
+        axes.set_title(title, fontsize=8)
         axes.spines["bottom"].set_visible(False)
     for axes in grid.flat[len(titles) :]:
         axes.remove()

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from npusim.report.style import GREY, fill, label
+from npusim.report.style import GREY, fill, labels
 
 if TYPE_CHECKING:
     from npusim.study.result import Result
@@ -20,9 +20,6 @@ def stream_series(result: "Result") -> list[Series]:
     """One for each stream. Past `MOST_SHOWN`, the rest share one."""
     names = [stream["name"] for stream in result.summary["streams"]]
     shown, rest = names[:MOST_SHOWN], names[MOST_SHOWN:]
-    labels = [label(name) for name in shown]
-    if len(set(labels)) < len(labels):  # shortening made two alike
-        labels = [f"{index}: {each}" for index, each in enumerate(labels)]
-    series = [Series(labels[index], [name], fill(index)) for index, name in enumerate(shown)]
+    series = [Series(text, [shown[at]], fill(at)) for at, text in enumerate(labels(shown))]
     others = Series(f"{len(rest)} more", rest, {"facecolor": GREY, "linewidth": 0})
     return [*series, others] if rest else series

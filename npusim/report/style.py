@@ -1,7 +1,6 @@
 """One look for every figure: safe for colour-blind readers and greyscale, with real text."""
 
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
 from io import BytesIO
 from typing import Any
@@ -11,8 +10,9 @@ from cycler import cycler
 from matplotlib import figure, ticker
 from matplotlib.axis import Axis, XAxis
 from matplotlib.font_manager import FontProperties
-from matplotlib.textpath import text_to_path
+from rich.cells import cell_len
 
+from npusim.report.fitting import FittingLayout, width_in
 from npusim.report.words import printable, shortened
 
 # Okabe and Ito's hues and a few of Paul Tol's, ordered so that neighbours differ in lightness.
@@ -73,9 +73,9 @@ class Figure(figure.Figure):
 
     def set_size_inches(self, *args: Any, **kwargs: Any) -> None:
         """The legend wraps anew for another width, such as a paper's column."""
-        width_in = self.get_figwidth()
+        before_in = self.get_figwidth()
         super().set_size_inches(*args, **kwargs)
-        if self.legend_entries and self.legends and self.get_figwidth() != width_in:
+        if self.legend_entries and self.legends and self.get_figwidth() != before_in:
             self.legends[0].remove()
             with styled():
                 _place_legend(self, self.legend_entries)
@@ -110,7 +110,7 @@ def subplots(
     rows: int = 1, cols: int = 1, height_in: float = 3.0, **options: Any
 ) -> tuple[Figure, Any]:
     """Like `pyplot.subplots`, at the page's width, and without pyplot's global state."""
-    made = Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
+    made = Figure(figsize=(WIDTH_IN, height_in), layout=FittingLayout())
     return made, made.subplots(rows, cols, **options)
 
 
@@ -136,9 +136,21 @@ def line(index: int) -> dict[str, Any]:
 
 def label(text: object, most: int = 28) -> str:
     """A user's name for something, fit for a tick or a legend."""
-    name = shortened(printable(text), most)
+    name = whole = printable(text)
+    for length in range(min(most, len(whole)), 2, -1):
+        if cell_len(name := shortened(whole, length)) <= most:  # Chinese is twice as wide
+            break
     # A legend leaves out labels that start with an underscore.
     return f"\u200b{name}" if name.startswith("_") else name
+
+
+def labels(texts: Iterable[object], most: int = 28) -> list[str]:
+    """Numbered, if shortening would make two alike."""
+    given = list(texts)
+    short = [label(each, most) for each in given]
+    if len(set(short)) == len(set(given)):
+        return short
+    return [f"{index}: {each}" for index, each in enumerate(short)]
 
 
 def legend(made: figure.Figure, handles: Any = None) -> None:
@@ -155,12 +167,10 @@ def legend(made: figure.Figure, handles: Any = None) -> None:
         made.legend_entries = by_label
 
 
-def _columns_that_fit(made: figure.Figure, labels: Collection[str]) -> int:
+def _columns_that_fit(made: figure.Figure, entries: Collection[str]) -> int:
     font = FontProperties(size=matplotlib.rcParams["legend.fontsize"])
-    with warnings.catch_warnings(action="ignore"):  # saving warns of any glyph that is missing
-        sizes = [text_to_path.get_text_width_height_descent(each, font, False) for each in labels]
-    column_in = _LEGEND_KEY_IN + max(width for width, *_ in sizes) / 72
-    return min(len(labels), max(1, int(made.get_figwidth() / column_in)))
+    column_in = _LEGEND_KEY_IN + max(width_in(each, font) for each in entries)
+    return min(len(entries), max(1, int(made.get_figwidth() / column_in)))
 
 
 def _place_legend(made: figure.Figure, entries: dict[str, Any]) -> None:
@@ -191,7 +201,7 @@ def quantity_axis(axis: Axis, unit: str) -> None:
 
 def name_rows(axes: Any, names: Any, most: int | None = 28) -> None:
     """Labels horizontal bars that were drawn at 0, 1, 2 and so on, from the top."""
-    axes.set_yticks(range(len(names)), [label(name, most) if most else name for name in names])
+    axes.set_yticks(range(len(names)), labels(names, most) if most else names)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x")

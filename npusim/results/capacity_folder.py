@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError
 from npusim.results.csv_files import read_csv, write_csv
-from npusim.results.folder import check_writable, read_json, to_json
+from npusim.results.folder import read_json, refuse_existing, to_json
 from npusim.results.marks import check_version
 from npusim.storage import write_text
 
@@ -19,11 +19,7 @@ _FIGURES = ("load", "throughput_per_s", "latency_p99_s")
 
 
 def check_destination(folder: Path, force: bool) -> None:
-    check_writable(folder)
-    for name in (SUMMARY, POINTS, REPORT):
-        if (folder / name).exists() and not force:
-            cause = "this file exists; name another folder, or pass --force"
-            raise InputError(cause, folder / name)
+    refuse_existing([folder / name for name in (SUMMARY, POINTS, REPORT)], force)
 
 
 def write(folder: Path, summary: dict[str, Any], points: "DataFrame") -> None:

@@ -1,7 +1,7 @@
 """The results folder: what it holds, and when it may be replaced."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from os import W_OK, access
@@ -111,6 +111,13 @@ def check_writable(folder: Path) -> list[str]:
     except OSError as error:
         raise InputError(f"can't write there: {error.strerror}", folder) from None
     return [name for name in held if not name.startswith(SCRATCH_PREFIX)]
+
+
+def refuse_existing(paths: Iterable[Path], force: bool) -> None:
+    for path in paths:
+        check_writable(path.parent)
+        if path.exists() and not force:
+            raise InputError("this file exists; name another, or pass --force", path)
 
 
 def check_destination(folder: Path, force: bool) -> list[str]:

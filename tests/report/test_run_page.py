@@ -198,8 +198,8 @@ def test_the_trace_holds_every_task_and_no_overlap(woven, tmp_path):
     for name, key in (("matrix", "matrix_busy"), ("DRAM fetch", "dram_busy")):
         busy_us = sum(each["dur"] for each in tracks[name])
         assert busy_us == pytest.approx(woven.summary[key] * 15_000, rel=1e-4)
-        for first, second in pairwise(tracks[name]):
-            assert round(first["ts"] * 1e3) + round(first["dur"] * 1e3) <= round(second["ts"] * 1e3)
+        for first, second in pairwise(tracks[name]):  # Perfetto truncates to nanoseconds
+            assert int(first["ts"] * 1e3) + int(first["dur"] * 1e3) <= int(second["ts"] * 1e3)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from sweep_studies import sweep
 import npusim
 from npusim.cli.main import main
 from npusim.report import sweep_plots
+from npusim.report.columns import cell_text
 from npusim.report.sweep_page import sweep_page
 
 NCF = {"streams": ["ncf"], "requests": 2}
@@ -57,6 +58,37 @@ def test_plots_show_the_tables_values():
     assert image.get_array().tolist() == [[3, 6], [4, 7]]
     lines = sweep_plots.plot_curves(grid(), "a", "figure", by="b").axes[0].lines
     assert [line.get_xydata().tolist() for line in lines] == [[[1, 3], [2, 6]], [[1, 4], [2, 7]]]
+
+
+def test_a_mean_never_leaves_out_the_points_that_have_no_figure():
+    points = grid()
+    points.loc[0, "figure"] = None
+    (image,) = sweep_plots.plot_heat_map(points, "a", "b", "figure").axes[0].images
+    assert image.get_array().tolist() == [[3, None], [4, 7]]
+
+
+def test_keys_that_move_together_are_not_averaged_over_the_first(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(sweep_plots, "plot_curves", lambda x, key, _: drawn.append(x[key]) or "")
+    monkeypatch.setattr(sweep_plots, "plot_front", lambda *_: "front")
+    together = {"npu.array.rows": [8, 8, 16], "npu.array.cols": [8, 16, 16]}
+    sweep_page(sweep(NCF, {"together": together}))
+    assert drawn[0].tolist() == ["8, 8", "8, 16", "16, 16"]
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "text"),
+    [
+        ("streams.0.estimated_outcomes.clean", 100, "100"),
+        ("streams.0.accuracy.clean", 0.5, "50.0%"),
+        ("streams.0.accuracy.protected_low", 0.5, "50.0%"),
+        ("streams.0.deadline_miss_rate", 0.5, "50.0%"),
+        ("chips.streams.0.latency_mean_s.max", 0.5, "500 ms"),
+        ("streams.0.queue_depth_max", 3, "3"),
+    ],
+)
+def test_each_column_has_its_own_unit(column, value, text):
+    assert cell_text(value, column, {}) == text
 
 
 def test_a_sweeps_page_is_redrawn_from_its_folder(tmp_path):

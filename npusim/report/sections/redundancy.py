@@ -8,6 +8,7 @@ import pandas as pd
 
 from npusim.errors import InputError
 from npusim.report.catalogue import plot, section
+from npusim.report.fitting import FittingLayout
 from npusim.report.page import Block, Note, Table
 from npusim.report.streams import MOST_SHOWN
 from npusim.report.style import Figure, fill, legend, name_rows, quantity_axis, subplots
@@ -54,7 +55,7 @@ def plot_purposes(result: "Result") -> Figure:
         _stack(axes, parts.fillna(0) / scale, {name: at for at, name in enumerate(_PURPOSES)})
         axes.set_xlabel(title)
         quantity_axis(axes.xaxis, unit)
-    figure.set_layout_engine("constrained", wspace=0.08)
+    figure.set_layout_engine(FittingLayout(wspace=0.08))
     legend(figure)
     return figure
 
