@@ -9,14 +9,10 @@ from npusim.compiler.plan import Engine
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.closed_loop import ClosedLoop, with_progress
 from npusim.engine.host import History, Host
-from npusim.engine.queues import Job, new_queues
-from npusim.engine.rehearsal import NOTED_VALUES, predict_job
-from npusim.errors import check_limit
+from npusim.engine.rehearsal import Rehearsal
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
 from npusim.schedulers.fair import Fair
-from npusim.schedulers.state import DEFAULT_WINDOW, LANE
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 _IN_ORDER = Fair()
 
@@ -28,19 +24,16 @@ def workload_alone(lowering: Lowering, largest_pass: Sequence[Group]) -> Workloa
 
 
 def run_alone(workload: Workload, passes: Sequence[Group], recorded_tasks: int = 0) -> History:
-    source = ClosedLoop(workload, passes, requests=1)
+    source = ClosedLoop(workload, workload, passes, requests=1)
     return Host([source], _IN_ORDER, recorded_tasks=recorded_tasks).run()
 
 
 def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
     """One request's latency, with every check passing. Only the predictor is needed for that."""
-    lanes, notes = np.zeros(1, LANE), np.empty(NOTED_VALUES, np.int64)
-    queues = new_queues(lanes, DEFAULT_WINDOW, workload)
-    for program in map(workload.program, with_progress("Timing one request", passes)):
-        queues.submit(0, Job(program, 1, 0))
-        end_ps = predict_job(queues.timeline, lanes, program.loops, notes)
-        check_limit("simulated seconds", end_ps / PS_PER_S, MAX_TIME_S)
-    return end_ps
+    rehearsal = Rehearsal(workload)
+    for group in with_progress("Timing one request", passes):
+        rehearsal.add(group)
+    return rehearsal.end_ps
 
 
 def exposure(workload: Workload, group: Group) -> list[tuple[Layer, int]]:

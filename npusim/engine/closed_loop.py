@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from operator import add
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from npusim.compiler.program import Demand, Program
 from npusim.compiler.workload import Workload
 from npusim.engine.ledger import COMPLETION
 from npusim.engine.queues import Job, Queues
+from npusim.engine.rehearsal import Rehearsal
 from npusim.engine.source import Served, Source, Terms
 from npusim.networks.model import Group
 from npusim.progress import progress
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import JOB_SLOTS, NEVER, NONE
 
+PassT = TypeVar("PassT", Group, int)
 # Long enough that the requests cut off at the end change STP by about 1%.
 _NATURAL_REQUESTS = 100
 _NATURAL_GENERATIONS = 20
@@ -26,7 +29,7 @@ def natural_requests(generates: bool) -> int:
     return _NATURAL_GENERATIONS if generates else _NATURAL_REQUESTS
 
 
-def with_progress(label: str, passes: Sequence[Group]) -> Iterator[Group]:
+def with_progress(label: str, passes: Sequence[PassT]) -> Iterator[PassT]:
     with progress(label, len(passes)) as report:
         for done, group in enumerate(passes):
             report(done)
@@ -35,6 +38,39 @@ def with_progress(label: str, passes: Sequence[Group]) -> Iterator[Group]:
 
 def rough_cost_ps(program: Program) -> int:
     return int(max(program.demand.chain_ps, program.demand.dram_ps))
+
+
+def rough_demand(workload: Workload, passes: Sequence[Group]) -> Demand:
+    """Of a request, from two of its passes, as compiling them all may take minutes."""
+    demands = [workload.program(passes[at]).demand for at in (0, len(passes) // 2)]
+    return Demand.total(demands, [1, len(passes) - 1])
+
+
+class _Request:
+    """What one request asks for, and its standalone time.
+
+    They are added up as the run reaches each pass, so that a long generation is compiled once.
+    """
+
+    def __init__(self, workload: Workload, baseline: Workload, passes: Sequence[Group]) -> None:
+        self._workload, self._passes, self._reached = workload, passes, 0
+        self.alone, self.demand = Rehearsal(baseline), Demand()
+        self.corrected = self.undetected = 0.0
+
+    def program(self, at: int) -> Program:
+        program = self._workload.program(self._passes[at])
+        if at == self._reached:
+            self._reached += 1
+            self.alone.add(self._passes[at])
+            self.demand = Demand._make(map(add, self.demand, program.demand))
+            self.corrected += program.corrected
+            self.undetected += program.undetected
+        return program
+
+    def whole(self) -> Self:
+        for at in with_progress("Timing one request", range(self._reached, len(self._passes))):
+            self.program(at)
+        return self
 
 
 @dataclass
@@ -55,8 +91,9 @@ class ClosedLoop(Source):
     """`lanes` clients, each with one request in flight. Client i sends requests i, i + lanes, …"""
 
     workload: Workload
+    baseline: Workload
+    """For the standalone time."""
     passes: Sequence[Group]
-    standalone_ps: int = 1
     requests: int | None = None
     lanes: int = 1
     cost_ps: int | None = None
@@ -70,27 +107,18 @@ class ClosedLoop(Source):
         self._first_tokens_ps: list[int] = []
         self._ended: list[tuple[int, int, int, int, bool]] = []
         self._count = 0
-
-    @cached_property
-    def _request(self) -> tuple[Demand, float, float]:
-        """One request's demand, and its hazards of a corrected and of an undetected error."""
-        programs = map(self.workload.program, with_progress("Compiling", self.passes))
-        facts = [(each.demand, each.corrected, each.undetected) for each in programs]
-        return (
-            Demand.total([fact[0] for fact in facts]),
-            sum(fact[1] for fact in facts),
-            sum(fact[2] for fact in facts),
-        )
+        self._request = _Request(self.workload, self.baseline, self.passes)
 
     def natural_duration_ps(self) -> int:
-        requests = natural_requests(len(self.passes) > 1)
-        return requests * max(self.standalone_ps, int(self._request[0].chain_ps)) * self.lanes
+        request, requests = self._request.whole(), natural_requests(len(self.passes) > 1)
+        return requests * max(request.alone.end_ps, int(request.demand.chain_ps)) * self.lanes
 
     def share_done(self) -> float:
         return self._count / (self.requests or NEVER)
 
     def start(self, queues: Queues, first_lane: int, end_ps: int) -> None:
-        self.check_length(self.requests or NEVER, self._request[0], queues, end_ps)
+        demand = rough_demand(self.workload, self.passes)
+        self.check_length(self.requests or NEVER, demand, queues, end_ps)
         self._queues, self._first_lane = queues, first_lane
         self._clients = [_Client(index) for index in range(self.lanes)]
         for index, client in enumerate(self._clients):
@@ -135,7 +163,7 @@ class ClosedLoop(Source):
             client.next_request += self.lanes * job.closes
 
     def _job(self, client: _Client, wakes: bool) -> Job:
-        program = self.workload.program(self.passes[client.next_pass])
+        program = self._request.program(client.next_pass)
         closes = client.next_pass == len(self.passes) - 1
         # A request's arrival is known only once its predecessor has ended.
         is_current = not client.submitted or client.submitted[0].request == client.next_request
@@ -164,7 +192,7 @@ class ClosedLoop(Source):
             arrival_ps[own] = np.concatenate([[0], ends_ps])[:-1]
             if self._queues.waiting(self._first_lane + index):
                 in_flight_ps.append(ends_ps[-1] if len(ends_ps) else 0)
-        demand, corrected, undetected = self._request
+        each = self._request.whole()
         cost_ps = self.cost_ps if self.terms.has_deadline else None
         return Served(
             request=request,
@@ -173,12 +201,12 @@ class ClosedLoop(Source):
             first_token_ps=ended["end_ps"] if self._repeats else np.array(self._first_tokens_ps),
             end_ps=ended["end_ps"],
             passes=np.broadcast_to(len(self.passes), len(ended)),
-            standalone_ps=np.broadcast_to(self.standalone_ps, len(ended)),
+            standalone_ps=np.broadcast_to(each.alone.end_ps, len(ended)),
             retries=ended["retries"],
             failed=ended["failed"],
-            corrected_hazard=np.broadcast_to(corrected, len(ended)),
-            undetected_hazard=np.broadcast_to(undetected, len(ended)),
-            load=Load(demand, self.standalone_ps, self.lanes),
+            corrected_hazard=np.broadcast_to(each.corrected, len(ended)),
+            undetected_hazard=np.broadcast_to(each.undetected, len(ended)),
+            load=Load(each.demand, each.alone.end_ps, self.lanes),
             in_flight_ps=np.array(in_flight_ps, np.int64),
             terms=self.terms,
             blocked_ps=ended["end_ps"] - arrival_ps - cost_ps if cost_ps else None,

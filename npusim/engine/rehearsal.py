@@ -1,16 +1,37 @@
-"""Predicts when a job ends on an otherwise empty NPU, with no host and no ledger."""
+"""Predicts when a request ends on an otherwise empty NPU, with no host and no ledger."""
 
 import numpy as np
 
+from npusim.compiler.workload import Workload
+from npusim.engine.queues import Job, new_queues
+from npusim.errors import check_limit
+from npusim.networks.model import Group
 from npusim.schedulers.kernel import entry, kernel
 from npusim.schedulers.predictor import copy_state, find_task, issue, pass_time
-from npusim.schedulers.state import NONE, Timeline
+from npusim.schedulers.state import DEFAULT_WINDOW, LANE, NONE, Timeline
+from npusim.units import MAX_TIME_S, PS_PER_S
 
-NOTED_VALUES = 1024
+_NOTED_VALUES = 1024
+
+
+class Rehearsal:
+    """One request, given pass by pass, with every check passing."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload, self._lanes = workload, np.zeros(1, LANE)
+        self._queues = new_queues(self._lanes, DEFAULT_WINDOW, workload)
+        self._notes = np.empty(_NOTED_VALUES, np.int64)
+        self.end_ps = 0
+
+    def add(self, group: Group) -> None:
+        program = self._workload.program(group)
+        self._queues.submit(0, Job(program, 1, 0))
+        self.end_ps = _predict_job(self._queues.timeline, self._lanes, program.loops, self._notes)
+        check_limit("simulated seconds", self.end_ps / PS_PER_S, MAX_TIME_S)
 
 
 @entry
-def predict_job(t: Timeline, lanes: np.ndarray, loops: np.ndarray, notes: np.ndarray) -> int:
+def _predict_job(t: Timeline, lanes: np.ndarray, loops: np.ndarray, notes: np.ndarray) -> int:
     """Once a turn of a loop leaves the machine as it found it, every later turn takes as long."""
     chip, lane = t.chip[0], t.lanes[0]
     lane.submitted = lanes[0].submitted

@@ -8,13 +8,12 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from npusim.compiler.buffers import Need
-from npusim.compiler.program import Demand
 from npusim.compiler.workload import Lowering, Workload
 from npusim.engine.alone import alone_ps
 from npusim.engine.arrivals import AnyArrivals, Trace
 from npusim.engine.batcher import Batcher
 from npusim.engine.batching import MAX_BATCH, Batching, Composer, OnePassComposer, TokenComposer
-from npusim.engine.closed_loop import ClosedLoop
+from npusim.engine.closed_loop import ClosedLoop, rough_demand
 from npusim.engine.lengths import request_lengths
 from npusim.engine.open_loop import OpenLoop
 from npusim.engine.source import MAX_TASKS, Source, Terms
@@ -48,12 +47,11 @@ class Supply:
 
 
 def _check_generation(workload: Workload, passes: Sequence[Group], requests: int) -> None:
-    """Refuses a long one from two of its passes, as compiling them all would take minutes."""
-    if len(passes) > 2:
-        halves = [workload.program(passes[at]).demand for at in (1, len(passes) // 2)]
-        least = Demand.total(halves, [(len(passes) - 1) // 2] * 2)
-        check_limit("simulated seconds", requests * max(least[:3]) / PS_PER_S, MAX_TIME_S)
-        check_limit("tasks in one stream", requests * least.tasks, MAX_TASKS)
+    """Refuses a long one before its passes are compiled."""
+    if len(passes) > 1:
+        demand = rough_demand(workload, passes)
+        check_limit("simulated seconds", requests * max(demand[:3]) / PS_PER_S, MAX_TIME_S)
+        check_limit("tasks in one stream", requests * demand.tasks, MAX_TASKS)
 
 
 class Service(Spec):
@@ -152,14 +150,12 @@ class Service(Spec):
             return Batcher(*queue, self.terms, self._lanes, self.concurrency, self.queue_limit)
         passes = workload.model.passes(self.batch)
         _check_generation(workload, passes, 1 if supply.is_cut_short else requests or 1)
-        standalone_ps, cost_ps = alone_ps(baseline, passes), 0
-        if len(passes) == 1:
-            cost_ps = standalone_ps if workload is baseline else alone_ps(workload, passes)
+        cost_ps = alone_ps(workload, passes) if len(passes) == 1 else 0
         if self.arrivals:
             arriving = passes[0], self.arrivals, supply.seed, requests
-            return OpenLoop(workload, *arriving, standalone_ps, cost_ps, self.terms)
+            return OpenLoop(workload, *arriving, alone_ps(baseline, passes), cost_ps, self.terms)
         clients = requests, self._lanes, cost_ps, self.early_fetch
-        return ClosedLoop(workload, passes, standalone_ps, *clients, self.terms)
+        return ClosedLoop(workload, baseline, passes, *clients, self.terms)
 
     def _needs_batcher(self, model: Model) -> bool:
         if self.batching or self.concurrency > MAX_LANES or self.queue_limit is not None:
