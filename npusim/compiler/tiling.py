@@ -5,6 +5,7 @@ plan from a packed row.
 """
 
 from math import expm1
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +111,7 @@ class Tiled(NamedTuple):
 
 
 @direct
-@njit(error_model="numpy", _nrt=False)
+@njit(Path(__file__).with_name("plan.py"), error_model="numpy", _nrt=False)
 def tile_layers(layers: Any, steps: Any, moves: Any, runs: Any, cut: Cutting, out: Tiled) -> int:
     """Each layer has a `MOVE`, and `runs` so many times. Returns the rows of `tasks` it used."""
     row, first_step, total = 0, 0, out.totals[0]

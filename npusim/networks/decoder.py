@@ -1,8 +1,9 @@
 """A decoder-only transformer's passes, as layers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npusim.errors import InputError, check_limit
 from npusim.networks.families import Linear, Shape
@@ -36,10 +37,22 @@ class _Frame(NamedTuple):
     repeats: tuple[Repeat, ...]
 
 
-@lru_cache(maxsize=2)  # a study asks several times, and there may be millions
-def _passes(batch: int, seq: int, new_tokens: int) -> list[Group]:
-    later = (Group(batch, 1, context) for context in range(seq, seq + new_tokens - 1))
-    return [Group(batch, seq, 0), *later]
+@dataclass(frozen=True)
+class _Passes(Sequence[Group]):
+    """A request's, made as they are asked for, since there may be millions."""
+
+    batch: int
+    seq: int
+    new_tokens: int
+
+    def __len__(self) -> int:
+        return self.new_tokens
+
+    def __getitem__(self, at: Any) -> Any:
+        token = range(self.new_tokens)[at]
+        if isinstance(token, range):
+            return [self[each] for each in token]
+        return Group(self.batch, 1, self.seq + token - 1) if token else Group(self.batch, self.seq)
 
 
 class Decoder(Model):
@@ -71,7 +84,7 @@ class Decoder(Model):
         seq = (lengths and lengths.seq) or self.seq
         new_tokens = (lengths and lengths.new_tokens) or self.new_tokens
         self.check_context(seq, new_tokens)
-        return _passes(batch, seq, new_tokens)
+        return _Passes(batch, seq, new_tokens)
 
     def network(self, *groups: Group) -> Network:
         attentions = self._pooled(groups)

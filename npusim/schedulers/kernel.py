@@ -7,9 +7,9 @@ from numba.extending import register_jitable
 
 from npusim.jit import FunctionT, direct, njit
 
-# The files whose kernels others call.
+# The files whose kernels or constants others use.
 _SHARED = [f"schedulers/{name}" for name in ("state", "predictor", "picks", "outlook", "beam")]
-_SHARED += ["schedulers/kernel", "engine/ledger"]
+_SHARED += ["schedulers/kernel", "engine/ledger", "compiler/plan"]
 _FILES = [Path(__file__).parents[1] / f"{name}.py" for name in _SHARED]
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
