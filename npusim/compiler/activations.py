@@ -73,8 +73,7 @@ class Activations:
         moves["spill_bytes"], moves["stripes"] = spilled.round(), stripes
         moves["stripes_ps"] = striped_ps.round() - self._table["compute_ps"]
         if npu.array.dataflow == "ws":  # the others read weights for every fold anyway
-            held = [size_bytes(each.weight_elements, npu.formats.weights) for each in self._layers]
-            moves["reread_bytes"] = (stripes - 1.0) * held
+            moves["reread_bytes"] = (stripes - 1) * self._table["weight_bytes"]
         return moves
 
     @cached_property
@@ -149,7 +148,7 @@ class Activations:
         return layer.groups * max(0.0, again_bytes)
 
     def _weight_bytes(self, layer: Layer) -> float:
-        elements = layer.weight_elements + layer.gathered_elements
+        elements = layer.weight_elements + layer.reused_elements + layer.gathered_elements
         return elements * FORMATS[self._npu.formats.weights].bits / 8
 
     def _read_bytes(self, layer: Layer) -> list[float]:

@@ -27,6 +27,7 @@ class Footprint(NamedTuple):
 
     weight_bytes: int
     reused_bytes: int
+    reuse_span_bytes: int
     transient_bytes: int
     kv_write_bytes: int
 
@@ -55,20 +56,18 @@ _pack_layer, _pack_step = packing(LAYER).pack, packing(STEP).pack
 
 def pack(plan: LayerPlan, footprint: Footprint, label: int) -> tuple[bytes, bytes]:
     """A layer's row, and the rows of its steps: the first run's, then each retry's."""
-    guard, steps = plan.guard, plan.steps
-    hazards = guard.alarm_hazards if guard else ()
+    layer, _, steps, guard, _, least_tiles = plan
     if not steps:
-        raise InputError(f"a protection left layer {plan.layer.name!r} without any steps")
+        raise InputError(f"a protection left layer {layer.name!r} without any steps")
     check_limit("bytes for one layer", max(footprint), MAX_LAYER_BYTES)
     rows = []
-    for attempt, hazard in enumerate(hazards or [_NO_CHECK]):
+    for attempt, hazard in enumerate((guard and guard.alarm_hazards) or [_NO_CHECK]):
         for step in guard.retry if guard and attempt else steps:
             check_limit("seconds for one layer", step.duration_ps // PS_PER_S, MAX_TIME_S)
             rows.append(_pack_step(*step, attempt, hazard))
-    counts = len(steps), len(rows) - len(steps)
-    traits = label, plan.least_tiles, plan.layer.kind == "profiled", *counts
+    traits = label, least_tiles, layer.kind == "profiled", len(steps), len(rows) - len(steps)
     errors = guard.error_hazards if guard else (0, 0)
-    return _pack_layer(*footprint, *traits, *errors), b"".join(rows)
+    return _pack_layer(*footprint + traits + errors), b"".join(rows)
 
 
 class Cutting(NamedTuple):
@@ -136,7 +135,8 @@ def _tile(layer: Any, steps: Any, move: Any, cut: Cutting, tasks: Any, shape: An
     spill_bytes = move.input_bytes - before_bytes + move.result_bytes - after_bytes
     spill_bytes += move.spill_bytes + layer.kv_write_bytes
     fetch_bytes = int(layer.weight_bytes * (1 - cut.kept)) + layer.transient_bytes
-    fetch_bytes += max(0, int(layer.reused_bytes * (1 - cut.kept)) - cut.streaming_bytes // 2)
+    held_bytes = cut.streaming_bytes // 2 * (layer.reused_bytes / max(1, layer.reuse_span_bytes))
+    fetch_bytes += max(0, int(layer.reused_bytes * (1 - cut.kept) - held_bytes))
     steps[0].duration_ps += move.stripes_ps
     steps[0].sram_bytes += move.reread_bytes
     tiles = _count_tiles(layer, steps[: layer.steps], fetch_bytes, spill_bytes, cut)

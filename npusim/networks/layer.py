@@ -49,7 +49,9 @@ class Layer(NamedTuple):
     gathered_elements: int = 0
     """Weights that differ between requests, and so are never kept: rows looked up, experts."""
     reused_elements: int = 0
-    """Weights that the step before used, which are fetched again only if they don't fit."""
+    """Weights that an earlier layer used, which are fetched again only if they don't fit."""
+    reuse_span_elements: int = 0
+    """All the weights that wait on chip to be used again along with those, if there are more."""
     kv_read_elements: int = 0
     kv_write_elements: int = 0
     inputs: tuple[int, ...] = ()

@@ -70,6 +70,7 @@ def _detached(layer: Layer, network: Network) -> Layer:
         external_elements=layer.external_elements + read,
         weight_elements=layer.weight_elements + layer.reused_elements,
         reused_elements=0,
+        reuse_span_elements=0,
     )
 
 
