@@ -97,11 +97,12 @@ def _listed(classes: Classes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @kept_with_flaws(16)
 def _by_pe_and_flaw(flaws: tuple[Flaw, ...], region: Region) -> tuple[np.ndarray, np.ndarray]:
-    hazards = np.stack([down_the_columns((each,), region, "hazards") for each in flaws], axis=1)
-    picks = np.full_like(hazards, -1)
-    for number, flaw in enumerate(flaws):
-        if flaw.picks is not None:
-            picks[:, number] = down_the_columns((flaw,), region, "picks")
+    first, *others = (down_the_columns((each,), region, "hazards") for each in flaws)
+    hazards = np.stack([first, *others], axis=1) if others else first[:, None]
+    lasting = [number for number, flaw in enumerate(flaws) if flaw.picks is not None]
+    picks = np.full((len(hazards) if lasting else 0, len(flaws)), -1.0)
+    for number in lasting:
+        picks[:, number] = down_the_columns((flaws[number],), region, "picks")
     return hazards, picks
 
 

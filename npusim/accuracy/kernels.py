@@ -30,7 +30,7 @@ class Hazards(NamedTuple):
     per_pe: np.ndarray
     """By PE, down the columns, and by flaw."""
     picks: np.ndarray
-    """Likewise: what fixes a permanent fault's bit, or −1."""
+    """Likewise: what fixes a permanent fault's bit, or −1. Empty if no fault is permanent."""
     pe_stride: int
     """From one write of a chain to the next."""
     chain_writes: int
@@ -271,7 +271,8 @@ def inject(
                             gap -= per_pe[pe, flaw]
                             continue
                         state += _GOLDEN
-                        pick = picks[pe, flaw] if picks[pe, flaw] >= 0 else _uniform(state)
+                        is_fixed = len(picks) > 0 and picks[pe, flaw] >= 0
+                        pick = picks[pe, flaw] if is_fixed else _uniform(state)
                         choice = int(pick * choices[flaw])
                         word = _encoded(faulty, bits, exponent_bits)
                         word = word & ~clear[flaw, choice] ^ toggle[flaw, choice]

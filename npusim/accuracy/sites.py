@@ -90,7 +90,7 @@ def find_sites(
     tape: Tape, sample: torch.Tensor, layers: Sequence[Layer]
 ) -> tuple[Layout, list[Site]]:
     """Both list matrix work in the order that it runs, so each product takes the next layer of
-    its shape. A layer that none takes has no site."""
+    its shape. If none takes a layer, there is no telling it from its likes, and none has a site."""
     layout, sites, waiting = Layout(tape, {}), [], [each for each in layers if each.on_array]
     values = {Slot(0): torch.cat([_varied(sample)] * 2)}
     for at, step in enumerate(tape.steps):
@@ -99,7 +99,7 @@ def find_sites(
             for slot in values.keys() - layout.outers.keys():
                 layout.learn(slot, values[slot])
             product = layout.product(at, values, 2)
-        shapes = [(each.groups, each.m, each.n, each.k) for each in waiting] if product else []
+        shapes = list(map(_shape, waiting)) if product else []
         if product and product.shape in shapes:
             *_, layer = waiting[: (taken := shapes.index(product.shape) + 1)]
             sites.append(Site(layer, at, is_worth_spots(product)))
@@ -107,7 +107,13 @@ def find_sites(
             layout.outers[step.makes[0]] = layout.outers[step.args[_FIRST_OPERAND[step.operator]]]
         tape.play(values, 2, at, at + 1)
     layout.outers[tape.output] = 1
-    return layout, sites
+    placed = {site.layer for site in sites}
+    in_doubt = {_shape(each) for each in layers if each.on_array and each not in placed}
+    return layout, [site for site in sites if _shape(site.layer) not in in_doubt]
+
+
+def _shape(layer: Layer) -> tuple[int, int, int, int]:
+    return layer.groups, layer.m, layer.n, layer.k
 
 
 def _varied(sample: torch.Tensor) -> torch.Tensor:

@@ -1,18 +1,20 @@
 """Reads a measured rate for each PE from a CSV or `.npy` file."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from npusim.errors import InputError
 from npusim.hardware.fault_rates import DieShape
-from npusim.tables import read_grid
+from npusim.tables import Row, Sheet, is_number, read_grid
 
 
 def read_map(path: Path, shape: DieShape) -> np.ndarray:
     """The file has a line for each row of PEs, one unit below the other, or all three axes."""
     units, rows, cols = shape
-    rates = _npy(path) if path.suffix.lower() == ".npy" else read_grid(path, 0, 1)
+    is_npy = path.suffix.lower() == ".npy"
+    rates = _npy(path) if is_npy else read_grid(_Unlabelled(path, units * rows, cols), 0, 1)
     if rates.shape not in (shape, (units * rows, cols)):
         given = " × ".join(map(str, rates.shape)) or "a single number"
         wanted = f"{rows} × {cols}" if units == 1 else f"{units} × {rows} × {cols}"
@@ -26,6 +28,30 @@ def read_map(path: Path, shape: DieShape) -> np.ndarray:
         where = f"unit {unit}, row {row}, column {col}"
         raise InputError(f"the rate {rates[unit, row, col]} at {where} is outside 0 to 1", path)
     return rates
+
+
+class _Unlabelled(Sheet):
+    """Without the names or numbers of rows and columns, which pandas and spreadsheets add."""
+
+    def __init__(self, path: Path, rows: int, cols: int) -> None:
+        super().__init__(path, separators=";\t, ")
+        self._rows, self._cols = rows, cols
+
+    def __iter__(self) -> Iterator[Row]:
+        lines = [row for row in super().__iter__() if any(map(is_number, row[1]))]
+        if len(lines) == self._rows + 1 and _are_counted(lines[0][1][-self._cols :]):
+            del lines[0]
+        labels = [cells[0] for _, cells in lines]
+        has_labels = _are_counted(labels) or not any(map(is_number, labels))
+        if has_labels and all(len(cells) == self._cols + 1 for _, cells in lines):
+            return ((line, cells[1:]) for line, cells in lines)
+        return (row for row in super().__iter__() if lines and row[0] >= lines[0][0])
+
+
+def _are_counted(cells: Sequence[str]) -> bool:
+    """From 0 or from 1, and past what could be a rate."""
+    counts = (list(map(str, range(first, first + len(cells)))) for first in (0, 1))
+    return len(cells) > 2 and [cell.strip() for cell in cells] in counts
 
 
 def _npy(path: Path) -> np.ndarray:

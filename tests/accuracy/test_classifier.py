@@ -290,6 +290,9 @@ def test_an_operator_that_takes_no_faults_is_named(images):
     with pytest.raises(InputError, match="can't be injected into inner"):
         accuracy_of(module, images, {"rate": 0.1})
     assert accuracy_of(module, images, {"rate": 0.1, "layers": "head"})["hits"]
+    module.inner = nn.Sequential(module.inner, nn.Conv2d(1, 1, 1))  # of the same shape
+    with pytest.raises(InputError, match=r"can't be injected into inner\.0"):
+        accuracy_of(module, images, {"rate": 0.1, "layers": "inner.0"})
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,18 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import npusim
+from npusim.accuracy import injector
 from npusim.cli.main import main
 from npusim.explore.assignment import Chooser
+from npusim.explore.judges import AccuracyJudge
+from npusim.spec import validate
+from npusim.study.schema import Study
+from npusim.study.tenants import check_tenants
 
 QUICK = {"plan.inferences": 1000}
 
@@ -89,3 +95,14 @@ def test_bad_goals_are_refused(settings, message):
     pytest.importorskip("torch")
     with pytest.raises(npusim.InputError, match=message):
         npusim.plan("plan", settings)
+
+
+def test_every_planning_inference_meets_faults_of_its_own(monkeypatch):
+    streams, inject = [], injector.inject
+    module, faults = torch.nn.Linear(4, 3), {"rate": 0.01}
+    stream = {"model": module, "accuracy": {"data": torch.ones(8, 4)}, "protections": ["ranger"]}
+    study = {"npu": {"base": "faws-gpu", "faults": faults}, "streams": [stream]}
+    (tenant,) = check_tenants(validate(Study, study))
+    monkeypatch.setattr(injector, "inject", lambda *x, **y: streams.extend(x[6]) or inject(*x, **y))
+    AccuracyJudge(tenant, 0.5, 200).harm(())
+    assert len(set(streams)) == len(streams) == 6 + 200

@@ -1,12 +1,15 @@
 import os
+import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import npusim
 from npusim.errors import InputError
-from npusim.hardware.die import draw_die
-from npusim.hardware.faults import Damage
+from npusim.hardware.die import Flaw, draw_die, kept_with_flaws
+from npusim.hardware.fault_maps import read_map
+from npusim.hardware.faults import Damage, FaultProfile
 from npusim.hardware.presets import resolve_npu
 
 
@@ -118,3 +121,26 @@ def test_bits_are_checked_against_each_streams_accumulator():
         npusim.run(
             {"npu": {"base": "faws-gpu", "faults": {"rate": 0, "bits": 23}}, "streams": [stream]}
         )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"index": False}, {"header": False}, {"sep": ";", "decimal": ",", "index_label": "row"}],
+)
+@pytest.mark.parametrize("labels", [{}, {"index": ["r0", "r1", "r2"], "columns": [1, 2, 3, 4]}])
+def test_a_map_may_name_its_rows_and_columns(tmp_path, options, labels):
+    rates = np.arange(12).reshape(3, 4) / 16
+    pd.DataFrame(rates, **labels).to_csv(tmp_path / "map.csv", **options)
+    assert read_map(tmp_path / "map.csv", (1, 3, 4)).tolist() == [rates.tolist()]
+    for other in ((1, 4, 4), (1, 3, 5)):
+        with pytest.raises(InputError):
+            read_map(tmp_path / "map.csv", other)
+
+
+def test_tables_made_for_a_die_do_not_keep_it():
+    made = kept_with_flaws(4)(lambda flaws, factor: flaws[0].rates * factor)
+    flaws = (Flaw(FaultProfile(rate=1), np.ones(3), None),)
+    assert made(flaws, 2) is made(flaws, 2)
+    table = weakref.ref(made(flaws, 2))
+    del flaws
+    assert table() is None

@@ -79,14 +79,15 @@ def load_mapping(
 
 
 def _read(path: Path) -> _Saved:
+    text = read_text(path, MAX_MAPPING_BYTES)
     try:
-        content = json.loads(read_text(path, MAX_MAPPING_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"this is not a FAWS mapping: {error}") from None
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         raise InputError("this is not a FAWS mapping")
     if (version := content.get("version")) != FORMAT_VERSION:
-        raise InputError(f"its format is version {version}; this npusim reads {FORMAT_VERSION}")
+        raise InputError(f"its format is version {version!r}; this npusim reads {FORMAT_VERSION}")
     return validate(_Saved, content)
 
 
