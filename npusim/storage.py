@@ -102,7 +102,7 @@ def _to_the_end(brief_work: Callable[[], None]) -> None:
     """Ctrl-C waits for it. It must be safe to start again."""
     try:
         brief_work()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, OSError):  # `rmtree` can turn the one into the other
         brief_work()
         raise
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from npusim.report.page import Block
     from npusim.report.style import Figure
 
-_MOST_STREAMS = 6
+_MOST_STREAMS, _MOST_ACROSS = 6, 3
 # Each column's key, heading and unit.
 _AT_THE_LIMIT = (
     ("rate_per_s", "per second", ""),
@@ -84,8 +84,13 @@ def plot_load_curves(summary: dict[str, Any], points: "DataFrame") -> "Figure":
 
     streams = list(points.groupby("stream", sort=False))[:_MOST_STREAMS]
     with styled():
-        figure, grid = subplots(2, len(streams), height_in=4.6, sharex=True, squeeze=False)
-        for (name, own), latency, goodput in zip(streams, *grid, strict=True):
+        bands = -(-len(streams) // _MOST_ACROSS)
+        across = -(-len(streams) // bands)
+        figure, grid = subplots(2 * bands, across, 4.6 * bands, sharex=True, squeeze=False)
+        pairs = list(zip(grid[::2].flat, grid[1::2].flat, strict=True))
+        for axes in (axes for pair in pairs[len(streams) :] for axes in pair):
+            axes.remove()
+        for (name, own), (latency, goodput) in zip(streams, pairs, strict=False):
             # A stream without a deadline has no goodput, so all that it completes counts.
             good = own.get("goodput_per_s", own["throughput_per_s"]).fillna(own["throughput_per_s"])
             for index, (scheduler, found) in enumerate(summary["schedulers"].items()):
@@ -103,8 +108,10 @@ def plot_load_curves(summary: dict[str, Any], points: "DataFrame") -> "Figure":
             quantity_axis(latency.yaxis, "s")
             latency.grid(axis="y")
             goodput.grid(axis="y")
-        grid[0, 0].set_ylabel("p99 latency")
-        grid[1, 0].set_ylabel("on time, per second")
+            goodput.tick_params(labelbottom=True)
+        for latency, goodput in pairs[::across]:
+            latency.set_ylabel("p99 latency")
+            goodput.set_ylabel("on time, per second")
         legend(figure)
     return figure
 

@@ -13,7 +13,8 @@ from matplotlib.textpath import text_to_path
 from npusim.report.words import shortened
 
 _MOST_LINES = 3
-_BREAKS = re.compile(r"(?<=[ ./])(?!\d+\b)|(?<= )")
+_MOST_PASSES = 3
+_BREAKS = re.compile(r"(?<= )|(?<=\.)(?!\d)")
 _POINTS_PER_IN = 72
 
 
@@ -33,18 +34,20 @@ class FittingLayout(ConstrainedLayoutEngine):
 
     def execute(self, fig: Any) -> None:
         super().execute(fig)
-        if any([self._fit(text, room_in) for text, room_in in _texts(fig)]):  # noqa: C419
+        for _ in range(_MOST_PASSES):  # a shorter title leaves its panel more room
+            if not sum(self._fit(text, room_in) for text, room_in in _texts(fig)):
+                return
             super().execute(fig)
 
     def _fit(self, text: Text, room_in: float) -> bool:
-        """Returns whether it now takes another number of lines."""
+        """Returns whether it has changed."""
         before = text.get_text()
         given, shown = self._wrapped.get(text, (before, before))
         given = given if shown == before else before
         font = text.get_fontproperties()
         text.set_text("\n".join(y for x in given.split("\n") for y in _wrap(x, font, room_in)))
         self._wrapped[text] = given, text.get_text()
-        return text.get_text().count("\n") != before.count("\n")
+        return text.get_text() != before
 
 
 def _texts(figure: Any) -> Iterator[tuple[Text, float]]:
@@ -65,7 +68,7 @@ def _wrap(text: str, font: FontProperties, room_in: float) -> list[str]:
 
     if fits(text):
         return [text]
-    name, colon, rest = text.rpartition(": ")
+    name, colon, rest = text.rpartition(": ")  # a stream's name gets a line of its own
     lines = [name, ""] if colon else [""]
     for word in _BREAKS.split(rest):
         if lines[-1] and len(lines) < _MOST_LINES and not fits(lines[-1] + word):

@@ -5,15 +5,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib import ticker
-from rich.cells import cell_len
+from matplotlib.font_manager import FontProperties
 
 from npusim.report.columns import cell_text, title_of, unit_of_column
+from npusim.report.fitting import width_in
 from npusim.report.style import label, labels, quantity_axis
 from npusim.report.sweep_analysis import is_numeric, is_wide, levels_of
 from npusim.units import exact
 
 MOST_TICKS = 10
 MOST_MARKED = 30
+_LINE_IN, _MARGINS_IN = 0.15, 0.9
 
 
 def value_text(points: pd.DataFrame, name: str, value: Any) -> str:
@@ -42,12 +44,20 @@ def column_title(points: pd.DataFrame, column: str) -> str:
 
 
 def level_ticks(axis: Any, points: pd.DataFrame, key: str, most: int) -> None:
-    levels = levels_of(points, key)
-    step = -(-len(levels) // (most if is_numeric(points, key) else 3 * MOST_TICKS))
+    """At 0, 1, 2 and so on. Names that won't fit side by side stand upright."""
+    levels, made = levels_of(points, key), axis.axes.figure
+    is_across, grid = axis.axis_name == "x", axis.axes.get_gridspec()
+    room_in = made.get_figwidth() / grid.ncols - _MARGINS_IN
+    if not is_across:
+        room_in = made.get_figheight() / grid.nrows - _MARGINS_IN
+    most = most if is_numeric(points, key) else max(1, int(room_in / _LINE_IN))
+    step = -(-len(levels) // most)
     texts = value_texts(points, key, levels[::step])
-    slants = axis.axis_name == "x" and sum(map(cell_len, texts)) > 8 * most
-    slant = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slants else {}
-    axis.set_ticks(range(0, len(levels), step), texts, **slant)
+    widest_in = max(width_in(each, FontProperties()) for each in texts)
+    is_upright = is_across and (widest_in + 0.1) * len(levels) / step > room_in
+    axis.set_ticks(range(0, len(levels), step), texts, rotation=90 * is_upright)
+    if is_upright and axis.get_majorticklabels() and axis.axes.get_subplotspec().is_first_col():
+        made.set_figheight(made.get_figheight() + widest_in)
 
 
 def key_axis(axes: Any, points: pd.DataFrame, key: str) -> None:
@@ -70,6 +80,8 @@ def key_axis(axes: Any, points: pd.DataFrame, key: str) -> None:
         axes.set_xticks(shown, value_texts(points, key, shown))
         axes.xaxis.set_minor_locator(ticker.NullLocator())
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    elif 1 < len(levels) <= most and np.diff(levels).min() * most > levels[-1] - levels[0]:
+        axes.set_xticks(levels, value_texts(points, key, levels))
     else:
         is_whole = pd.api.types.is_integer_dtype(points[key])
         axes.xaxis.set_major_locator(ticker.MaxNLocator(most, integer=is_whole))

@@ -45,6 +45,7 @@ from npusim.report.sweep_axes import (
 )
 
 _MOST_WRITTEN = 10
+_MOST_NAMES = 36
 _MOST_VECTOR_MARKS = 1500
 
 
@@ -54,12 +55,10 @@ def plot_curves(
     """A panel for each figure against `key`, with a curve for each value of `by`."""
     figures = known(points, figures, key, by)
     with styled():
-        made, panels = _panels(len(figures))
+        made, panels = _panels(len(figures), most_across=_most_across(points, [key]))
         curves: dict[str | None, pd.DataFrame] = {None: points}
         if by:
-            texts = value_texts(points, by, levels := levels_of(points, by))
-            named = zip(texts, levels, strict=True)
-            curves = {f"{label(by, 34)} = {text}": points[points[by] == x] for text, x in named}
+            curves = {text: points[points[by] == x] for x, text in _naming(points, by).items()}
         for axes, figure in zip(panels, figures, strict=True):
             for index, (name, rows) in enumerate(curves.items()):
                 _curve(
@@ -101,7 +100,7 @@ def plot_scatter(points: pd.DataFrame, keys: str | Sequence[str], figure: str) -
     """One figure against each key, with a dot for each point: for samples, which have no grid."""
     keys = known(points, keys, figure)
     with styled():
-        made, panels = _panels(len(keys), sharey=True)
+        made, panels = _panels(len(keys), sharey=True, most_across=_most_across(points, keys))
         for axes, key in zip(panels, keys, strict=True):
             at = points[key]
             if not is_numeric(points, key):
@@ -127,16 +126,16 @@ def plot_heat_map(
     values = pd.Series(np.ravel(grids), dtype=float)
     scale = (colors.LogNorm if is_wide(values) else colors.Normalize)(values.min(), values.max())
     with styled():
-        made, panels = _panels(len(groups), 3.2 if len(groups) == 1 else 2.3, True, True)
+        names_in = 0 if is_numeric(points, up) else 0.16 * min(len(rows), _MOST_NAMES) + 0.9
+        height_in = max(names_in, 3.2 if len(groups) == 1 else 2.3)
+        made, panels = _panels(len(groups), height_in, True, True, _most_across(points, [across]))
         panels_across = panels[0].get_gridspec().ncols
         for axes, (facet, _), grid in zip(panels, groups, grids, strict=True):
             image = axes.imshow(grid.to_numpy(float), norm=scale, origin="lower", aspect="auto")
             level_ticks(axes.xaxis, points, across, MOST_TICKS // panels_across)
             level_ticks(axes.yaxis, points, up, MOST_TICKS)
-            named = (
-                f"{k} = {value_text(points, k, v)}" for k, v in zip(facets, facet, strict=True)
-            )
-            axes.set_title("\n".join(label(x, 36) for x in named), fontweight="normal", fontsize=8)
+            named = (_naming(points, key)[x] for key, x in zip(facets, facet, strict=True))
+            axes.set_title("\n".join(named), fontweight="normal", fontsize=8)
             if len(columns) * panels_across <= _MOST_WRITTEN and len(rows) <= _MOST_WRITTEN:
                 for (row, column), value in np.ndenumerate(grid.to_numpy(float)):
                     ink = "white" if value == value and scale(value) < 0.55 else "black"
@@ -193,10 +192,26 @@ def plot_front(points: pd.DataFrame, objectives: dict[str, str] | None = None) -
     return made
 
 
+def _naming(points: pd.DataFrame, key: str) -> dict[Any, str]:
+    """`key = value`, by value."""
+    texts = value_texts(points, key, levels := levels_of(points, key))
+    return {x: f"{label(key, 34)} = {text}" for x, text in zip(levels, texts, strict=True)}
+
+
+def _most_across(points: pd.DataFrame, keys: Sequence[str]) -> int:
+    """Each name on an axis needs a tick, and so many names need wide panels."""
+    names = max(1 if is_numeric(points, key) else points[key].nunique() for key in keys)
+    return max(1, min(3, _MOST_NAMES // names))
+
+
 def _panels(
-    count: int, height_in: float = 2.4, sharex: bool = False, sharey: bool = False
+    count: int,
+    height_in: float = 2.4,
+    sharex: bool = False,
+    sharey: bool = False,
+    most_across: int = 3,
 ) -> tuple[Figure, list[Any]]:
-    columns = 2 if count == 4 else min(3, count)
+    columns = min(most_across, 2 if count == 4 else count)
     rows = -(-count // columns)
     options = {"sharex": sharex, "sharey": sharey, "squeeze": False}
     made, grid = subplots(rows, columns, rows * height_in + 0.3, **options)

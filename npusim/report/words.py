@@ -24,6 +24,8 @@ def number(value: Any, unit: str = "") -> str:
     amount = float(value)
     if math.isinf(amount):
         return "∞" if amount > 0 else "−∞"
+    if unit == "%" and 0.9995 <= amount < 0.999995:  # not all, though it would round to that
+        return f"{amount:.3%}"
     if unit == "%":
         return f"{amount * 100:.2g}%" if abs(amount) < 0.001 else f"{amount:.1%}"
     if unit not in ("", "×"):

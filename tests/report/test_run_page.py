@@ -238,6 +238,7 @@ def test_comparisons_equal_the_runs_that_they_stand_for(woven):
         (99.99, "", "100"),
         (1.5, "×", "1.50×"),
         (0.00002, "%", "0.002%"),
+        (0.9996, "%", "99.960%"),
     ],
 )
 def test_numbers(value, unit, text):

@@ -8,6 +8,8 @@ import npusim
 from npusim.cli.main import main
 from npusim.report import sweep_plots
 from npusim.report.columns import cell_text
+from npusim.report.comparison_page import comparison_page
+from npusim.report.page import render_page
 from npusim.report.sweep_page import sweep_page
 
 NCF = {"streams": ["ncf"], "requests": 2}
@@ -106,6 +108,19 @@ def test_no_label_overlaps_another_or_is_clipped(tmp_path):
     }
     sweep(NCF, keys, out=tmp_path, report=True)
     assert problems_in(tmp_path / "report.html") == []
+
+
+@needs_chromium
+def test_long_names_fit_a_comparison_and_an_axis(tmp_path, monkeypatch):
+    monkeypatch.setattr(npusim.Result, "save_report", lambda *_: None)
+    names = [f"{'W' * 30}{at}{'網' * 30}" for at in range(14)]
+    result = npusim.run({"streams": [{"model": "ncf", "name": names[0]}], "requests": 1})
+    compared = comparison_page([result.save(tmp_path / name) for name in names[:2]])
+    points = pd.DataFrame({"name": names, "a": range(14), "b": 1, "c": 2})
+    curves = render_page("", "", [("", [sweep_plots.plot_curves(points, "name", [*"abc"])])])
+    page = compared.replace("</main>", curves.partition("<main>")[2].partition("<footer")[0])
+    (tmp_path / "page.html").write_text(page, "utf-8")
+    assert page.count("<svg") == 2 and problems_in(tmp_path / "page.html") == []
 
 
 def test_two_runs_are_compared(tmp_path, monkeypatch):

@@ -26,6 +26,11 @@ def by_stream(table: "DataFrame") -> list[tuple[Any, "DataFrame"]]:
     return list(table.groupby("stream", sort=False))[:_MOST_STREAMS]
 
 
+def _cut_note(table: "DataFrame") -> Iterator[Block]:
+    if table["stream"].nunique() > _MOST_STREAMS:
+        yield f"Figures show the first {_MOST_STREAMS} streams."
+
+
 @plot("pes")
 def plot_die(result: "Result") -> Figure:
     """Each PE's fault rate, with the units one below the other or, if square, side by side."""
@@ -174,6 +179,7 @@ def vulnerability(result: "Result") -> Iterator[Block]:
         "The real network, run again on variants of this die. Bars are 95% confidence intervals. "
         "Protections stay as they were prepared for the die's own rates."
     )
+    yield from _cut_note(result.tables["accuracy_by_rate"])
     yield plot_accuracy_by_rate(result)
     if result.has("accuracy_by_layer") and len(result.tables["accuracy_by_layer"]) > 1:
         yield plot_accuracy_by_layer(result)
@@ -191,6 +197,7 @@ def chips(result: "Result") -> Iterator[Block]:
             low, high = (number(each, "%") for each in summary[f"{key}_interval"])
             tiles.append((name, number(summary[key], "%"), f"reach {floors}; {low} to {high}"))
     yield Tiles(tiles)
+    yield from _cut_note(table)
     yield plot_chips(result)
     shown = [name for name in table if not name.endswith(("_low", "_high"))]
     shares = {name: "%" for name in shown if name == "clean" or name.endswith("protected")}

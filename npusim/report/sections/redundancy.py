@@ -11,7 +11,7 @@ from npusim.report.catalogue import plot, section
 from npusim.report.fitting import FittingLayout
 from npusim.report.page import Block, Note, Table
 from npusim.report.streams import MOST_SHOWN
-from npusim.report.style import Figure, fill, legend, name_rows, quantity_axis, subplots
+from npusim.report.style import FAINT, Figure, fill, legend, name_rows, quantity_axis, subplots
 from npusim.report.words import count, number
 
 if TYPE_CHECKING:
@@ -24,7 +24,13 @@ _PANELS = {
     "vector_s": ("vector engine's time", "%"),
     "energy_j": ("dynamic energy", "J"),
 }
-_OUTCOME_FILLS = {"clean": 3, "corrected": 2, "retried": 1, "undetected": 4, "failed": 6}
+_OUTCOME_FILLS = {
+    "clean": {"facecolor": FAINT, "linewidth": 0},
+    "corrected": fill(2),
+    "retried": fill(1),
+    "undetected": fill(4),
+    "failed": fill(6),
+}
 
 
 def _purposes(result: "Result") -> pd.DataFrame:
@@ -32,11 +38,11 @@ def _purposes(result: "Result") -> pd.DataFrame:
     return rows.assign(energy_j=rows[_ENERGIES].sum(axis=1)).drop(columns=_ENERGIES)
 
 
-def _stack(axes: Any, parts: pd.DataFrame, fills: dict[str, int]) -> None:
+def _stack(axes: Any, parts: pd.DataFrame, fills: dict[str, dict[str, Any]]) -> None:
     """A bar for each row, with a piece for each column."""
     left = np.zeros(len(parts))
     for name in (each for each in fills if each in parts and parts[each].any()):
-        axes.barh(range(len(parts)), parts[name], 0.68, left, label=name, **fill(fills[name]))
+        axes.barh(range(len(parts)), parts[name], 0.68, left, label=name, **fills[name])
         left = left + parts[name].to_numpy()
     name_rows(axes, parts.index)
     axes.set_xlim(0, 1.04 * left.max() or 1)
@@ -52,7 +58,7 @@ def plot_purposes(result: "Result") -> Figure:
     for axes, (column, (title, unit)) in zip(panels, _PANELS.items(), strict=True):
         parts = rows.pivot(index="stream", columns="purpose", values=column).reindex(names)
         scale = result.summary["makespan_s"] if unit == "%" else 1
-        _stack(axes, parts.fillna(0) / scale, {name: at for at, name in enumerate(_PURPOSES)})
+        _stack(axes, parts.fillna(0) / scale, {name: fill(at) for at, name in enumerate(_PURPOSES)})
         axes.set_xlabel(title)
         quantity_axis(axes.xaxis, unit)
     figure.set_layout_engine(FittingLayout(wspace=0.08))
