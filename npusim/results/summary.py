@@ -34,7 +34,7 @@ def summarise(run: Run) -> dict[str, Any]:
         "makespan_s": run.makespan_ps / PS_PER_S,
         "tasks": total["tasks"],
         "stp": sum(stream["stp"] for stream in streams),
-        "stp_bound": upper_bound([stream.served.load for stream in run.streams]).stp,
+        "stp_bound": upper_bound([stream.served.load for stream in run.streams]),
         "antt": None if None in slowdowns else sum(slowdowns) / len(slowdowns),
         "fairness": fairness(run, streams),
         "overloaded": any(causes),

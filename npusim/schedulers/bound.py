@@ -17,13 +17,7 @@ class Load(NamedTuple):
     arrivals_per_ps: float = float("inf")
 
 
-class Bound(NamedTuple):
-    stp: float
-    prices: tuple[float, ...]
-    """The STP that one more unit of time would buy, for the first four fields of `Demand`."""
-
-
-def upper_bound(loads: Sequence[Load]) -> Bound:
+def upper_bound(loads: Sequence[Load]) -> float:
     """The most STP for which no engine is asked for more than all of its time.
 
     The unknowns are the streams' shares of STP, which keeps the programme well scaled.
@@ -34,12 +28,9 @@ def upper_bound(loads: Sequence[Load]) -> Bound:
         for load in loads
     ]
     if len(loads) == 1:  # a design point shouldn't pay for a solver
-        dearest = costs[:, 0] == costs.max()
-        is_engine_bound = costs.max() * most[0] >= 1
-        prices = dearest / dearest.sum() / costs.max() * is_engine_bound
-        return Bound(float(min(most[0], 1 / costs.max())), tuple(prices.tolist()))
+        return float(min(most[0], 1 / costs.max()))
     from scipy.optimize import linprog
 
     limits = [(0, each) for each in most]
     best = linprog(-np.ones(len(loads)), A_ub=costs, b_ub=np.ones(len(costs)), bounds=limits)
-    return Bound(float(-best.fun) + 0.0, tuple((-best.ineqlin.marginals).tolist()))
+    return float(-best.fun) + 0.0
