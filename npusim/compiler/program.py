@@ -35,7 +35,9 @@ class Task(NamedTuple):
     arithmetic_j: float
 
 
-TASK = np.dtype(list(Task.__annotations__.items()), align=True)
+# Indices are unsigned, so that compiled code needn't allow for negative ones.
+_KINDS = Task.__annotations__ | {"engine": np.uint32, "purpose": np.uint32}
+TASK = np.dtype(list(_KINDS.items()), align=True)
 
 LOOP = np.dtype([(name, np.int64) for name in ("start", "length", "count")], align=True)
 MOVE = np.dtype(

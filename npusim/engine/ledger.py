@@ -106,8 +106,8 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> None:
         if ledger.accounted_ps[task.engine] < min(row.start_ps, now_ps):
             _account_wait(ledger, row, task.engine, min(row.start_ps, now_ps))
         if row.end_ps <= now_ps:
-            _account_run(t, ledger, row, row.end_ps)
-            _retire(t, ledger, row)
+            _account_run(t, ledger, row, task, row.end_ps)
+            _retire(t, ledger, row, task)
         elif row.start_ps < now_ps:
             ledger.accounted_ps[task.engine] = row.end_ps
             t.rows[running] = row
@@ -136,8 +136,8 @@ def settle_running(t: Timeline, ledger: Ledger, ps_per_byte: float) -> None:
         ledger.totals[lane.stream, Purpose.LAYER.value].fetch_bytes += round(
             unused_ps / ps_per_byte
         )
-    for at in range(t.chip[0].rows):
-        _account_run(t, ledger, t.rows[at], t.chip[0].now_ps)
+    for row in t.rows[: t.chip[0].rows]:
+        _account_run(t, ledger, row, t.tasks[row.task], t.chip[0].now_ps)
 
 
 @kernel
@@ -169,9 +169,9 @@ def _settle_dram(t: Timeline, ledger: Ledger, now_ps: int) -> None:
 def _account_wait(ledger: Ledger, row: Any, engine: int, until_ps: int) -> None:
     """Blames an engine's wait for its next task on whatever was first in the way."""
     since_ps = ledger.accounted_ps[engine]
-    arrived_ps = min(max(since_ps, row.arrival_ps), until_ps)
-    allowed_ps = min(max(arrived_ps, row.gate_ps), until_ps)
-    ready_ps = min(max(allowed_ps, row.after_ps), until_ps)
+    arrived_ps = max(since_ps, min(row.arrival_ps, until_ps))
+    allowed_ps = max(arrived_ps, min(row.gate_ps, until_ps))
+    ready_ps = max(allowed_ps, min(row.after_ps, until_ps))
     ledger.idle_ps[engine, NO_WORK] += arrived_ps - since_ps
     ledger.idle_ps[engine, HELD_BACK] += allowed_ps - arrived_ps
     ledger.idle_ps[engine, OTHER_ENGINE] += ready_ps - allowed_ps
@@ -180,21 +180,25 @@ def _account_wait(ledger: Ledger, row: Any, engine: int, until_ps: int) -> None:
 
 
 @kernel
-def _account_run(t: Timeline, ledger: Ledger, row: Any, until_ps: int) -> None:
-    task, lane, books = t.tasks[row.task], ledger.lanes[row.lane], ledger.books[0]
+def _account_run(t: Timeline, ledger: Ledger, row: Any, task: Any, until_ps: int) -> None:
+    lane, books = ledger.lanes[row.lane], ledger.books[0]
     total, elapsed_ps = ledger.totals[lane.stream, task.purpose], until_ps - row.start_ps
-    busy_ps, spill_ps = min(task.duration_ps, elapsed_ps), min(task.spill_ps, elapsed_ps)
+    busy_ps, spill_ps = min(task.duration_ps, elapsed_ps), 0
     done = 1.0 if until_ps == row.end_ps else elapsed_ps / (row.end_ps - row.start_ps)
     total.tasks += 1
-    total.matrix_ps += busy_ps * (task.engine == MATRIX)
-    total.vector_ps += busy_ps * (task.engine == VECTOR)
-    total.spill_ps += spill_ps
+    if task.engine == MATRIX:
+        total.matrix_ps += busy_ps
+    else:
+        total.vector_ps += busy_ps
     total.macs += task.macs * done
     total.arithmetic_j += task.arithmetic_j * done
     total.sram_bytes += task.sram_bytes * done
     total.fetch_bytes += task.fetch_bytes
-    total.spill_bytes += task.spill_bytes * done
-    ledger.idle_ps[task.engine, SPILLING] += elapsed_ps - busy_ps
+    if task.spill_bytes:
+        spill_ps = min(task.spill_ps, elapsed_ps)
+        total.spill_ps += spill_ps
+        total.spill_bytes += task.spill_bytes * done
+        ledger.idle_ps[task.engine, SPILLING] += elapsed_ps - busy_ps
     ledger.accounted_ps[task.engine] = max(until_ps, ledger.accounted_ps[task.engine])
     if books.records < len(ledger.records):
         job, record = job_of(t, ledger.lanes, row.lane), ledger.records[books.records]
@@ -213,15 +217,16 @@ def _account_run(t: Timeline, ledger: Ledger, row: Any, until_ps: int) -> None:
 
 
 @kernel
-def _retire(t: Timeline, ledger: Ledger, row: Any) -> None:
+def _retire(t: Timeline, ledger: Ledger, row: Any, task: Any) -> None:
     """Moves the lane on by a task that has ended, or to its retry, or past its failed job."""
-    task, lane, tally = t.tasks[row.task], ledger.lanes[row.lane], ledger.tallies[row.lane]
+    lane, tally = ledger.lanes[row.lane], ledger.tallies[row.lane]
     if lane.position == 0 and not task.attempt:
         tally.start_ps, tally.retries = row.start_ps, 0
     # However many of a layer's tiles try again, that is one repeated attempt of the layer.
-    deepest_attempt = 0 if task.opens_layer else tally.deepest_attempt
-    tally.retries += task.attempt > deepest_attempt
-    tally.deepest_attempt = max(deepest_attempt, task.attempt)
+    if task.opens_layer:
+        tally.deepest_attempt = 0
+    elif task.attempt > tally.deepest_attempt:
+        tally.retries, tally.deepest_attempt = tally.retries + 1, task.attempt
     tally.fetched_ps += task.fetch_ps
     lane.holding_ps += task.fetch_ps
     if row.alarm and task.retry_offset:
@@ -234,7 +239,7 @@ def _retire(t: Timeline, ledger: Ledger, row: Any) -> None:
         lane.ready_ps, lane.prefetched_ps = row.end_ps, NONE
         end_job(t, ledger.lanes, row.lane)
         lane.open = False
-    elif not advance(t, ledger.lanes, row.lane, row.end_ps):
+    elif not advance(t, ledger.lanes, row.lane, task, row.end_ps):
         return
     books = ledger.books[0]
     ended = ledger.completions[books.completions]

@@ -45,7 +45,7 @@ def _open_plan(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: bool) 
     for at in range(chip.rows):
         row = t.rows[at]
         row.task = t.lanes[row.lane].task
-        book(t, row.lane, row.start_ps, row.end_ps)
+        book(t, row.lane, t.tasks[row.task], row.start_ps, row.end_ps)
         if row.alarm:
             disturb(chip, row.end_ps, not t.tasks[row.task].retry_offset)
     while chip.first_spill < chip.spills and t.spills[chip.first_spill].end_ps <= chip.now_ps:

@@ -12,6 +12,8 @@ import numpy as np
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.state import MATRIX, NEVER, NONE, Timeline
 
+_ONE = np.uint32(1)  # keeps an index unsigned
+
 
 @kernel
 def job_of(t: Timeline, lanes: np.ndarray, index: int) -> Any:
@@ -49,8 +51,9 @@ def wants_more(t: Timeline) -> bool:
         lane = t.lanes[index]
         if lane.task <= NONE:
             continue
-        could_start_ps = max(lane.ready_ps, _free_at_ps(chip, next_task(t, lane).engine))
-        if could_start_ps < chip.horizon_ps or job_of(t, t.lanes, index).largest_fetch_ps:
+        if lane.largest_fetch_ps:
+            return True
+        if max(lane.ready_ps, _free_at_ps(chip, next_task(t, lane).engine)) < chip.horizon_ps:
             return True
     return False
 
@@ -106,14 +109,13 @@ def reissue(t: Timeline, index: int, gate_ps: int) -> None:
         row.alarm = task.alarm_odds > 0 and lane.seed != NONE and _draw(t, index) < task.alarm_odds
         if row.alarm:
             disturb(chip, end_ps, not task.retry_offset)
-    book(t, index, start_ps, end_ps)
+    book(t, index, task, start_ps, end_ps)
 
 
 @kernel
-def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
+def book(t: Timeline, index: int, task: Any, start_ps: int, end_ps: int) -> None:
     """Gives the lane's next task, whose bytes are in, its engine. Checks are taken to pass."""
     chip, lane = t.chip[0], t.lanes[index]
-    task = next_task(t, lane)
     if task.engine == MATRIX:
         chip.matrix_start_ps, chip.matrix_free_ps = start_ps, end_ps
     else:
@@ -123,12 +125,12 @@ def book(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
         spill = t.spills[chip.spills]
         spill.start_ps, spill.end_ps = start_ps, chip.spill_free_ps
         chip.spills += 1
-    lane.holding_ps += task.fetch_ps
-    if task.releases and lane.holding_ps:
-        _plan_release(t, end_ps, lane.holding_ps)
-        chip.pinned_ps -= lane.holding_ps
-        lane.holding_ps = 0
-    has_ended = advance(t, t.lanes, index, end_ps) and not chip.speculating
+    held_ps = lane.holding_ps + task.fetch_ps
+    lane.holding_ps = 0 if task.releases else held_ps
+    if task.releases and held_ps:
+        _plan_release(t, end_ps, held_ps)
+        chip.pinned_ps -= held_ps
+    has_ended = advance(t, t.lanes, index, task, end_ps) and not chip.speculating
     if has_ended and t.jobs[index, (lane.serial - 1) & lane.slot_mask].wakes:
         disturb(chip, end_ps, True)
 
@@ -141,10 +143,9 @@ def disturb(chip: Any, at_ps: int, wakes_source: bool) -> None:
 
 
 @kernel
-def advance(t: Timeline, lanes: np.ndarray, index: int, end_ps: int) -> bool:
+def advance(t: Timeline, lanes: np.ndarray, index: int, task: Any, end_ps: int) -> bool:
     """Moves a lane past its next task, and says whether that ended a job."""
     lane = lanes[index]
-    task = next_task(t, lane)
     lane.ready_ps, lane.open = end_ps, True
     if task.attempt and not task.releases:
         lane.retry_row += 1
@@ -179,7 +180,8 @@ def end_job(t: Timeline, lanes: np.ndarray, index: int) -> None:
 def find_task(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane, job = lanes[index], job_of(t, lanes, index)
     lane.first_task, lane.first_order, lane.length = job.first_task, job.first_order, job.length
-    lane.compute_bound, lane.arrival_ps = job.compute_bound, job.arrival_ps
+    lane.compute_bound, lane.largest_fetch_ps = job.compute_bound, job.largest_fetch_ps
+    lane.arrival_ps = job.arrival_ps
     if lane.serial >= lane.submitted:
         lane.task = NONE
     elif lane.retry_row == NONE:
@@ -228,10 +230,10 @@ def _fetch(t: Timeline, index: int, size_ps: int, limit_ps: int, commit: bool) -
         next_spill_ps = t.spills[spill].start_ps if spill < chip.spills else NEVER
         if next_spill_ps <= at_ps:
             at_ps = min(t.spills[spill].end_ps, limit_ps)
-            spill += t.spills[spill].end_ps <= limit_ps
+            spill += np.uint32(t.spills[spill].end_ps <= limit_ps)
         elif free_ps < left_ps and release < chip.releases and t.releases[release].at_ps <= at_ps:
             free_ps += t.releases[release].size_ps
-            release += 1
+            release += _ONE
         elif free_ps > 0:
             piece_ps = min(left_ps, free_ps, min(next_spill_ps, limit_ps) - at_ps)
             if commit:
@@ -263,7 +265,7 @@ def _note_transfer(t: Timeline, index: int, start_ps: int, end_ps: int) -> None:
 def _release(t: Timeline, first: int, free_ps: int, until_ps: int) -> tuple[int, int]:
     while first < t.chip[0].releases and t.releases[first].at_ps <= until_ps:
         free_ps += t.releases[first].size_ps
-        first += 1
+        first += _ONE
     return first, free_ps
 
 
@@ -276,7 +278,7 @@ def _unclaimed_ps(t: Timeline, first: int, start_ps: int, end_ps: int) -> tuple[
         unclaimed_ps -= min(spill.end_ps, end_ps) - max(spill.start_ps, start_ps)
         if spill.end_ps > end_ps:
             break
-        first += 1
+        first += _ONE
     return unclaimed_ps, first
 
 
@@ -284,9 +286,9 @@ def _unclaimed_ps(t: Timeline, first: int, start_ps: int, end_ps: int) -> tuple[
 def _plan_release(t: Timeline, at_ps: int, size_ps: int) -> None:
     chip = t.chip[0]
     place = chip.releases
-    while place > chip.first_release and t.releases[place - 1].at_ps > at_ps:
-        t.releases[place] = t.releases[place - 1]
-        place -= 1
+    while place > chip.first_release and t.releases[place - _ONE].at_ps > at_ps:
+        t.releases[place] = t.releases[place - _ONE]
+        place -= _ONE
     t.releases[place].at_ps, t.releases[place].size_ps = at_ps, size_ps
     chip.releases += 1
 

@@ -4,6 +4,7 @@ A *lane* holds one request at a time, as a queue of *jobs*: one job for each pas
 is counted in the picoseconds that DRAM takes to fill it, so the planner never divides.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +21,11 @@ NO_WORK, HELD_BACK, OTHER_ENGINE, FETCHING, SPILLING, BUFFER_FULL = range(len(ID
 
 # Unsigned, so that compiled code needn't allow for Python's negative indices.
 _INDICES = {"first_release", "releases", "first_spill", "spills", "rows", "transfers"}
-_INDICES |= {"slot_mask", "position", "first_task", "first_order", "length", "lane"}
+_INDICES |= {"slot_mask", "position", "first_task", "first_order", "length", "lane", "stream"}
 
 
-def integers(*names: str) -> np.dtype:
-    kinds = [np.uint32 if name in _INDICES else np.int64 for name in names]
+def integers(*names: str, indices: Container[str] = _INDICES) -> np.dtype:
+    kinds = [np.uint32 if name in indices else np.int64 for name in names]
     return np.dtype(list(zip(names, kinds, strict=True)), align=True)
 
 
@@ -63,7 +64,8 @@ LANE = integers(
     "submitted",  # jobs given
     "slot_mask",  # 0 where one job repeats for ever
     "position",  # in the job's order
-    *("first_task", "first_order", "length", "compute_bound", "arrival_ps"),  # its job's, at hand
+    *("first_task", "first_order", "length"),  # its job's, at hand, like the next three
+    *("compute_bound", "largest_fetch_ps", "arrival_ps"),
     "retry_row",  # counted from the job's first row, or NONE
     "open",  # partway through a request
     "ready_ps",  # the end of its last task
@@ -113,6 +115,7 @@ ROW = integers(
     "arrival_ps",
     "loaded_ps",  # how much of its fetch is in by the horizon
     "alarm",
+    indices=("lane", "task"),
 )
 
 RELEASE = integers("at_ps", "size_ps")
