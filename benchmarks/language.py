@@ -1,8 +1,9 @@
 """Language models: one design point beside GenZ, and fault trials beside a hook with `generate`.
 
-**Design point.** Llama 2 7B on a TPU v4, 128 new tokens, in a warm process. Each repeat has a
-prompt length that no earlier one had. npusim runs all 128 passes; GenZ evaluates its roofline for
-the prompt and for one later token. GenZ runs only if a variable names a Python that holds it:
+**Design point.** Llama 2 7B on a TPU v4, 128 new tokens, in a warm process. The two tools take
+three turns each, and the fastest repeat counts. No two repeats share a context. npusim runs all 128
+passes; GenZ evaluates its roofline for the prompt and for one later token. GenZ runs only if a
+variable names a Python that holds it:
 
     python -m venv genz-env && genz-env/bin/pip install genz-llm==0.0.16
     GENZ_PYTHON=genz-env/bin/python python -m benchmarks.language
@@ -27,13 +28,13 @@ from collections.abc import Callable
 import npusim
 from benchmarks.harness import Row, show
 
-_PROMPT_LENGTHS = (128, 400, 700, 1000, 1300, 1600)
+_PROMPT_LENGTHS = [range(first, 3900, 450) for first in (128, 278, 428)]
 _TRIALS, _HOOKED_TRIALS = 240, 8
-_GENZ = f"""
-import time
+_GENZ = """
+import sys, time
 from GenZ import decode_moddeling, prefill_moddeling
 chip = dict(Flops=275, Memory_size=32, Memory_BW=1200, ICN=100, real_values=True)
-for seq in {_PROMPT_LENGTHS}:
+for seq in map(int, sys.argv[1:]):
     point = dict(model="meta-llama/Llama-2-7B", input_tokens=seq, system_name=chip, bits="bf16")
     start = time.process_time()
     prefill_moddeling(**point)
@@ -64,11 +65,14 @@ def design() -> list[Row]:
         stream = {"model": "llama2-7b", "seq": seq, "new_tokens": 128}
         npusim.run({"npu": "tpu-v4", "streams": [stream], "requests": 1})
 
-    ours = min(_cpu_seconds(point, seq) for seq in _PROMPT_LENGTHS)
+    ours = peer = float("inf")
+    for lengths in _PROMPT_LENGTHS:
+        ours = min(ours, *(_cpu_seconds(point, seq) for seq in lengths))
+        if "GENZ_PYTHON" in os.environ:
+            peer = min(peer, *_printed(os.environ["GENZ_PYTHON"], "-c", _GENZ, *map(str, lengths)))
     row = Row("A 7B model's design point, 128 new tokens", f"{ours * 1e3:.0f} ms", target="2×")
     if "GENZ_PYTHON" not in os.environ:
         return [row._replace(peer="GenZ: set GENZ_PYTHON to run it")]
-    peer = min(_printed(os.environ["GENZ_PYTHON"], "-c", _GENZ))
     return [row._replace(peer=f"GenZ: {peer * 1e3:.0f} ms", ratio=peer / ours)]
 
 
