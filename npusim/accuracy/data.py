@@ -50,7 +50,7 @@ _LABEL_WORDS = {"y", "labels", "label", "targets", "target"}
 def open_data(given: Any, intake: Intake) -> Data:
     if hasattr(given, "__array__"):
         return Data(ArraySamples(as_array(given), None, intake))
-    if isinstance(given, tuple) and len(given) == 2 and not isinstance(given[0], tuple):
+    if _is_pair(given):
         return Data(ArraySamples(as_array(given[0]), given[1], intake))
     if not isinstance(given, str):
         return Data(DatasetSamples(given, intake))
@@ -67,6 +67,13 @@ def open_data(given: Any, intake: Intake) -> Data:
         if path.is_file():
             return _idx_file(path, intake)
         return _folder(path, intake)
+
+
+def _is_pair(given: Any) -> bool:
+    """Of inputs and labels. A list may also be of two samples, which are alike in shape."""
+    if not isinstance(given, tuple | list) or len(given) != 2 or not hasattr(given[0], "shape"):
+        return False
+    return isinstance(given, tuple) or np.shape(given[0]) != np.shape(given[1])
 
 
 @contextmanager

@@ -45,7 +45,12 @@ def open_classifier(model: Model, data: Any) -> Classifier:
     intake, name = _intake(getattr(model.reader, "inputs", None))
     if config is not None:
         return Classifier(_opened(data, _hub_intake(config, intake)), lambda: _pretrained(config))
-    return Classifier(_opened(data, intake), lambda: copy.deepcopy(source), None, name)
+    return Classifier(_opened(data, intake), lambda: _copied(source), None, name)
+
+
+@torch.no_grad()
+def _copied(module: nn.Module) -> nn.Module:
+    return copy.deepcopy(module)
 
 
 def _opened(data: Any, intake: Intake) -> Data:

@@ -146,9 +146,8 @@ class DatasetSamples(Samples):
 
     def __init__(self, dataset: Any, intake: Intake) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
-            raise InputError(
-                f"expected a Dataset with a length and samples, not {type(dataset).__name__}"
-            )
+            cause = f"expected a Dataset with a length and samples, not {type(dataset).__name__}"
+            raise InputError(cause + "; give its `dataset`" * hasattr(dataset, "dataset"))
         self._dataset, self._intake = dataset, intake
 
     def __len__(self) -> int:

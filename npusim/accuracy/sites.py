@@ -13,9 +13,10 @@ from npusim.accuracy.tape import Size, Slot, Tape, Values, aten
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
 
+_CONVOLUTIONS = aten.convolution.default, aten._convolution.default  # the last is TorchScript's
 # The position of the M × K operand among the arguments. The K × N one follows it.
 _FIRST_OPERAND = {
-    aten.convolution.default: 0,
+    **dict.fromkeys(_CONVOLUTIONS, 0),
     aten.mm.default: 0,
     aten.bmm.default: 0,
     aten.addmm.default: 1,
@@ -64,8 +65,8 @@ class Layout:
         if not isinstance(left, Slot) or step.kwargs:
             return None
         inputs, shape = self.by_request(left, values, batch), values[left].shape
-        if step.operator is aten.convolution.default:
-            bias, stride, padding, dilation, transposed, _, groups = step.args[2:]
+        if step.operator in _CONVOLUTIONS:
+            bias, stride, padding, dilation, transposed, _, groups = step.args[2:9]
             if transposed or step.reads != [left] or shape[0] != batch:
                 return None
             rank = len(shape) - 2

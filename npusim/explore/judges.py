@@ -75,7 +75,10 @@ class AccuracyJudge(Judge):
                 f"{tenant.name} reaches only {summary['clean']:.4g} without any faults",
                 key=("plan", "accuracy_floor"),
             )
-        self._draws = range(1, 1 + -(-inferences // len(self.sample_ids)))  # the check's is 0
+        # Under permanent faults alone, a sample would only repeat itself.
+        is_fixed = all(profile.is_permanent for profile in tenant.target.npu.faults)
+        draws = 1 if is_fixed else -(-inferences // len(self.sample_ids))
+        self._draws = range(1, 1 + draws)  # the check's is 0
         self.inferences = len(self._draws) * len(self.sample_ids)
         self._was_right = self._is_right((), False)
 

@@ -22,7 +22,7 @@ from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import check_tenants, protect
+from npusim.study.tenants import check_tenants, protect, read_models
 
 if TYPE_CHECKING:
     from npusim.explore.judges import Judge
@@ -86,9 +86,6 @@ class _Planner:
         self._study = study
         self._open()
         self._tenant = self._tenants[self._index]
-        self._layers = [*{x.name: x for x in self._tenant.layers if x.on_array}.values()]
-        with under_key("streams", self._index, "model"):
-            check_limit("layers to plan", len(self._layers), MAX_PLANNED_LAYERS)
         self._nothing: Assignment = (0,) * len(self._layers)
         if not study.duration and not study.requests:
             duration_s = _LONGER * self._timing(self._nothing)["makespan_s"]
@@ -97,14 +94,21 @@ class _Planner:
 
     def _open(self) -> None:
         """With a protection that searches, a campaign keeps some samples from being scored."""
-        self._tenants = check_tenants(self._with(protections=(Ranger(),)))
+        models = read_models(self._study)
+        model = models[self._index]
+        layers = model.network(model.passes(self._study.streams[self._index].batch)[0]).layers
+        self._layers = [each for each in layers if each.on_array]
+        with under_key("streams", self._index, "model"):
+            if model.generates:
+                raise InputError(
+                    "the planner takes classifiers; sweep a language model's `protections`"
+                )
+            check_limit("layers to plan", len(self._layers), MAX_PLANNED_LAYERS)
+        self._tenants = check_tenants(self._with(protections=(Ranger(),)), models=models)
         for index, tenant in enumerate(self._tenants):
             with under_key("streams", index):
                 if index != self._index:
                     self._tenants[index] = protect(tenant, tenant.stream.protections)
-                elif tenant.model.generates:
-                    cause = "the planner takes classifiers; sweep a language model's `protections`"
-                    raise InputError(cause, key=("model",))
 
     def _with(self, **changes: Any) -> Study:
         streams = list(self._study.streams)

@@ -9,6 +9,8 @@ from npusim.errors import InputError
 from npusim.hardware.fault_rates import DieShape
 from npusim.tables import Row, Sheet, is_number, read_grid
 
+_SPARE_CELLS = 100_000  # so that a map for another die is mostly named with its shape
+
 
 def read_map(path: Path, shape: DieShape) -> np.ndarray:
     """The file has a line for each row of PEs, one unit below the other, or all three axes."""
@@ -38,7 +40,12 @@ class _Unlabelled(Sheet):
         self._rows, self._cols = rows, cols
 
     def __iter__(self) -> Iterator[Row]:
-        lines = [row for row in super().__iter__() if any(map(is_number, row[1]))]
+        lines, room = [], 2 * (self._rows + 1) * (self._cols + 1) + _SPARE_CELLS
+        for row in (each for each in super().__iter__() if any(map(is_number, each[1]))):
+            lines.append(row)
+            if (room := room - len(row[1])) < 0:
+                cause = f"the map is far larger than this die's {self._rows} × {self._cols} PEs"
+                raise InputError(cause, self.path)
         if len(lines) == self._rows + 1 and _are_counted(lines[0][1][-self._cols :]):
             del lines[0]
         labels = [cells[0] for _, cells in lines]

@@ -116,6 +116,8 @@ def test_deep_greys_and_palettes_keep_their_values(tmp_path):
 
 def test_a_pair_may_hold_lists_and_frames():
     assert_is_the_data(open_data((PIXELS, LABELS.tolist()), GREY).test)
+    assert_is_the_data(open_data([PIXELS, LABELS], GREY).test)
+    assert len(open_data([PIXELS[0], PIXELS[1]], GREY).test) == 2
     frame = pd.DataFrame(PIXELS.reshape(6, 16))
     assert_is_the_data(open_data((frame, pd.Series(LABELS)), GREY).test)
 
