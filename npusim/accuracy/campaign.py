@@ -55,13 +55,13 @@ def open_campaign(
     """Checks the input quickly, and leaves long work for `evaluator` and `assess`."""
     if settings is None:
         return None
-    with under_key("accuracy"):
-        for module in ("torch", "safetensors"):
-            require(module, "accuracy")
     if model.generates:
         from npusim.accuracy.language.campaign import open_language_campaign
 
         return open_language_campaign(model, settings, protections, target)
+    with under_key("accuracy"):
+        for module in ("torch", "safetensors"):
+            require(module, "accuracy")
     from npusim.accuracy.classifier import ClassifierCampaign
 
     return ClassifierCampaign(model, settings, protections, target)

@@ -229,7 +229,7 @@ def inject(
     for row in range(len(streams)):
         state = _mixed(key + _mixed(streams[row] + _GOLDEN))
         kind, member, gap = 0, -1, _gap(state, rarity)
-        low, high = high, np.searchsorted(only, (row + 1) * y_strides[0])
+        low, high = high, int(np.searchsorted(only, (row + 1) * y_strides[0]))
         while True:
             kind, member, gap = _next_element(
                 before_class, before_chain, repeats, kind, member + 1, gap

@@ -14,6 +14,7 @@ import torch
 from torch.nn import functional
 
 from npusim.accuracy.kernels import Operands
+from npusim.accuracy.stand_ins import convolution
 
 
 def _flat(tensor: torch.Tensor) -> np.ndarray:
@@ -132,9 +133,8 @@ class Convolution(Product):
         return groups * m * n, m * n, 1, m
 
     def compute(self) -> torch.Tensor:
-        convolve = (torch.conv1d, torch.conv2d, torch.conv3d)[len(self.stride) - 1]
-        options = self.stride, self.padding, self.dilation, self.groups
-        return convolve(self.inputs, self.weights, self.bias, *options)
+        options = self.stride, self.padding, self.dilation, False, [0] * len(self.stride)
+        return convolution(self.inputs, self.weights, self.bias, *options, self.groups)
 
     @cached_property
     def operands(self) -> Operands:

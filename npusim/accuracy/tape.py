@@ -10,14 +10,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npusim.accuracy.pooling import max_pool
+from npusim.accuracy.stand_ins import convolution, max_pool
 from npusim.errors import InputError
 from npusim.networks.torch_trace import no_fused_attention
 
 aten = torch.ops.aten
 Values = dict["Slot", torch.Tensor]
 # Rows that were gathered may have other strides than the recorded ones, which a view refuses.
-_STAND_INS = {aten.view.default: torch.reshape, aten._unsafe_view.default: torch.reshape}
+_STAND_INS: dict[Any, Callable] = {
+    aten.view.default: torch.reshape,
+    aten._unsafe_view.default: torch.reshape,
+}
+_STAND_INS[aten.convolution.default] = convolution
 
 
 class Slot(int):
@@ -88,7 +92,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = {key: self.named(each) for key, each in (kwargs or {}).items()}
-        step, made = Step(func, self.named(args), named, []), func(*args, **kwargs or {})
+        step = Step(func, self.named(args), named, [])
+        made = (convolution if func is aten.convolution.default else func)(*args, **kwargs or {})
         for each in made if isinstance(made, tuple | list) else [made]:
             step.makes.append(Slot(len(self.shapes)))
             self.shapes.append(tuple(getattr(each, "shape", ())))

@@ -10,7 +10,7 @@ import npusim
 from npusim.accuracy import descent, runner
 from npusim.accuracy.datapath import Datapath, hooks_of
 from npusim.accuracy.hooks import Flips, Requests
-from npusim.accuracy.pooling import max_pool
+from npusim.accuracy.stand_ins import max_pool
 from npusim.accuracy.training import build
 from npusim.compiler.odds import die_of
 from npusim.compiler.placement import place
@@ -112,11 +112,13 @@ def test_without_faults_outputs_equal_the_plain_models_under_any_mapping(images,
 
 
 @torch.no_grad()
-def test_large_linear_layers_give_the_plain_models_outputs(images):
+def test_large_layers_give_the_plain_models_outputs(images):
     module = nn.Sequential(
         nn.Linear(4, 300), nn.Linear(300, 300), nn.Flatten(), nn.Linear(1200, 60)
     )
-    torch.testing.assert_close(logits_on_chip(study_of(module, images))[0], module(images))
+    wide = nn.Sequential(nn.Conv2d(1, 80, 3), nn.Conv2d(80, 80, 1, 3, padding=(0, 1)), nn.Flatten())
+    for each in (module, wide):
+        torch.testing.assert_close(logits_on_chip(study_of(each, images))[0], each(images))
 
 
 def scored(images, tenant):
