@@ -66,6 +66,7 @@ class OpenLoop(Source):
         self._queues, self._lane = queues, first_lane
         self._ended = np.empty(len(self._arrival_ps), COMPLETION)
         self._last_wake_ps = end_ps if goes_on else NEVER
+        self._last = None if goes_on else len(self._arrival_ps) - 1
         # The only lane of a run leaves no choice, so seeing its future changes nothing.
         self._sees_ahead = len(queues.timeline.lanes) == 1
         self.update(0, self._ended[:0])
@@ -80,7 +81,7 @@ class OpenLoop(Source):
         program, cost_ps = self._program, self.cost_ps
         promise = terms.deadline_ps, terms.priority, terms.weight
         for request, arrival_ps in enumerate(times_ps[first : self._submitted].tolist(), first):
-            wakes = request % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1 or request == len(times_ps) - 1
+            wakes = request % (JOB_SLOTS // 2) == JOB_SLOTS // 2 - 1 or request == self._last
             job = Job(program, cost_ps, request, 0, True, wakes, arrival_ps, *promise)
             queues.submit(self._lane, job)
         queues.set_queued(self._lane, max(0, arrived - self._submitted))

@@ -99,6 +99,25 @@ def test_random_chips_and_loads_keep_the_rules(networks, network):
     assert all(re.search(REASONS, cause) for cause in refusals)
 
 
+@pytest.mark.parametrize("seed", [*range(20), 2348, 2355, 2430])
+def test_a_longer_run_begins_like_a_shorter_one(tmp_path, seed):
+    study = random_study(seed, write_files(tmp_path))
+    try:
+        whole = npusim.run(study)
+    except npusim.InputError as error:
+        assert re.search(REASONS, error.cause)
+        return
+    part = npusim.run({**study, "duration": f"{whole.summary['makespan_s'] * 0.6:.9f} s"})
+    columns, end_s = (
+        ["stream", "request", "start_s", "end_s", "outcome"],
+        part.summary["makespan_s"],
+    )
+    tables = (run.requests.loc[run.requests["end_s"] < end_s, columns] for run in (whole, part))
+    pd.testing.assert_frame_equal(
+        *(each.reset_index(drop=True) for each in tables), check_exact=True
+    )
+
+
 PRINT_TABLES = """
 import hashlib, json, sys, npusim
 for study in json.load(sys.stdin)[:: int(sys.argv[1])]:
