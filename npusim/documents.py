@@ -1,6 +1,7 @@
 """YAML and JSON files, read as plain data. YAML remembers its lines."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -19,6 +20,8 @@ from npusim.storage import read_text
 MAX_BYTES = 256_000
 MAX_NESTING = 32
 MAX_VALUES = 50_000
+
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -64,6 +67,8 @@ def parse_document(text: str, path: Path | None = None) -> Document:
         # ruamel lets all of these out, for values such as `!!bool x`.
         mark = getattr(error, "problem_mark", None)
         cause = str(getattr(error, "problem", None) or error).split(" with value")[0]
+        if "\xa0" in text:
+            cause += "; the file has no-break spaces, which YAML doesn't take for spaces"
         raise InputError(f"bad YAML: {cause}", path, mark.line + 1 if mark else None) from None
 
 
@@ -91,6 +96,8 @@ def _survey(text: str, path: Path | None) -> dict[Key, int]:
         elif isinstance(event, events.NodeEvent):
             key = _key_of(event, stack[-1]) if stack else ()
             lines.setdefault(key, line)
+            if _HALF_A_PAIR.search(getattr(event, "value", "")):
+                raise InputError("this escape is only half of a character", path, line)
             is_alias = isinstance(event, events.AliasEvent)
             values += anchor_sizes.get(event.anchor, 1) if is_alias else 1
             if isinstance(event, events.CollectionStartEvent):

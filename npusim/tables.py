@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from io import StringIO
+from io import BytesIO, TextIOWrapper
 from itertools import islice
 from pathlib import Path
 
@@ -23,22 +23,22 @@ MAX_BYTES = 100_000_000
 MAX_ROWS = 2_000_000
 MAX_CELLS = 20_000_000
 MAX_COLUMNS = 65_536
+MAX_LINE_CHARACTERS = 4_000_000
 MAX_WHOLE = 10**15  # exact as a float
 
 _HEAD_ROWS = 200
 _HEAD_CHARACTERS = 100_000
 _NOT_IN_NAMES = re.compile(r"[\W_]+")
+_GROUPING = "'’ \u00a0\u2009\u202f"
 # The spelling of a number, for each decimal mark. The other mark may group thousands.
 _SPELLINGS = {
     mark: re.compile(
-        rf"\s*[+-]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other}'’\s]\d{{3}})+|\d*)"
+        rf"\s*[+-]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{3}})+|\d*)"
         rf"(?:[{mark}]\d+)?(?:[eE][+-]?\d+)?\s*"
     )
     for mark, other in (".,", ",.")
 }
-_TO_PLAIN = {
-    mark: str.maketrans(mark, ".", f"{other}'’ \u00a0\u2009\u202f") for mark, other in (".,", ",.")
-}
+_TO_PLAIN = {mark: str.maketrans(mark, ".", other + _GROUPING) for mark, other in (".,", ",.")}
 
 Row = tuple[int, list[str]]
 """A line number and the cells there."""
@@ -58,11 +58,18 @@ def is_number(cell: str) -> bool:
 class Sheet:
     """The rows of a file, split at whichever separator gives the most numbers and `names`."""
 
-    def __init__(self, path: Path, names: Iterable[str] = (), separators: str = ";\t,") -> None:
+    def __init__(
+        self,
+        path: Path,
+        names: Iterable[str] = (),
+        separators: str = ";\t,",
+        most_rows: int | None = None,
+    ) -> None:
         self.path, self._text = path, read_text(path, MAX_BYTES)
         self.line_count = max(map(self._text.count, "\r\n"))
-        if self.line_count > MAX_ROWS:
-            raise InputError(f"the file is past the limit of {MAX_ROWS:,} rows", path)
+        most_rows = most_rows or MAX_ROWS
+        if self.line_count > most_rows + 1:  # and the header
+            raise InputError(f"the file is past the limit of {most_rows:,} rows", path)
         if max(map(self._text.count, separators)) > MAX_CELLS:
             raise InputError(f"the file is past the limit of {MAX_CELLS:,} cells", path)
         self._names, self._separators = tuple(names), separators
@@ -89,7 +96,7 @@ class Sheet:
 
     def __iter__(self) -> Iterator[Row]:
         """Rows that hold something, without their trailing empty cells."""
-        lines = StringIO(self._text, newline="")
+        lines = self._lines()
         reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
         line = 1
         try:
@@ -104,6 +111,15 @@ class Sheet:
                 line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"bad CSV, check the quotes: {error}", self.path, line) from None
+
+    def _lines(self) -> Iterator[str]:
+        # StringIO would take four bytes for each character.
+        with TextIOWrapper(BytesIO(self._text.encode()), "utf-8", newline="") as file:
+            for number, line in enumerate(file, 1):
+                if len(line) > MAX_LINE_CHARACTERS:
+                    cause = f"the line is past the limit of {MAX_LINE_CHARACTERS:,} characters"
+                    raise InputError(cause, self.path, number)
+                yield line
 
     @cached_property
     def head(self) -> list[Row]:

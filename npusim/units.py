@@ -54,6 +54,8 @@ def _parse_text(text: str, unit: str) -> float:
 
 def parse(value: object, unit: str) -> float:
     """The amount of `unit` in text such as '48 MB'. Only zero may go without a unit."""
+    if value is None:
+        raise ValueError(f"the value is empty; write it like {_UNITS[unit][0]!r}")
     return _parse_text(str(value).strip()[:100], unit)
 
 

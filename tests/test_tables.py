@@ -89,9 +89,9 @@ def test_a_bad_grid_is_refused(saved):
         read_grid(saved("0,0\n2,0\n"), most=1)
 
 
-@pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ROWS", "MAX_CELLS", "MAX_COLUMNS"])
+@pytest.mark.parametrize("limit", ["BYTES", "ROWS", "CELLS", "COLUMNS", "LINE_CHARACTERS"])
 def test_limits(saved, monkeypatch, limit):
-    monkeypatch.setattr(tables, limit, 1)
+    monkeypatch.setattr(tables, f"MAX_{limit}", 1)
     with pytest.raises(InputError, match="limit"):
         read_table(saved("a,b\n" + "1,2\n" * 9), ["a"])
 

@@ -19,7 +19,7 @@ from npusim.networks.trace import ALIASES, gemm_sizes
 from npusim.progress import progress
 from npusim.results.layers import emptied, latency_alone_ps
 from npusim.storage import write_text
-from npusim.tables import Table, read_table
+from npusim.tables import Sheet, Table, read_table
 from npusim.units import MAX_TIME_S, PS_PER_US
 
 if TYPE_CHECKING:
@@ -143,12 +143,11 @@ def calibrate(times: str | Path, npu: Any, held_out: float = 0.25, seed: int = 0
 
 def _read(path: Path) -> tuple[Table, Measured]:
     aliases = ALIASES | {"latency_us": "time_us"}
-    table = read_table(path, ("m", "n", "k", "time_us"), aliases=aliases)
-    if len(table) > MAX_MEASUREMENTS:
-        raise InputError(f"the file is past the limit of {MAX_MEASUREMENTS:,} measurements", path)
+    columns = ("m", "n", "k", "time_us")
+    table = read_table(Sheet(path, columns, most_rows=MAX_MEASUREMENTS), columns, aliases=aliases)
     layers = [
         product_layer("", (m, n, k, groups), groups * m * k, (), kind="gemm")
-        for m, n, k, groups in gemm_sizes(table)
+        for m, n, k, groups in gemm_sizes(table).tolist()
     ]
     return table, Measured(layers, table.numbers("time_us", 1 / PS_PER_US, MAX_TIME_S * 1e6))
 

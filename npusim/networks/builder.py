@@ -7,7 +7,8 @@ from typing import NamedTuple
 from npusim.errors import InputError, check_limit
 from npusim.networks.fusion import Fused, Node, fuse
 from npusim.networks.layer import MAX_LAYERS, Layer, LayerKind, Window
-from npusim.networks.operators import COSTS, ELEMENTWISE, operations
+from npusim.networks.operators import COSTS, ELEMENTWISE, SAMPLING, operations
+from npusim.networks.sharing import Uses, with_reuse
 
 MAX_TENSOR_ELEMENTS = 10**13
 MAX_CONNECTIONS = 10_000_000
@@ -37,6 +38,8 @@ class Builder:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._counted: set[Hashable] = set()
+        self._kernels: dict[Hashable, Uses] = {}
+        self._held: list[Tensor] = []
         self._connections = 0
         self.parameters = 0
 
@@ -74,9 +77,11 @@ class Builder:
         activations = [each for each in inputs if each.sources]
         if not activations:
             return self.view(shape, *inputs)
+        if operator == "quantize" and self._is_quantized(activations[0]):
+            return activations[0]
         if operator == "reduce" and _is_global_pool(inputs[0].shape, shape):
             return self.pool(name, inputs[0], shape, inputs[0].shape[2:])
-        largest = max(prod(shape), 0 if operator == "copy" else activations[0].elements)
+        largest = max(prod(shape), 0 if operator in SAMPLING else activations[0].elements)
         by_row = operator in ELEMENTWISE and len(shape) >= 4
         window = Window(shape[2], shape[2], 1, 1) if by_row else None
         layer = Layer(
@@ -159,9 +164,9 @@ class Builder:
 
     def batch_norm(self, name: str, x: Tensor, *constants: Tensor) -> Tensor:
         """At inference its statistics and parameters are one scale and one shift a channel."""
-        folded = self.view(x.shape[1:2], *constants)._replace(stored=x.shape[1])
-        scaled = self.apply("multiply", name, x, folded)
-        return self.apply("add", name, scaled, folded)
+        parameters = tuple(each for constant in constants for each in constant.parameters)
+        folded = Tensor((2, x.shape[1]), _sources(constants), 2 * x.shape[1], parameters)
+        return self.apply("batch_norm", name, x, folded)
 
     def add(
         self,
@@ -186,6 +191,8 @@ class Builder:
                 parameters += self._first_uses(each)
             if each.sources:
                 self._note_reads(each, reads)
+            elif each.stored and layer.on_array:
+                self._note_kernel(each)
         layer = layer._replace(
             parameters=parameters, weight_elements=weights, output_elements=prod(shape)
         )
@@ -193,7 +200,12 @@ class Builder:
         return Tensor(shape, (len(self._nodes) - 1,))
 
     def finish(self, *outputs: Tensor, unused_parameters: int = 0) -> Fused:
-        return fuse(self._nodes, set(_sources(outputs)), unused_parameters)
+        nodes = with_reuse(self._nodes, self._kernels.values())
+        return fuse(nodes, set(_sources(outputs)), unused_parameters)
+
+    def _is_quantized(self, tensor: Tensor) -> bool:
+        """Quantizers wrap every reshape and concatenation in a pair of their operators."""
+        return all(self._nodes[source].operator == "quantize" for source in tensor.sources)
 
     def _connect(self, count: int) -> None:
         self._connections += count
@@ -206,6 +218,13 @@ class Builder:
         wanted, total = tensor.elements, max(1, sum(sizes))
         for source, size in zip(tensor.sources, sizes, strict=True):
             reads[source] = reads.get(source, 0) - (-size * wanted // total)
+
+    def _note_kernel(self, kernel: Tensor) -> None:
+        """Equal slices of a parameter, such as Q's and K's, differ unless they are one object."""
+        is_most = 2 * kernel.stored > sum(size for _, size in kernel.parameters) > 0
+        key = (kernel.parameters, kernel.stored) if is_most else id(kernel)
+        self._held.append(kernel)  # or another could get its id
+        self._kernels.setdefault(key, Uses(kernel.stored, [])).nodes.append(len(self._nodes))
 
     def _first_uses(self, tensor: Tensor) -> int:
         self._connect(len(tensor.parameters))
@@ -230,4 +249,5 @@ def _sources(tensors: Iterable[Tensor]) -> tuple[int, ...]:
 
 
 def _is_global_pool(before: Shape, after: Shape) -> bool:
-    return len(before) == 4 and prod(before[2:]) > 1 and after in (before[:2], (*before[:2], 1, 1))
+    is_image = len(before) >= 4 and prod(before[2:]) > 1
+    return is_image and after[:2] == before[:2] and prod(after[2:]) == 1

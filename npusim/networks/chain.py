@@ -1,9 +1,9 @@
-"""Rows of a CSV file, linked into a network at any batch."""
+"""Rows of a CSV file, as layers."""
 
 from collections import Counter
 from collections.abc import Sequence
 
-from npusim.networks.layer import Layer, Network
+from npusim.networks.layer import Layer
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -28,7 +28,7 @@ def previous(row: int) -> tuple[int, ...]:
 
 def product_layer(
     name: str,
-    sizes: tuple[int, int, int, int],
+    sizes: Sequence[int],
     input_elements: int,
     inputs: tuple[int, ...],
     **fields: object,
@@ -49,22 +49,4 @@ def product_layer(
         external_elements=0 if inputs else input_elements,
         output_elements=groups * m * n,
         **fields,  # type: ignore[arg-type]
-    )
-
-
-def at_batch(network: Network, batch: int) -> Network:
-    """Weights are shared by a batch, so it adds rows; attention has none, so it adds groups."""
-    if batch == 1:
-        return network
-    return Network(
-        tuple(
-            layer._replace(
-                m=layer.m * (1 if layer.kind == "attention" else batch),
-                groups=layer.groups * (batch if layer.kind == "attention" else 1),
-                input_elements=layer.input_elements * batch,
-                external_elements=layer.external_elements * batch,
-                output_elements=layer.output_elements * batch,
-            )
-            for layer in network.layers
-        )
     )

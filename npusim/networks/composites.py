@@ -122,21 +122,19 @@ def recur(
     # The first state is tied to the input so that it grows with the batch, even if it is zeros.
     states = [net.view((rows, width), fed, *(each for each in start if each.sources))]
     for step in range(steps):
-        y = _step_product(net, f"{name}.state.{step}", states[-1], cell.state_weights, step)
+        y = _step_product(net, f"{name}.state.{step}", states[-1], cell.state_weights)
         y = net.apply("add", name, y, fed)
         hidden = net.view((rows, gates // _GATES[cell.operator]), y)
         y = net.apply(cell.operator, f"{name}.cell.{step}", hidden, states[-1])
         if cell.projection is not None:
-            y = _step_product(net, f"{name}.projection.{step}", y, cell.projection, step)
+            y = _step_product(net, f"{name}.projection.{step}", y, cell.projection)
         states.append(y)
     return states[1:]
 
 
-def _step_product(net: Builder, name: str, state: Tensor, weights: Tensor, step: int) -> Tensor:
+def _step_product(net: Builder, name: str, state: Tensor, weights: Tensor) -> Tensor:
     (n, k), m = weights.shape, state.shape[0]
-    if step:
-        return net.add(Layer(name, "gemm", m, n, k, reused_elements=n * k), (m, n), [state])
-    return net.add(Layer(name, "gemm", m, n, k), (m, n), [state, weights])
+    return net.product(name, state, weights, (m, n), (m, n, k, 1))
 
 
 def gather(net: Builder, name: str, data: Tensor, indices: Tensor, shape: Shape) -> Tensor:

@@ -65,7 +65,7 @@ class Decoder(Model):
         self.weights = weights
         """The hub name or folder of its real weights; None for a model that has only shapes."""
         self.kv_elements_per_token = 2 * shape.blocks * shape.kv_heads * shape.head_size
-        new_tokens = lengths.new_tokens or min(DEFAULT_NEW_TOKENS, shape.positions // 2)
+        new_tokens = lengths.new_tokens or min(DEFAULT_NEW_TOKENS, max(1, shape.positions // 2))
         room = max(1, shape.positions - new_tokens)
         self.seq: int = lengths.seq or min(DEFAULT_SEQ, room)
         self.new_tokens: int = new_tokens

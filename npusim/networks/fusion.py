@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from npusim.networks.layer import Layer, Network
-from npusim.networks.model import Model, OnePassModel
+from npusim.networks.model import Group, Model, OnePassModel
 
 
 class Node(NamedTuple):
@@ -44,11 +44,12 @@ class Fused:
 
     def model(self, name: str) -> Model:
         model = OnePassModel(name, self.network)
-        self.network()  # refuses an empty or oversized network while its source is still known
+        model.network(Group(1))  # refuses an empty or huge one while its source is known
         return model
 
 
 def _batched(layer: Layer, batch: int) -> Layer:
+    """Weights are shared by a batch, so it adds rows; attention has none, so it adds groups."""
     shares_weights = layer.kind != "attention"
     return layer._replace(
         m=layer.m * batch if shares_weights else layer.m,
@@ -91,12 +92,13 @@ class _Group:
         """Scales for each channel fold into the kernel, and shifts into one bias."""
         if self.layer.kind not in ("conv", "gemm") or not weights:
             return weights
-        if weights > self.layer.n * self.layer.groups or operator in ("leaky_relu", "clip"):
+        each = weights // 2 if operator == "batch_norm" else weights
+        if each > self.layer.n * self.layer.groups or operator in ("leaky_relu", "clip"):
             return weights
         if operator == "multiply" or self.has_bias:
             return 0
         self.has_bias = True
-        return weights
+        return each
 
 
 def fuse(nodes: list[Node], outputs: set[int], unused_parameters: int = 0) -> Fused:

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npusim.documents import json_errors
+from npusim.documents import MAX_NESTING, json_errors
 from npusim.errors import InputError
 from npusim.storage import read_text
 
@@ -53,6 +53,12 @@ def _read_config(file: Path) -> dict[str, Any]:
         values = json.loads(text)
     if not isinstance(values, dict):
         raise InputError("expected a model's configuration, as keys and values", file)
+    inner: list[Any] = [values]
+    for _ in range(MAX_NESTING):
+        parts = (each.values() if isinstance(each, dict) else each for each in inner)
+        inner = [each for part in parts for each in part if isinstance(each, dict | list)]
+    if inner:
+        raise InputError(f"nesting is past the limit of {MAX_NESTING} levels", file)
     return values
 
 

@@ -1,13 +1,19 @@
-"""Opens an ONNX file without its weights, and puts its nodes in an order that can run."""
+"""Opens an ONNX file without its weights, and puts its nodes in an order that can run.
+
+Here and in the walk, `field[:]` copies a repeated field: iterating one is several times slower.
+"""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from math import prod
 from pathlib import Path
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
+from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
 from npusim.errors import InputError, check_limit
 
@@ -30,12 +36,23 @@ def load(path: Path, kept_whole: Collection[str]) -> onnx.ModelProto:
     if not (model.graph.node and model.opset_import):
         raise InputError("this is not an ONNX model, or it is truncated: it has no operators")
     check_limit("nodes", len(model.graph.node), MAX_NODES)
+    if any(map(uses_external_data, model.graph.initializer[:])):
+        _load_small_tensors(model.graph, path.parent)
     for tensor in model.graph.initializer:
-        if prod(tensor.dims) > LARGEST_VALUE:
+        if prod(tensor.dims[:]) > LARGEST_VALUE:
             bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             tensor.CopyFrom(bare)
     model = onnx.ModelProto.FromString(model.SerializeToString())  # which frees the weights
     return _inlined(model, kept_whole) if model.functions else model
+
+
+def _load_small_tensors(graph: onnx.GraphProto, folder: Path) -> None:
+    """A file may keep even its shapes and axes outside. onnx reads only inside the folder."""
+    constants = (each.t for node in _with_nested(graph.node) for each in node.attribute)
+    for tensor in filter(uses_external_data, chain(graph.initializer, constants)):
+        if prod(tensor.dims) <= LARGEST_VALUE:
+            with suppress(onnx.checker.ValidationError, OSError, ValueError):  # it may be absent
+                load_external_data_for_tensor(tensor, str(folder))
 
 
 def _inlined(model: onnx.ModelProto, kept_whole: Collection[str]) -> onnx.ModelProto:
@@ -66,24 +83,23 @@ def _with_nested(nodes: Collection[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def names_read(node: onnx.NodeProto) -> list[str]:
     """Its inputs, and what its subgraphs read."""
-    nodes = _with_nested([node]) if node.op_type in _HAVE_SUBGRAPHS else [node]
-    return [name for each in nodes for name in each.input if name]
+    if node.op_type not in _HAVE_SUBGRAPHS:
+        return node.input[:]
+    return [name for each in _with_nested([node]) for name in each.input]
 
 
 def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """The file's own order if that can run, as the format asks."""
-    nodes = list(graph.node)
+    nodes = graph.node[:]
     maker: dict[str, int] = {}
     for place, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if maker.setdefault(name, place) != place:
+        for name in node.output[:]:
+            if name and maker.setdefault(name, place) != place:
                 raise InputError(f"two nodes make the tensor {name!r:.100}")
-    needs = {
-        place: [maker[name] for name in names_read(node) if name in maker]
-        for place, node in enumerate(nodes)
-    }
-    if all(earlier < place for place, each in needs.items() for earlier in each):
+    reads = list(map(names_read, nodes))
+    if all(maker.get(name, -1) < place for place, names in enumerate(reads) for name in names):
         return nodes
+    needs = {at: [maker[x] for x in names if x in maker] for at, names in enumerate(reads)}
     try:
         return [nodes[place] for place in TopologicalSorter(needs).static_order()]
     except CycleError as error:
@@ -92,4 +108,4 @@ def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def node_name(node: onnx.NodeProto) -> str:
-    return str(node.name or next(iter(node.output), "") or node.op_type)
+    return str(node.name or next(iter(node.output[:1]), "") or node.op_type)

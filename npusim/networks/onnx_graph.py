@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx
@@ -17,7 +17,7 @@ from npusim.networks.fusion import Fused
 from npusim.networks.onnx_file import in_order, names_read, node_name
 from npusim.networks.onnx_inputs import split_inputs
 from npusim.networks.onnx_operators import EVALUATED, HANDLERS, Call
-from npusim.networks.onnx_shapes import Inference, Typed, of_array, of_tensor, of_type
+from npusim.networks.onnx_shapes import Inference, Typed, of_array, of_filler, of_tensor, of_type
 from npusim.progress import progress
 
 _STANDARD = ("", "ai.onnx")
@@ -80,7 +80,7 @@ class _Walk:
             self._values[sparse.values.name] = self._literal(typed)
         for done, node in enumerate(in_order(graph)):
             try:
-                self._values.update(zip(node.output, self._node(node), strict=False))
+                self._values.update(zip(node.output[:], self._node(node), strict=False))
             except InputError as error:
                 raise _at(node, error.cause) from None
             except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
@@ -102,7 +102,7 @@ class _Walk:
     def _node(self, node: onnx.NodeProto) -> Sequence[_Value]:
         operator = node.op_type
         self.operators.add(operator)
-        inputs = [self._value(name) if name else None for name in node.input]
+        inputs = [self._value(name) if name else None for name in node.input[:]]
         if operator in self._times:
             return self._timed(node, inputs)
         if node.domain in _STANDARD:
@@ -128,10 +128,11 @@ class _Walk:
 
     def _standard(self, node: onnx.NodeProto, inputs: list[_Value | None]) -> list[_Value]:
         operator = node.op_type
-        outputs = self._shapes(node, inputs)
         first = inputs[0] if inputs else None
         if operator == "ConstantOfShape" and first and first.is_literal:
-            return [self._literal(outputs[0])]  # how a file stands in for weights that it omits
+            # This is how a file stands in for weights that it omits.
+            return [self._literal(of_filler(node, first.typed) or self._shapes(node, inputs)[0])]
+        outputs = self._shapes(node, inputs)
         made = HANDLERS[operator](self._call(node, inputs, outputs))
         made = made if isinstance(made, list) else [made] * len(outputs)
         return [
@@ -144,8 +145,10 @@ class _Walk:
     ) -> list[Typed]:
         types = [each and each.typed for each in inputs]
         inferred = self._inference.outputs(node, types, node.op_type in EVALUATED)
+        if None not in inferred:
+            return cast("list[Typed]", inferred)
         outputs: list[Typed] = []
-        for name, typed in zip(node.output, inferred, strict=True):
+        for name, typed in zip(node.output[:], inferred, strict=True):
             if typed is None and name in self._declared:
                 typed = of_type(self._declared[name].type, self._sizes)
             # Old opsets don't infer side outputs, such as Dropout's mask.

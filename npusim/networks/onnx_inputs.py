@@ -10,6 +10,7 @@ from npusim.errors import InputError, unknown_name
 _BATCH = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
 _SEQ = re.compile(r"seq|token|len|time|^[slt]$", re.IGNORECASE)
 _NOT_SEQ = re.compile(r"past|total|cache|height|width|channel|\W", re.IGNORECASE)
+_PARAMETER = re.compile(r"\.(\w+_)?(weight|bias)$")
 _TAKE_WEIGHTS = {
     "BatchNormalization": range(1, 5),
     "Conv": range(1, 3),
@@ -29,6 +30,10 @@ def split_inputs(
     stored = {each.name for each in graph.initializer}
     stored.update(each.values.name for each in graph.sparse_initializer)
     inputs = [each for each in graph.input if each.name not in stored]
+    for each in inputs:
+        names = each.name, *(dim.dim_param for dim in each.type.tensor_type.shape.dim)
+        if not all(isinstance(name, str) for name in names):  # protobuf gives bytes instead
+            raise InputError("the model is damaged: a name in it isn't text")
     fixed = {
         each.name: len(each.type.tensor_type.shape.dim)
         for each in inputs[1:]
@@ -37,9 +42,10 @@ def split_inputs(
     weights = {
         name
         for node in (graph.node if fixed else ())
-        for place, name in enumerate(node.input)
+        for place, name in enumerate(node.input[:])
         if name in fixed and _is_weight(node.op_type, place, fixed[name])
     }
+    weights.update(filter(_PARAMETER.search, fixed))
     true_inputs = [each for each in inputs if each.name not in weights]
     return true_inputs, [each for each in inputs if each.name in weights]
 

@@ -47,10 +47,11 @@ _BY_COST_OF_FIRST = {
     "norm": "GlobalLpPool ReduceL1 ReduceL2 ReduceSumSquare",
     "softmax": "ReduceLogSumExp",
     "copy": "Col2Im OneHot",
+    "affine_grid": "AffineGrid",
 }
 _VIEWS = (
     "BitCast Cast CastLike CenterCropPad DepthToSpace DequantizeLinear Dropout Expand Flatten "
-    "Identity Pad ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+    "Pad ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
 )
 _MADE_ON_THE_SPOT = (
     "BlackmanWindow ConstantOfShape EyeLike HammingWindow HannWindow MelWeightMatrix RandomNormal "
@@ -81,7 +82,7 @@ class Call(NamedTuple):
         return [each for each in self.inputs[places] if each is not None]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        for each in self.node.attribute:
+        for each in self.node.attribute[:]:
             if each.name == name:
                 value = onnx.helper.get_attribute_value(each)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -184,6 +185,19 @@ def _resize(call: Call) -> Tensor:
     return call.net.apply(cost, call.name, call.input(0), shape=call.shapes[0])
 
 
+def _regions(call: Call) -> Tensor:
+    """Where the samples in a bin depend on the region's size, it takes the usual 2 × 2."""
+    samples = (call.attribute("sampling_ratio", 0) or 2) ** 2
+    read, shape = call.present(slice(2)), call.shapes[0]
+    return call.net.apply("linear_resize", call.name, *read, shape=shape, times=samples)
+
+
+def _identity(call: Call) -> Tensor:
+    """PyTorch's exporter stores equal parameters once, and an untrained model has many."""
+    x = call.input(0)
+    return call.net.weight(*x.shape) if x.parameters and not x.sources else x
+
+
 def _gather(call: Call) -> Tensor:
     return composites.gather(call.net, call.name, call.input(0), call.input(1), call.shapes[0])
 
@@ -223,6 +237,12 @@ def _attention(call: Call) -> list[Tensor]:
     return [y, k, v, y]
 
 
+def _of_direction(both: Tensor, direction: int) -> Tensor:
+    count = both.shape[0]
+    parameters = tuple(((key, direction), size // count) for key, size in both.parameters)
+    return Tensor(both.shape[1:], both.sources, both.stored // count, parameters)
+
+
 def _recurrent(call: Call) -> list[Tensor]:
     net, x, operator = call.net, call.input(0), f"{call.node.op_type.lower()}_cell"
     steps, directions = x.shape[call.attribute("layout", 0)], call.input(1).shape[0]
@@ -230,9 +250,11 @@ def _recurrent(call: Call) -> list[Tensor]:
         raise InputError("its input and its two matrices must each have three axes")
     states, last = [], []
     for direction in range(directions):
-        own = [net.view(each.shape[1:], each) for each in call.present(slice(1, 4))]
-        peepholes = [net.view(each.shape[1:], each) for each in call.present(slice(7, 8))]
-        cell = composites.Cell(operator, own[0], own[1], [*own[2:], *peepholes])
+        inputs, state, *added = (
+            _of_direction(each, direction) for each in call.picking(1, 2, 3, 7).present()
+        )
+        biases = [net.view(inputs.shape[:1], each) for each in added]  # a layer has one
+        cell = composites.Cell(operator, inputs, state, biases)
         name = call.name + "_reverse" * direction
         states += composites.recur(net, name, cell, x, steps, call.present(slice(5, 7)))
         last.append(states[-1])
@@ -261,6 +283,8 @@ _BY_HANDLER: list[tuple[Handler, str]] = [
     (_batch_norm, "BatchNormalization"),
     (_pool, "AveragePool LpPool MaxPool"),
     (_resize, "Resize Upsample"),
+    (_regions, "RoiAlign"),
+    (_identity, "Identity"),
     (_gather, "Gather GatherElements GatherND"),
     (_top_k, "TopK"),
     (_dynamic_quantize, "DynamicQuantizeLinear"),

@@ -23,7 +23,7 @@ ALIASES = {
     "FusedConv": Alias("Conv", (0, 1, 2)),
     "FusedGemm": Alias("Gemm", (0, 1, 2)),
     "QuantizeLinear": Alias("QuantizeLinear", (0, 1)),
-    "DequantizeLinear": Alias("Identity"),
+    "DequantizeLinear": Alias("Dropout"),
     "QGemm": Alias("Gemm", (0, 3, 6)),
     "QLinearAdd": Alias("Add", (0, 3)),
     "QLinearMul": Alias("Mul", (0, 3)),

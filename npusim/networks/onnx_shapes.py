@@ -5,6 +5,7 @@ So small tensors are given their values here too, by onnx's reference implementa
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,9 +18,12 @@ from npusim.networks.builder import Shape, check_size
 from npusim.networks.onnx_file import LARGEST_VALUE
 
 _WHOLE = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
-_REAL = (TensorProto.FLOAT, TensorProto.DOUBLE)
+_REAL = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
+_BYTES_OF = {each: helper.tensor_dtype_to_np_dtype(each).itemsize for each in _WHOLE + _REAL}
 _LONGEST_REAL = 16  # a scale or two for each axis; any more are weights
 _SHAPED_BY_REALS = ("OneHot", "Resize", "Upsample")
+# So common that asking onnx would take much of a graph's time.
+_LIKE_THEIR_INPUT = ("BatchNormalization", "LeakyRelu", "Relu", "Sigmoid", "Tanh")
 
 
 class Typed(NamedTuple):
@@ -50,14 +54,26 @@ def of_array(array: Any) -> Typed:
 
 
 def of_tensor(tensor: TensorProto) -> Typed:
-    typed = Typed(tensor.data_type, tuple(tensor.dims))
+    typed = Typed(tensor.data_type, tuple(tensor.dims[:]))
     check_size(typed.shape)
     if not typed.is_small or tensor.data_location == TensorProto.EXTERNAL:
         return typed
+    raw = tensor.raw_data
+    if raw and len(raw) == prod(typed.shape) * _BYTES_OF[typed.dtype]:
+        return Typed(typed.dtype, typed.shape, raw)
     try:
         return of_array(numpy_helper.to_array(tensor))
     except ValueError:  # a file may be saved with its weights stripped
         return typed
+
+
+def of_filler(node: onnx.NodeProto, shape: Typed) -> Typed | None:
+    """What a `ConstantOfShape` makes, unless it is small enough to need a value."""
+    if shape.data is None or shape.dtype != TensorProto.INT64 or len(shape.shape) != 1:
+        return None
+    dtype = node.attribute[0].t.data_type if node.attribute else TensorProto.FLOAT
+    typed = Typed(dtype, tuple(memoryview(shape.data).cast("q")))
+    return None if typed.is_small else typed
 
 
 def of_type(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Typed | None:
@@ -81,8 +97,9 @@ class Inference:
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, self._opsets
         self._answers: dict[Hashable, list[Typed | None]] = {}
+        self.has = cache(self._has)
 
-    def has(self, operator: str, domain: str = "") -> bool:
+    def _has(self, operator: str, domain: str = "") -> bool:
         return onnx.defs.has(operator, self._opsets.get(domain, 0), domain)
 
     def schema(self, operator: str) -> onnx.defs.OpSchema | None:
@@ -92,10 +109,14 @@ class Inference:
         self, node: onnx.NodeProto, inputs: Sequence[Typed | None], evaluate: bool
     ) -> list[Typed | None]:
         """None for an output that is absent, or whose shape depends on the data."""
-        if inputs and inputs[0] and inputs[0].data is None and node.op_type not in _SHAPED_BY_REALS:
-            inputs = [Typed(*x[:2]) if x and x.data and x.dtype in _REAL else x for x in inputs]
-        attributes = [each.SerializeToString() for each in node.attribute]
-        key = (node.op_type, node.domain, tuple(map(bool, node.output)), *attributes, *inputs)
+        operator, first = node.op_type, inputs[0] if inputs else None
+        if first and first.data is None:
+            if operator in _LIKE_THEIR_INPUT and len(node.output) == 1:
+                return [first]
+            if operator not in _SHAPED_BY_REALS:
+                inputs = [Typed(*x[:2]) if x and x.data and x.dtype in _REAL else x for x in inputs]
+        attributes = [each.SerializeToString() for each in node.attribute[:]]
+        key = (operator, node.domain, tuple(map(bool, node.output[:])), *attributes, *inputs)
         if key not in self._answers:
             named = {name: each for name, each in zip(node.input, inputs, strict=True) if each}
             self._answers[key] = self._answer(node, named, evaluate)
@@ -122,11 +143,12 @@ class Inference:
     def _alone(self, node: onnx.NodeProto, inputs: dict[str, Typed]) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._imports)
         model.graph.node.append(node)
-        for name, each in inputs.items():
-            if each.data is None:
-                model.graph.input.append(helper.make_tensor_value_info(name, *each[:2]))
+        for name, (dtype, shape, data) in inputs.items():
+            if data is None:
+                kind = {"elem_type": dtype, "shape": {"dim": [{"dim_value": x} for x in shape]}}
+                model.graph.input.add(name=name, type={"tensor_type": kind})
             else:
-                model.graph.initializer.append(numpy_helper.from_array(each.value, name))
+                model.graph.initializer.add(name=name, data_type=dtype, dims=shape, raw_data=data)
         return model
 
 

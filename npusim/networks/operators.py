@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 class Cost(NamedTuple):
     operations: int
-    """For each element of the operator's largest tensor."""
+    """For each element of the operator's largest tensor, or of its result if it is `SAMPLING`."""
     fuses: Literal["always", "with a constant", "never"] = "never"
     """Whether the array applies it to a layer's results as they leave, at no cost."""
 
@@ -18,6 +18,7 @@ class Cost(NamedTuple):
 ELEMENTWISE = {
     "add": Cost(1, "always"),
     "multiply": Cost(1, "with a constant"),
+    "batch_norm": Cost(2, "always"),  # scale, shift
     "relu": Cost(1, "always"),
     "clip": Cost(2, "always"),
     "leaky_relu": Cost(2, "always"),
@@ -47,12 +48,14 @@ COSTS = {
     "copy": Cost(1),  # gathers, scatters and nearest-neighbour resizing
     "linear_resize": Cost(7),  # four multiplies, three adds
     "cubic_resize": Cost(31),
+    "affine_grid": Cost(4),  # two multiplies, two adds
     "sort": Cost(1),  # times log2 of the sorted length
     # For each element of the hidden state, beyond the products and their sums:
     "rnn_cell": Cost(1),
     "gru_cell": Cost(8),  # three gates, two to apply the reset, three to blend
     "lstm_cell": Cost(9),  # four gates, tanh, three multiplies, add
 }
+SAMPLING = ("copy", "linear_resize", "cubic_resize")
 
 
 def operations(operator: str, elements: int) -> int:

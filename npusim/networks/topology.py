@@ -16,6 +16,7 @@ _CONV = [
     "filters",
     "stride",
 ]
+_USUAL_TITLES = "ifmapheight ifmapwidth filterheight filterwidth channels numfilter strides"
 # Read only under a header that names them: other files keep notes in these cells.
 _EXTRA = {"batch": ("batch", "batchsize"), "stride width": ("stridewidth", "stridew")}
 
@@ -43,6 +44,13 @@ def is_topology(sheet: Sheet) -> bool:
     """Whether it has a header of SCALE-Sim's, or starts with a name and sizes."""
     first = next((cells for _, cells in sheet.head if len(cells) > 1), [""])
     return bool(_header(sheet)[0]) or (_count_numbers(first) >= 3 and not is_number(first[0]))
+
+
+def shuffled_header(sheet: Sheet) -> int:
+    """The line of a header that has SCALE-Sim's usual titles out of their places, or 0."""
+    (line, titles), usual = _header(sheet), _USUAL_TITLES.split()
+    keys = list(map(column_key, titles))
+    return line if set(keys) >= set(usual) and keys[1 : len(_CONV)] != usual else 0
 
 
 def read_topology(sheet: Sheet) -> tuple[list[Layer], Table]:

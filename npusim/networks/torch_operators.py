@@ -17,6 +17,7 @@ _BY_COST = {
     "elementwise": "masked_fill where tril triu cumsum cumprod floor_divide isin polar complex "
     "hardshrink softshrink __and__ __or__ __xor__ __iand__ __ior__ __ixor__",
     "multiply_add": "addcmul addcdiv lerp",
+    "affine_grid": "affine_grid_generator",
     "silu": "silu log_sigmoid",
     "softplus": "softplus",
     "hard_sigmoid": "hardsigmoid",
@@ -57,6 +58,8 @@ _SHAPE_ONLY = (
 )
 SHAPE_ONLY = frozenset(_SHAPE_ONLY.split())
 """They take a tensor, and don't read it."""
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 class Call(NamedTuple):
@@ -197,6 +200,6 @@ _BY_HANDLER: dict[Callable[[Call], Tensor], str] = {
     _index: "index index_select gather",
     _sort: "sort topk",
     _attention: "scaled_dot_product_attention",
-    _recurrent: "lstm gru rnn_tanh rnn_relu",
+    _recurrent: " ".join(RECURRENT),
 }
 HANDLERS = {name: handler for handler, names in _BY_HANDLER.items() for name in names.split()}

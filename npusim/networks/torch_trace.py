@@ -16,7 +16,7 @@ from npusim.errors import InputError
 from npusim.networks import composites
 from npusim.networks.builder import Builder, Tensor
 from npusim.networks.fusion import Fused
-from npusim.networks.torch_operators import FREE, HANDLERS, SHAPE_ONLY, VECTOR, Call
+from npusim.networks.torch_operators import FREE, HANDLERS, RECURRENT, SHAPE_ONLY, VECTOR, Call
 from npusim.networks.torch_values import KnownValues, swap_tensors, tensors_in
 
 _NAMED_BY_PATH = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding)
@@ -151,10 +151,17 @@ class _Recorder(TorchDispatchMode):
                 parts = func.decompose(*args, **kwargs)
             if parts is not NotImplemented:
                 return parts
-        result = self.values.run(func, args, kwargs)
+        is_recurrent = operator in RECURRENT and self._is_whole(func, operator) and args[0].is_meta
+        result = (self._one_step if is_recurrent else self.values.run)(func, args, kwargs)
         if not func.is_view and torch.Tag.inplace_view not in func.tags:
             self._record(func, operator, _in_schema_order(func, args, kwargs), tensors_in(result))
         return result
+
+    def _one_step(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One step gives a recurrent layer's shapes. On the meta device each takes milliseconds."""
+        x, time = args[0], int(_in_schema_order(func, args, kwargs)[-1])
+        first, *states = self.values.run(func, (x.narrow(time, 0, 1), *args[1:]), kwargs)
+        return first.new_empty(*x.shape[:2], first.shape[2]), *states
 
     @staticmethod
     def _is_whole(func: Any, operator: str) -> bool:

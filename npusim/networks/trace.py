@@ -6,12 +6,15 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from npusim.errors import InputError, unknown_name
 from npusim.networks.built_in import refuse_lengths
-from npusim.networks.chain import at_batch, distinct, previous, product_layer
+from npusim.networks.chain import distinct, previous, product_layer
+from npusim.networks.fusion import Fused
 from npusim.networks.layer import MAX_LAYERS, MAX_MACS, Layer, Network
 from npusim.networks.model import Lengths, Model, OnePassModel, Reader
-from npusim.networks.topology import is_topology, names_gemm, read_topology
+from npusim.networks.topology import is_topology, names_gemm, read_topology, shuffled_header
 from npusim.tables import MAX_WHOLE, Sheet, Table, column_key, find_header, read_table
 from npusim.units import MAX_TIME_S, PS_PER_US
 
@@ -49,27 +52,27 @@ class TraceReader(Reader):
         if not isinstance(source, Path) or not source.is_file():
             raise InputError(f"no such file: {source!s:.200}")
         refuse_lengths(source.name, lengths, has_seq=False)
-        return _read(Sheet(source, (*_GEMM, *_PROFILED)), self.layout)
+        return _read(Sheet(source, (*_GEMM, *_PROFILED), most_rows=MAX_LAYERS), self.layout)
 
 
 @lru_cache(maxsize=16)
 def _read(sheet: Sheet, layout: Layout) -> Model:
     """Sheets are equal if their text is, so no edit of a file goes unseen."""
-    if sheet.line_count > MAX_LAYERS + 1:
-        raise InputError(f"the trace is past the limit of {MAX_LAYERS:,} rows", sheet.path)
     if layout == "auto":
         layout = _layout_of(sheet)
     if layout == "scalesim":
         layers, table = read_topology(sheet)
         _check_rows(table)
+        read = (each.input_elements + each.external_elements for each in layers)
+        sizes = [(each.m, each.n, each.k, each.groups) for each in layers]
+        _check_sizes(table, np.array(sizes, float), np.fromiter(read, float))
     else:
         table = read_table(sheet, _GEMM if layout == "gemm" else _PROFILED, aliases=ALIASES)
         _check_rows(table)
         if layout == "profiled":
             return OnePassModel(sheet.path.stem, partial(_as_profiled, sheet.path, _profile(table)))
         layers = _gemms(table)
-    _check_sizes(layers, table)
-    return OnePassModel(sheet.path.stem, partial(at_batch, Network(tuple(layers))))
+    return Fused(tuple(layers), (True,) * len(layers)).model(sheet.path.stem)
 
 
 def _layout_of(sheet: Sheet) -> Layout:
@@ -90,6 +93,13 @@ def _layout_of(sheet: Sheet) -> Layout:
         return "gemm"
     if not is_topology(sheet):
         read_table(sheet, ("name", *_GEMM), ("name", *_PROFILED), aliases=ALIASES)  # says why
+    if line := shuffled_header(sheet):
+        raise InputError(
+            "the header is ambiguous, as its columns are not in SCALE-Sim's order; put them back, "
+            "or give the stream reader: {kind: trace, layout: scalesim} to read them by position",
+            sheet.path,
+            line,
+        )
     return "scalesim"
 
 
@@ -103,42 +113,49 @@ def _check_rows(table: Table) -> None:
         raise table.error(len(table) - 1, "name", "a row of totals would count twice; remove it")
 
 
-def _check_sizes(layers: list[Layer], table: Table) -> None:
-    macs = 0
-    for index, layer in enumerate(layers):
-        macs += layer.macs
-        read = layer.input_elements + layer.external_elements
-        if macs > MAX_MACS or max(read, layer.weight_elements, layer.output_elements) > MAX_WHOLE:
-            limit = f"{MAX_MACS:.0e} MACs" if macs > MAX_MACS else f"{MAX_WHOLE:.0e} elements"
-            raise table.error(_runs(table)[index], "", f"this layer is past the limit of {limit}")
+def _check_sizes(table: Table, sizes: np.ndarray, inputs: np.ndarray) -> None:
+    """Each row's m, n, k and groups, and the elements that it reads."""
+    m, n, k, groups = sizes.T
+    for amounts, limit, unit in (
+        ((groups * m * n * k * _counts(table)).cumsum(), MAX_MACS, "MACs"),
+        (np.maximum(inputs, groups * n * np.maximum(m, k)), MAX_WHOLE, "elements"),
+    ):
+        if amounts.max() > limit:
+            row = int((amounts > limit).argmax())
+            raise table.error(row, "", f"this layer is past the limit of {limit:.0e} {unit}")
 
 
-def _runs(table: Table) -> list[int]:
-    """Each row's index, as many times as its `count`."""
+def _counts(table: Table) -> np.ndarray:
     counts = table.numbers("count", 1, MAX_LAYERS, whole=True, default=1)
     if counts.sum() > MAX_LAYERS:
         row = int((counts.cumsum() > MAX_LAYERS).argmax())
         raise table.error(row, "count", f"the trace is past the limit of {MAX_LAYERS:,} layers")
-    return [row for row, count in enumerate(counts.tolist()) for _ in range(count)]
+    return counts
+
+
+def _runs(table: Table) -> list[int]:
+    """Each row's index, as many times as its `count`."""
+    return np.arange(len(table)).repeat(_counts(table)).tolist()
 
 
 def _texts(table: Table, column: str) -> list[str]:
     return table.texts(column) if column in table else [""] * len(table)
 
 
-def gemm_sizes(table: Table) -> list[tuple[int, int, int, int]]:
+def gemm_sizes(table: Table) -> np.ndarray:
     """Each row's m, n, k and groups."""
     batches = table.numbers("batch", 1, whole=True, default=1)
     if batches.max() > 1:
         cause = "this is ambiguous: multiply `m` if the weights are shared, else call it `groups`"
         raise table.error(int((batches > 1).argmax()), "batch", cause)
-    columns = [table.numbers(column, 1, whole=True).tolist() for column in _GEMM]
-    columns.append(table.numbers("groups", 1, whole=True, default=1).tolist())
-    return list(zip(*columns, strict=True))
+    columns = [table.numbers(column, 1, whole=True) for column in _GEMM]
+    return np.stack([*columns, table.numbers("groups", 1, whole=True, default=1)], 1)
 
 
 def _gemms(table: Table) -> list[Layer]:
-    sizes = gemm_sizes(table)
+    shapes = gemm_sizes(table)
+    _check_sizes(table, shapes.astype(float), shapes[:, [0, 2, 3]].prod(1, float))
+    sizes = shapes.tolist()
     given, flags, sources = (_texts(table, each) for each in ("name", "has_weights", "inputs"))
     runs = _runs(table)
     latest: dict[str, int] = {}

@@ -38,7 +38,7 @@ def test_every_layout_gives_the_same_prompt(tmp_path):
         ("p.jsonl", '{"question": "Who; or what?", "answers": ["Ada", ""]}'),
         (
             "p.json",
-            '{"question": "Who; or what?", "answer": ["Ada"]}{"question": "", "answer": null}',
+            '{"question": "Who; or what?", "answer": ["Ada"]}{"question": "?", "answer": null}',
         ),
     ],
 )

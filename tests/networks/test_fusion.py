@@ -79,14 +79,14 @@ def test_recurrent_weights_are_fetched_once_and_then_reused():
     assert network.layers[-2].input_elements == 2 * 6 + 2 * 24  # its state, and its step's input
 
 
-def test_shared_weights_count_once_and_are_fetched_at_each_use():
+def test_shared_weights_count_once():
     net = Builder()
     weights, x = net.weight(8, 8), net.input(4, 8)
     for _ in range(2):
         x = composites.matmul(net, "fc", x, weights)
     network = net.finish(x).network()
     assert [layer.name for layer in network.layers] == ["fc", "fc#2"]
-    assert (network.parameters, network.total("weight_elements")) == (64, 128)
+    assert (network.parameters, network.total("weight_elements")) == (64, 64)
 
 
 def test_weights_on_the_left_are_still_the_stationary_operand():

@@ -221,6 +221,36 @@ def test_quantize_and_dequantize_pairs_cost_nothing(save):
     assert (layer.macs, layer.weight_elements) == (56, 28)
 
 
+def test_quantizing_again_after_a_concatenation_costs_nothing(save):
+    nodes = """a = MatMul(x, w) b = QuantizeLinear(a, s, qz) c = DequantizeLinear(b, s, qz)
+        d = Concat<axis=0>(c, c) e = QuantizeLinear(d, s, qz) y = DequantizeLinear(e, s, qz)"""
+    assert len(read(save("float[2,4] x", nodes, w=(4, 4), **QUANTIZED)).layers) == 1
+
+
+def test_regions_cost_their_samples(save):
+    nodes = "y = RoiAlign<output_height=7, output_width=7, sampling_ratio=3>(x, boxes, of)"
+    network = read(save("float[1,8,200,200] x, float[5,4] boxes, int64[5] of", nodes))
+    assert network.total("vector_ops") == 5 * 8 * 7 * 7 * 3 * 3 * 7
+
+
+def test_weights_that_the_exporter_stored_once_stay_apart(save):
+    nodes = "v = Identity(w) a = MatMul(x, w) b = MatMul(a, v) y = MatMul(b, w)"
+    network = read(save("float[2,4] x", nodes, w=(4, 4)))
+    assert [x.weight_elements for x in network.layers] == [16, 16, 0]
+    assert network.parameters == 32
+
+
+def test_shapes_in_external_data_are_read(tmp_path):
+    model = parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 20]> graph (float[6,4] x) => (float y) {'
+        "a = Reshape(x, shape) y = MatMul(a, w) }"
+    )
+    for name, values in (("shape", np.array([-1, 8])), ("w", np.ones((8, 300), np.float32))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    assert gemms(read(tmp_path / "m.onnx")) == [(1, 3, 300, 8)]
+
+
 def test_functions_and_settled_branches_are_followed(save):
     function = '<domain: "mine", opset_import: ["": 23]> Twice (a, w) => (c) '
     function += "{ b = MatMul(a, w) c = MatMul(b, w) }"

@@ -122,6 +122,20 @@ def test_writes_in_place_keep_every_part_alive():
     assert [x.inputs for x in read(module, [2, 3]).layers] == [(), (), (0, 1)]
 
 
+def test_a_recurrent_layer_is_sized_without_running_every_step():
+    lstm = nn.LSTM(6, 8, 2, batch_first=True, bidirectional=True, proj_size=4)
+    module = Wired(lambda self, x: self.head(self.lstm(x)[0]), lstm=lstm, head=nn.Linear(8, 3))
+    step = 2 * (32 * (6 + 4) + 8 * 4) + 2 * (32 * (8 + 4) + 8 * 4) + 8 * 3
+    assert read(module, [2, 50, 6]).macs == 2 * 50 * step
+    with pytest.raises(InputError, match="recurrent steps is past the limit"):
+        read(module, [1, 10**6, 6])
+
+
+def test_resizing_costs_what_it_writes():
+    smaller = nn.Upsample(size=(2, 3), mode="bilinear")
+    assert read(smaller, [1, 4, 64, 64]).total("vector_ops") == 7 * 4 * 2 * 3
+
+
 def test_seq_sizes_the_example():
     module = nn.Sequential(nn.Embedding(100, 8), nn.Linear(8, 3))
     network = read(module, {"shape": [1, "seq"], "dtype": "int64"}, batch=2, seq=5)

@@ -158,3 +158,10 @@ def test_any_rows_are_read_or_refused(read, header, cells):
     else:
         assert all(layer.macs > 0 for layer in layers)
         assert len({layer.name for layer in layers}) == len(layers)
+
+
+def test_a_topology_with_its_columns_moved_is_ambiguous(tmp_path):
+    titles = "IFMAP Height,IFMAP Width,Filter Height,Filter Width,Num Filter,Channels,Strides"
+    (tmp_path / "moved.csv").write_text(f"Layer name,{titles}\nconv,8,8,3,3,64,3,1")
+    with pytest.raises(InputError, match=r"line 1: .* not in SCALE-Sim's order"):
+        TraceReader().read(tmp_path / "moved.csv", Lengths())

@@ -93,7 +93,8 @@ class LanguageCampaign(Campaign, Evaluator):
 
     @cached_property
     def bench(self) -> "Bench":
-        require("transformers", "accuracy")
+        for module in ("torch", "transformers"):
+            require(module, "accuracy")
         from npusim.accuracy.language.bench import Bench
 
         return Bench(self._model, self._settings, self._target)

@@ -111,6 +111,8 @@ def _prompts_in(record: Any) -> Iterator[Prompt]:
 def _asked(fields: dict[str, Any]) -> Iterator[Prompt]:
     """Nothing for a question whose answer is empty, as some of SQuAD 2.0's are."""
     question, context = fields["question"].strip(), (fields.get("context") or "").strip()
+    if not question:
+        raise KeyError("question")
     if not fields.keys() & {"answer", "answers"}:
         yield Prompt(question, context)
         return
