@@ -10,7 +10,7 @@ import numpy as np
 
 import npusim
 from benchmarks.sweeps import THOUSAND
-from npusim.results.pareto import hypervolume, reference_of
+from npusim.results.pareto import on_front, reference_of
 
 SPEED = "streams.0.throughput_per_s"
 SIDES = [16, 32, 64, 128, 256]
@@ -52,6 +52,22 @@ GOALS = {
     },
 }
 SEEDS = 10
+
+
+def hypervolume(costs: np.ndarray, reference: np.ndarray) -> float:
+    """The volume between the points and the reference, exactly, slice by slice."""
+    costs = costs[(costs < reference).all(axis=1)]
+    if not len(costs):
+        return 0.0
+    if costs.shape[1] == 1:
+        return float(reference[0] - costs.min())
+    costs = costs[on_front(costs)]
+    costs = costs[np.argsort(costs[:, -1])]
+    depths = np.diff(costs[:, -1], append=reference[-1])
+    if costs.shape[1] == 2:
+        return float(depths @ (reference[0] - costs[:, 0]))
+    slices = (hypervolume(costs[: at + 1, :-1], reference[:-1]) for at in range(len(costs)))
+    return float(depths @ np.fromiter(slices, float))
 
 
 def front(study: dict, folder: str, **goal: object) -> np.ndarray:

@@ -13,7 +13,7 @@ from npusim.errors import InputError
 _OTHER_FOLDERS = {
     "sweep.json": "npusim.report.sweep_page:write_sweep_report",
     "plan.json": "npusim.report.plan_page:write_plan_report",
-    "capacity.json": "npusim.report.capacity:write_capacity_report",
+    "capacity.json": "npusim.report.capacity_page:write_capacity_report",
 }
 
 

@@ -105,13 +105,13 @@ class Capacity:
 
     def plot(self) -> "Figure":
         """Each stream's 99th percentile and goodput against load."""
-        from npusim.report.capacity import plot_load_curves
+        from npusim.report.capacity_page import plot_load_curves
 
         return plot_load_curves(self.summary, self.points)
 
     def save(self, folder: str | Path, force: bool = False) -> Path:
         """Writes capacity.json, capacity.csv and capacity.html. `force` replaces older ones."""
-        from npusim.report.capacity import write_capacity_report
+        from npusim.report.capacity_page import write_capacity_report
 
         root = Path(folder)
         capacity_folder.check_destination(root, force)
@@ -121,7 +121,7 @@ class Capacity:
         return root / capacity_folder.REPORT
 
     def __repr__(self) -> str:
-        from npusim.report.capacity import capacity_text
+        from npusim.report.capacity_text import capacity_text
 
         return capacity_text(self.summary)
 

@@ -56,8 +56,7 @@ class Designs:
         for values in self.keys:
             if key_of(values.key)[0] in EXPLORING_KEYS:
                 raise InputError("this is not a key of the simulated run", key=values.where)
-            if key_of(values.key) in document.overridden:
-                raise InputError("this key is both set and varied", key=values.where)
+            _refuse_undoing(values, document.overridden)
 
     def cells(self, place: Place) -> list[float | str]:
         return [values.at(at).cell for values, at in self._positions(place)]
@@ -133,6 +132,17 @@ class Designs:
         is_same = error.file is None and error.key == key_of(values.key)[: len(error.key)]
         value = label_of(self.settings(place)[values.key])
         return InputError(error.cause if is_same else f"with {value}: {error}", key=values.where)
+
+
+def _refuse_undoing(values: Values, overridden: Sequence[Key]) -> None:
+    varied = key_of(values.key)
+    if varied in overridden:
+        raise InputError("this key is both set and varied", key=values.where)
+    for key in overridden:
+        if len(key) >= len(varied) and _overlap(values.key, key):
+            dotted = ".".join(map(str, key))
+            cause = f"its values would undo the setting of {dotted}; vary that too, over one value"
+            raise InputError(cause, key=values.where)
 
 
 def _to_check(axis: Axis) -> Iterator[tuple[float, bool]]:

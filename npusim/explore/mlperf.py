@@ -29,7 +29,7 @@ class Scenarios:
     """Under `streams`, each one's figures in the four scenarios."""
 
     def __repr__(self) -> str:
-        from npusim.report.capacity import scenarios_text
+        from npusim.report.capacity_text import scenarios_text
 
         return scenarios_text(self.summary)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npusim.documents import Document
-from npusim.errors import InputError, under_key
+from npusim.errors import InputError, require, under_key
 from npusim.explore.designs import Designs, section_of
 from npusim.explore.dispatch import check_workers, dispatching
 from npusim.explore.evaluation import ERROR, Row
@@ -18,7 +18,7 @@ from npusim.explore.figure_names import FigureNames
 from npusim.explore.goals import Search, Term
 from npusim.explore.point_table import PointTable
 from npusim.explore.proposals import Proposer, Score
-from npusim.explore.space import Sample, grid_size
+from npusim.explore.space import Sample, grid_size, varied_keys
 from npusim.explore.sweep import Exploration, Folder, point_at
 from npusim.results.pareto import on_front
 from npusim.results.sweep_folder import FRONT
@@ -103,6 +103,7 @@ def searched(
 ) -> Iterator[Findings]:
     """Runs the search, and holds its folder while the caller reads the points."""
     check_workers(jobs, dask)
+    require("optuna", "search")
     with document.blamed():
         designs, goal, limits = _read(document)
         designs.check()
@@ -127,7 +128,7 @@ def _read(document: Document) -> tuple[Designs, Search, Sequence[Term]]:
     if goal.space:
         designs = Designs(document, goal.space, ("search", "space"))
     elif document.data.get("sweep"):
-        designs = Designs(document, section_of(document, "sweep"), ("sweep",))
+        designs = Designs(document, varied_keys(section_of(document, "sweep")), ("sweep",))
     else:
         raise InputError("say which keys to vary, under `space`", key=("search",))
     with under_key("search"):

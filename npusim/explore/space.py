@@ -156,6 +156,11 @@ class Axis:
         return share if self.size is None else min(self.size - 1, int(share * self.size))
 
 
+def varied_keys(sweep: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options that say how a sweep takes its points."""
+    return {k: v for k, v in sweep.items() if k == TOGETHER or k not in Sweep.model_fields}
+
+
 def read_axes(given: Mapping[str, Any], where: Key, is_whole: IsWhole) -> list[Axis]:
     axes: list[Axis] = []
     keys: dict[str, Values] = {}

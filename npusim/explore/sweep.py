@@ -13,7 +13,15 @@ from npusim.errors import InputError, check_limit, under_key
 from npusim.explore.designs import Designs, section_of
 from npusim.explore.dispatch import Dispatcher, Point, check_workers, dispatching
 from npusim.explore.point_table import PointTable, mean_table, run_table
-from npusim.explore.space import MAX_POINTS, TOGETHER, Place, Sweep, grid_size, label_of, places
+from npusim.explore.space import (
+    MAX_POINTS,
+    Place,
+    Sweep,
+    grid_size,
+    label_of,
+    places,
+    varied_keys,
+)
 from npusim.progress import progress
 from npusim.results import sweep_folder
 from npusim.spec import validate
@@ -166,8 +174,7 @@ def _read(document: Document) -> tuple[Designs, Sweep, int]:
     reserved = {key: value for key, value in given.items() if key in Sweep.model_fields}
     with under_key("sweep"):
         options = validate(Sweep, reserved)
-    keys = {key: value for key, value in given.items() if key == TOGETHER or key not in reserved}
-    designs = Designs(document, keys, ("sweep",))
+    designs = Designs(document, varied_keys(given), ("sweep",))
     for values in designs.keys:
         if values.listed is None and options.sample is None:
             cause = "say how many `steps`, or draw from the range with `sample`"

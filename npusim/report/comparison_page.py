@@ -115,7 +115,7 @@ def _table(runs: Runs, titles: Mapping[str, str]) -> Table:
 
 
 def _change(before: Any, after: Any, column: str) -> str:
-    if before == after or not all(isinstance(each, int | float) for each in (before, after)):
+    if before == after or not all(type(each) in (int, float) for each in (before, after)):
         return ""
     if unit_of_column(column, {}) == "%":
         return f" ({(after - before) * 100:+.1f} points)"

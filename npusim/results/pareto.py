@@ -1,4 +1,4 @@
-"""Fronts and hypervolumes. Each row is a point, and every column is to be minimised."""
+"""Pareto fronts. Each row is a point, and every column is to be minimised."""
 
 import numpy as np
 
@@ -25,19 +25,3 @@ def reference_of(front: np.ndarray) -> np.ndarray:
     """A tenth of the front's extent beyond its worst values."""
     worst, extent = front.max(axis=0), np.ptp(front, axis=0)
     return np.asarray(worst + _MARGIN * np.where(extent > 0, extent, np.abs(worst) + (worst == 0)))
-
-
-def hypervolume(costs: np.ndarray, reference: np.ndarray) -> float:
-    """The volume between the points and the reference, exactly, slice by slice."""
-    costs = costs[(costs < reference).all(axis=1)]
-    if not len(costs):
-        return 0.0
-    if costs.shape[1] == 1:
-        return float(reference[0] - costs.min())
-    costs = costs[on_front(costs)]
-    costs = costs[np.argsort(costs[:, -1])]
-    depths = np.diff(costs[:, -1], append=reference[-1])
-    if costs.shape[1] == 2:
-        return float(depths @ (reference[0] - costs[:, 0]))
-    slices = (hypervolume(costs[: at + 1, :-1], reference[:-1]) for at in range(len(costs)))
-    return float(depths @ np.fromiter(slices, float))

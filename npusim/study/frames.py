@@ -10,6 +10,13 @@ def frame(rows: Any) -> Any:
     return pd.DataFrame(rows)
 
 
+def with_labels(rows: Any) -> Any:
+    """A table whose index, if it says anything, has become columns. A CSV file keeps only those."""
+    table = frame(rows)
+    is_plain = table.index.names == [None] and table.index.dtype.kind == "i"
+    return table if is_plain else table.reset_index()
+
+
 def by_stream(frames: Mapping[str, Any]) -> Any:
     """One table with a `stream` column, from each stream's own."""
     import pandas as pd

@@ -35,10 +35,12 @@ def open_study(source: StudySource, settings: Mapping[str, Any] | None = None) -
         return document
     data = document.data
     for dotted in settings.keys() & _ALTERNATIVES.keys():
-        data = {key: value for key, value in data.items() if key != _ALTERNATIVES[dotted]}
+        if (_ALTERNATIVES[dotted],) not in document.overridden:
+            data = {key: value for key, value in data.items() if key != _ALTERNATIVES[dotted]}
     keys = [key_of(dotted) for dotted in settings]
-    # Outer keys first, so that `npu` doesn't undo `npu.clock`.
-    for key, value in sorted(zip(keys, settings.values(), strict=True), key=lambda s: len(s[0])):
+    # Wider keys first, so that `npu` doesn't undo `npu.clock`, nor `streams.*` undo `streams.0`.
+    pairs = zip(keys, settings.values(), strict=True)
+    for key, value in sorted(pairs, key=lambda pair: (len(pair[0]), -pair[0].count("*"))):
         data = _with_value(data, key, value, "")
     return replace(document, data=data, overridden=(*document.overridden, *keys))
 

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError, unknown_name
+from npusim.study.frames import with_labels
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -23,7 +24,7 @@ class LazyTables(Mapping[str, "DataFrame"]):
         """Adds or replaces a DataFrame, or a function that makes one. It is saved as NAME.csv."""
         if not re.fullmatch(r"\w[\w-]*", name):
             raise InputError(f"a table's name is letters, digits, _ and -, not {name!r}")
-        self._makers[name] = table if callable(table) else lambda: table
+        self._makers[name] = lambda: with_labels(table() if callable(table) else table)
         self._made.pop(name, None)
 
     def __getitem__(self, name: str) -> "DataFrame":

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from sweep_studies import logged, runs, sweep
 
 import npusim
+from benchmarks.reproduce.search_front import hypervolume
 from npusim.cli.main import main
 from npusim.explore.designs import Designs
 from npusim.explore.figure_names import FigureNames
@@ -18,7 +19,7 @@ from npusim.explore.goals import Search
 from npusim.explore.point_table import is_text_column
 from npusim.hardware.presets import resolve_npu
 from npusim.results.flat import summary_row
-from npusim.results.pareto import hypervolume, on_front, reference_of
+from npusim.results.pareto import on_front, reference_of
 from npusim.study.loading import open_study
 
 pytest.importorskip("optuna")
@@ -77,6 +78,11 @@ def test_one_objective_finds_the_least_bandwidth_that_meets_a_deadline():
     }
     points = search(toy.study(toy.profiled("a", (3, 8)), search=goal))
     assert 4e9 <= points["npu.dram.bandwidth"][points["pareto"]].item() < 4.1e9
+
+
+def test_a_search_of_a_sweeps_keys_leaves_its_repeats_aside():
+    study = STUDY | {"sweep": {"npu.array.rows": [8, 16], "repeats": 3}}
+    assert search(study)["npu.array.rows"].tolist() == [8, 16]
 
 
 def test_a_longer_search_resumes_and_gives_the_same_points(tmp_path, log):

@@ -166,6 +166,15 @@ def test_objects_of_one_class_have_labels_of_their_own():
     assert [axis.keys[0].at(at).cell for at in range(3)] == ["<object>", "<object> #2", "<object>"]
 
 
+def test_a_swept_key_never_undoes_another_setting():
+    with pytest.raises(npusim.InputError, match=r"undo the setting of npu\.clock"):
+        npusim.sweep(NCF | {"sweep": {"npu": ["tpu-v2", "tpu-v4"]}}, {"npu.clock": "1 GHz"})
+    short = npusim.sweep(NCF | {"sweep": {"duration": ["1 s"]}}, {"requests": 3}, jobs=1)
+    assert short["streams.0.completed"].tolist() == [3]
+    both = npusim.run(NCF, {"streams.0.batch": 3, "streams.*.batch": 2})
+    assert both.summary["streams"][0]["batch"] == 3
+
+
 def test_an_error_outside_the_sweep_keeps_its_own_key():
     with pytest.raises(npusim.InputError) as caught:
         sweep({**NCF, "duration": "1 parsec"}, {"seed": [1, 2]})

@@ -47,6 +47,11 @@ def test_a_folder_loads_as_it_was_and_runs_again(result, tmp_path):
     assert manifest["npusim_version"] == npusim.__version__
 
 
+def test_an_added_table_keeps_its_index(result, tmp_path):
+    result.tables.add("means", result.requests.groupby("stream", observed=True)["latency_s"].mean())
+    assert npusim.load(result.save(tmp_path)).tables["means"]["stream"].tolist() == ["=1+1", "007"]
+
+
 def test_a_newer_format_is_neither_read_nor_replaced(result, tmp_path):
     edit_manifest(result.save(tmp_path), format_version=FORMAT_VERSION + 1)
     with pytest.raises(InputError, match="upgrade"):
