@@ -84,7 +84,7 @@ def new_ledger(lanes: int, streams: int, window: int, recorded_tasks: int) -> Le
         accounted_ps=np.zeros(2, np.int64),
         idle_ps=np.zeros((3, len(IDLE_CAUSES)), np.int64),
         totals=np.zeros((streams, len(Purpose)), TOTAL),
-        kept=np.empty(window, np.int64),
+        kept=np.empty(window, np.uint32),
         completions=np.empty(2 * window, COMPLETION),
         records=np.empty(recorded_tasks, RECORD),
         fetch_records=np.empty(4 * (recorded_tasks + window) if recorded_tasks else 0, SPAN),

@@ -73,17 +73,23 @@ def _forgive_idle_lanes(lanes: np.ndarray, now_ps: int) -> None:
 @kernel
 def _replay_kept(t: Timeline, ledger: Ledger) -> None:
     """Retries first, since they hold their weights; then what was fetched, in its old order."""
-    chip, retrying, replayed = t.chip[0], 0, 0
-    while chip.rows < len(t.rows) and replayed < ledger.books[0].kept:
-        if chip.fetched_ps >= chip.horizon_ps:
+    for index in range(len(t.lanes)):
+        while t.lanes[index].retry_row != NONE:
+            if not _replay(t, index):
+                return
+    for index in ledger.kept[: ledger.books[0].kept]:
+        if not _replay(t, index):
             return
-        if retrying < len(t.lanes) and t.lanes[retrying].retry_row == NONE:
-            retrying += 1
-            continue
-        index = retrying if retrying < len(t.lanes) else ledger.kept[replayed]
-        replayed += retrying == len(t.lanes)
-        if is_ready(t, index):
-            reissue(t, index, 0)
+
+
+@kernel
+def _replay(t: Timeline, index: int) -> bool:
+    """Says whether the plan had room."""
+    chip = t.chip[0]
+    has_room = chip.rows < len(t.rows) and chip.fetched_ps < chip.horizon_ps
+    if has_room and is_ready(t, index):
+        reissue(t, index, 0)
+    return has_room
 
 
 @kernel

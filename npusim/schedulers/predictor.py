@@ -106,7 +106,7 @@ def reissue(t: Timeline, index: int, gate_ps: int) -> None:
         row.lane, row.task, row.start_ps, row.end_ps = index, lane.task, start_ps, end_ps
         row.gate_ps, row.after_ps, row.loaded_ps = gate_ps, lane.ready_ps, loaded_ps
         row.arrival_ps = lane.arrival_ps
-        row.alarm = task.alarm_odds > 0 and lane.seed != NONE and _draw(t, index) < task.alarm_odds
+        row.alarm = task.alarm_odds > 0 and lane.seed != NONE and _draw(lane) < task.alarm_odds
         if row.alarm:
             disturb(chip, end_ps, not task.retry_offset)
     book(t, index, task, start_ps, end_ps)
@@ -182,6 +182,7 @@ def find_task(t: Timeline, lanes: np.ndarray, index: int) -> None:
     lane.first_task, lane.first_order, lane.length = job.first_task, job.first_order, job.length
     lane.compute_bound, lane.largest_fetch_ps = job.compute_bound, job.largest_fetch_ps
     lane.arrival_ps = job.arrival_ps
+    lane.draws = _mix(_mix(np.uint64(lane.seed), request_of(job, lane)), job.pass_index)
     if lane.serial >= lane.submitted:
         lane.task = NONE
     elif lane.retry_row == NONE:
@@ -312,13 +313,10 @@ def request_of(job: Any, lane: Any) -> int:
 
 
 @kernel
-def _draw(t: Timeline, index: int) -> float:
+def _draw(lane: Any) -> float:
     """One uniform number for a tile of a request, the same under every schedule and attempt."""
-    lane, job = t.lanes[index], job_of(t, t.lanes, index)
-    bits = _mix(
-        _mix(_mix(np.uint64(lane.seed), request_of(job, lane)), job.pass_index), lane.position
-    )
-    return (bits >> np.uint64(11)) * 2.0**-53
+    bits = _mix(np.uint64(lane.draws), lane.position)
+    return np.int64(bits >> np.uint64(11)) * 2.0**-53
 
 
 @kernel

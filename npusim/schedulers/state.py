@@ -81,6 +81,7 @@ LANE = integers(
     "stream",
     "queued",  # requests that wait behind those submitted
     "seed",  # of its checks' draws; NONE: every check passes
+    "draws",  # that, mixed with its job's request and pass
 )
 
 JOB = integers(
