@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.compiler.packed import LAYER, STEP
 from npusim.compiler.program import LOOP, TASK, Demand, Program
-from npusim.compiler.tiling import LAYER, SHAPE, STEP, TOTAL, Cutting, Tiled, tile_layers
+from npusim.compiler.tiling import SHAPE, TOTAL, Cutting, Tiled, tile_layers
 from npusim.errors import check_limit
 from npusim.networks.layer import Network, Repeat
 from npusim.units import MAX_TIME_S, PS_PER_S

@@ -1,7 +1,6 @@
 """Cuts a pass's layers into tiles, and each tile into tasks.
 
-A language model asks for a new pass at every token, so this is compiled, and reads each layer's
-plan from a packed row.
+A language model asks for a new pass at every token, so this is compiled.
 """
 
 from math import expm1
@@ -12,62 +11,14 @@ import numpy as np
 from numba.extending import register_jitable
 
 from npusim.compiler.buffers import Budget
-from npusim.compiler.plan import Engine, LayerPlan, Purpose
-from npusim.compiler.program import MAX_LAYER_BYTES, Demand, packing
-from npusim.errors import InputError, check_limit
+from npusim.compiler.packed import fields
+from npusim.compiler.plan import Engine, Purpose
+from npusim.compiler.program import MAX_LAYER_BYTES, Demand
 from npusim.hardware.npu import Npu
 from npusim.jit import direct, njit
-from npusim.units import MAX_TIME_S, PS_PER_S
 
-_NO_CHECK = -1.0
-
-
-class Footprint(NamedTuple):
-    """What a layer takes from DRAM and gives to it, apart from activations."""
-
-    weight_bytes: int
-    reused_bytes: int
-    reuse_span_bytes: int
-    transient_bytes: int
-    kv_write_bytes: int
-
-
-def _fields(kind: type, *names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names]
-
-
-LAYER = np.dtype(
-    _fields(np.int64, *Footprint._fields, "label", "least_tiles", "is_profiled")
-    + _fields(np.int64, "steps", "retry_steps")
-    + _fields(float, "corrected", "undetected"),
-    align=True,
-)
-STEP = np.dtype(
-    _fields(np.int64, "engine", "purpose", "duration_ps")
-    + _fields(float, "macs", "arithmetic_j", "sram_bytes")
-    + _fields(np.int64, "attempt")
-    + _fields(float, "hazard"),  # that its attempt, and every one before it, ends in an alarm
-    align=True,
-)
-SHAPE = np.dtype(_fields(np.int64, "steps", "tiles", "rows", "before", "after"), align=True)
-TOTAL = np.dtype(_fields(float, *Demand._fields, "corrected", "undetected", "largest_fetch_ps"))
-_pack_layer, _pack_step = packing(LAYER).pack, packing(STEP).pack
-
-
-def pack(plan: LayerPlan, footprint: Footprint, label: int) -> tuple[bytes, bytes]:
-    """A layer's row, and the rows of its steps: the first run's, then each retry's."""
-    layer, _, steps, guard, _, least_tiles = plan
-    if not steps:
-        raise InputError(f"a protection left layer {layer.name!r} without any steps")
-    check_limit("bytes for one layer", max(footprint), MAX_LAYER_BYTES)
-    rows = []
-    for attempt, hazard in enumerate((guard and guard.alarm_hazards) or [_NO_CHECK]):
-        for step in guard.retry if guard and attempt else steps:
-            check_limit("seconds for one layer", step.duration_ps // PS_PER_S, MAX_TIME_S)
-            rows.append(_pack_step(*step, attempt, hazard))
-    traits = label, least_tiles, layer.kind == "profiled", len(steps), len(rows) - len(steps)
-    errors = guard.error_hazards if guard else (0, 0)
-    return _pack_layer(*footprint + traits + errors), b"".join(rows)
+SHAPE = np.dtype(fields(np.int64, "steps", "tiles", "rows", "before", "after"), align=True)
+TOTAL = np.dtype(fields(float, *Demand._fields, "corrected", "undetected", "largest_fetch_ps"))
 
 
 class Cutting(NamedTuple):
@@ -130,13 +81,7 @@ def tile_layers(layers: Any, steps: Any, moves: Any, runs: Any, cut: Cutting, ou
 
 @_inner
 def _tile(layer: Any, steps: Any, move: Any, cut: Cutting, tasks: Any, shape: Any) -> None:
-    before_bytes = _piece_bytes(layer, move.input_bytes, cut)
-    after_bytes = _piece_bytes(layer, move.result_bytes, cut)
-    spill_bytes = move.input_bytes - before_bytes + move.result_bytes - after_bytes
-    spill_bytes += move.spill_bytes + layer.kv_write_bytes
-    fetch_bytes = int(layer.weight_bytes * (1 - cut.kept)) + layer.transient_bytes
-    held_bytes = cut.streaming_bytes // 2 * (layer.reused_bytes / max(1, layer.reuse_span_bytes))
-    fetch_bytes += max(0, int(layer.reused_bytes * (1 - cut.kept) - held_bytes))
+    fetch_bytes, spill_bytes, before_bytes, after_bytes = _traffic(layer, move, cut)
     steps[0].duration_ps += move.stripes_ps
     steps[0].sram_bytes += move.reread_bytes
     tiles = _count_tiles(layer, steps[: layer.steps], fetch_bytes, spill_bytes, cut)
@@ -165,6 +110,19 @@ def _tile(layer: Any, steps: Any, move: Any, cut: Cutting, tasks: Any, shape: An
 
 
 @_inner
+def _traffic(layer: Any, move: Any, cut: Cutting) -> tuple[int, int, int, int]:
+    """The bytes that it fetches, and the activations that move beside, before and after it."""
+    before_bytes = _piece_bytes(layer, move.input_bytes, cut)
+    after_bytes = _piece_bytes(layer, move.result_bytes, cut)
+    spill_bytes = move.input_bytes - before_bytes + move.result_bytes - after_bytes
+    spill_bytes += move.spill_bytes + layer.kv_write_bytes
+    fetch_bytes = int(layer.weight_bytes * (1 - cut.kept)) + layer.transient_bytes
+    held_bytes = cut.streaming_bytes // 2 * (layer.reused_bytes / max(1, layer.reuse_span_bytes))
+    fetch_bytes += max(0, int(layer.reused_bytes * (1 - cut.kept) - held_bytes))
+    return fetch_bytes, spill_bytes, before_bytes, after_bytes
+
+
+@_inner
 def _piece_bytes(layer: Any, whole_bytes: int, cut: Cutting) -> int:
     """The part of a request's input or result that no compute can hide: one tile's share.
 
@@ -190,7 +148,7 @@ def _count_tiles(layer: Any, steps: Any, fetch_bytes: int, spill_bytes: int, cut
 @_inner
 def _share(steps: Any, tiles: int, is_first: bool, tasks: Any, retry_row: int, left: int) -> None:
     """One attempt at one tile. If further steps are `left`, a retry follows at `retry_row`."""
-    is_checked, last_user = steps[0].hazard != _NO_CHECK, len(steps) - 1
+    is_checked, last_user = steps[0].hazard >= 0, len(steps) - 1
     while not is_checked and last_user and steps[last_user].engine != Engine.MATRIX.value:
         last_user -= 1
     for at, step in enumerate(steps):

@@ -9,10 +9,11 @@ from npusim.compiler.activations import Activations
 from npusim.compiler.assembly import assemble
 from npusim.compiler.buffers import Budget, Need
 from npusim.compiler.odds import unprotected_guard
+from npusim.compiler.packed import Footprint, pack
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.compiler.program import Program
 from npusim.compiler.protection import Protection
-from npusim.compiler.tiling import Cutting, Footprint, pack
+from npusim.compiler.tiling import Cutting
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Model

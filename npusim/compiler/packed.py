@@ -1,0 +1,58 @@
+"""Layers' plans as rows that compiled code can read."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.compiler.plan import LayerPlan
+from npusim.compiler.program import MAX_LAYER_BYTES, packing
+from npusim.errors import InputError, check_limit
+from npusim.units import MAX_TIME_S, PS_PER_S
+
+_NO_CHECK = -1.0  # as a hazard
+
+
+class Footprint(NamedTuple):
+    """What a layer takes from DRAM and gives to it, apart from activations."""
+
+    weight_bytes: int
+    reused_bytes: int
+    reuse_span_bytes: int
+    transient_bytes: int
+    kv_write_bytes: int
+
+
+def fields(kind: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names]
+
+
+LAYER = np.dtype(
+    fields(np.int64, *Footprint._fields, "label", "least_tiles", "is_profiled")
+    + fields(np.int64, "steps", "retry_steps")
+    + fields(float, "corrected", "undetected"),
+    align=True,
+)
+STEP = np.dtype(
+    fields(np.int64, "engine", "purpose", "duration_ps")
+    + fields(float, "macs", "arithmetic_j", "sram_bytes")
+    + fields(np.int64, "attempt")
+    + fields(float, "hazard"),  # that its attempt, and every one before it, ends in an alarm
+    align=True,
+)
+_pack_layer, _pack_step = packing(LAYER).pack, packing(STEP).pack
+
+
+def pack(plan: LayerPlan, footprint: Footprint, label: int) -> tuple[bytes, bytes]:
+    """A layer's row, and the rows of its steps: the first run's, then each retry's."""
+    layer, _, steps, guard, _, least_tiles = plan
+    if not steps:
+        raise InputError(f"a protection left layer {layer.name!r} without any steps")
+    check_limit("bytes for one layer", max(footprint), MAX_LAYER_BYTES)
+    rows = []
+    for attempt, hazard in enumerate((guard and guard.alarm_hazards) or [_NO_CHECK]):
+        for step in guard.retry if guard and attempt else steps:
+            check_limit("seconds for one layer", step.duration_ps // PS_PER_S, MAX_TIME_S)
+            rows.append(_pack_step(*step, attempt, hazard))
+    traits = label, least_tiles, layer.kind == "profiled", len(steps), len(rows) - len(steps)
+    errors = guard.error_hazards if guard else (0, 0)
+    return _pack_layer(*footprint + traits + errors), b"".join(rows)
