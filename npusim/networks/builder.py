@@ -50,8 +50,7 @@ class Builder:
 
     def weight(self, *shape: int, key: Hashable = None, trained: bool = True) -> Tensor:
         """Weights with the same `key` are one set of parameters."""
-        check_size(shape)
-        size = prod(shape)
+        size = check_size(shape)
         return Tensor(shape, (), size, ((key or object(), size),) if trained else ())
 
     def view(self, shape: Shape, *parts: Tensor) -> Tensor:
@@ -177,10 +176,10 @@ class Builder:
         hosts: tuple[int, ...] = (),
     ) -> Tensor:
         """Any layer. Its weights, inputs and output are filled in from the tensors."""
-        check_size(shape)
-        if layer.window and not operator and not all(shape[2:]):
+        size, on_array = check_size(shape), layer.on_array
+        if not size and layer.window and not operator and not all(shape[2:]):
             raise InputError(f"an input of shape {inputs[0].shape} is smaller than the kernel")
-        if not prod(shape) or (layer.on_array and not layer.macs):  # such as an idle expert
+        if not size or (on_array and not layer.macs):  # such as an idle expert
             return self.view(shape, *inputs)
         check_limit("operators", len(self._nodes), MAX_LAYERS)
         reads: dict[int, int] = {}
@@ -191,11 +190,9 @@ class Builder:
                 parameters += self._first_uses(each)
             if each.sources:
                 self._note_reads(each, reads)
-            elif each.stored and layer.on_array:
+            elif each.stored and on_array:
                 self._note_kernel(each)
-        layer = layer._replace(
-            parameters=parameters, weight_elements=weights, output_elements=prod(shape)
-        )
+        layer = layer._replace(parameters=parameters, weight_elements=weights, output_elements=size)
         self._nodes.append(Node(layer, reads, False, operator, hosts))
         return Tensor(shape, (len(self._nodes) - 1,))
 
@@ -214,6 +211,9 @@ class Builder:
     def _note_reads(self, tensor: Tensor, reads: dict[int, int]) -> None:
         """A slice of a concatenation is taken as the same share of every part."""
         self._connect(len(tensor.sources))
+        if len(tensor.sources) == 1:
+            reads[tensor.sources[0]] = reads.get(tensor.sources[0], 0) + tensor.elements
+            return
         sizes = [self._nodes[source].layer.output_elements for source in tensor.sources]
         wanted, total = tensor.elements, max(1, sum(sizes))
         for source, size in zip(tensor.sources, sizes, strict=True):
@@ -228,20 +228,24 @@ class Builder:
 
     def _first_uses(self, tensor: Tensor) -> int:
         self._connect(len(tensor.parameters))
-        fresh = sum(size for key, size in tensor.parameters if key not in self._counted)
-        self._counted.update(key for key, _ in tensor.parameters)
+        fresh = 0
+        for key, size in tensor.parameters:
+            fresh += 0 if key in self._counted else size
+            self._counted.add(key)
         self.parameters += fresh
         return fresh
 
 
-def check_size(shape: Shape) -> None:
+def check_size(shape: Shape) -> int:
+    """Returns its elements."""
     if shape and min(shape) < 0:
         raise InputError(f"a tensor's shape comes out as {shape}: its input is too small")
-    if prod(shape) > MAX_TENSOR_ELEMENTS:
+    if (elements := prod(shape)) > MAX_TENSOR_ELEMENTS:
         raise InputError(
             f"a tensor of shape {shape!s:.100} is past the limit of "
             f"{MAX_TENSOR_ELEMENTS:,} elements"
         )
+    return elements
 
 
 def _sources(tensors: Iterable[Tensor]) -> tuple[int, ...]:

@@ -3,8 +3,9 @@
 Here and in the walk, `field[:]` copies a repeated field: iterating one is several times slower.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from copy import copy
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain
 from math import prod
@@ -15,7 +16,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
-from npusim.errors import InputError, check_limit
+from npusim.errors import InputError, check_limit, unknown_name
 
 MAX_FILE_BYTES = 2**31  # also the most that a protobuf can hold
 MAX_NODES = 1_000_000
@@ -105,6 +106,25 @@ def in_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     except CycleError as error:
         cycle = " → ".join(node_name(nodes[place]) for place in error.args[1][:6])
         raise InputError(f"the graph has a cycle, through {cycle:.300}") from None
+
+
+def cut_after(model: onnx.ModelProto, outputs: Sequence[str]) -> onnx.ModelProto:
+    """A copy with only the nodes that these tensors need."""
+    nodes, needed, kept = in_order(model.graph), set(outputs), []
+    made = [str(name) for node in nodes for name in node.output]
+    for name in sorted(needed.difference(made)):
+        raise InputError(unknown_name("tensor", name, made), key=("reader", "outputs"))
+    for node in reversed(nodes):
+        if not needed.isdisjoint(filter(None, node.output)):
+            kept.append(node)
+            needed.update(names_read(node))
+    cut = copy(model)
+    cut.graph.value_info.extend(model.graph.output)
+    del cut.graph.node[:], cut.graph.output[:]
+    cut.graph.node.extend(reversed(kept))
+    for name in outputs:
+        cut.graph.output.add(name=name)
+    return cut
 
 
 def node_name(node: onnx.NodeProto) -> str:

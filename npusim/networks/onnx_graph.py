@@ -20,6 +20,7 @@ from npusim.networks.onnx_operators import EVALUATED, HANDLERS, Call
 from npusim.networks.onnx_shapes import Inference, Typed, of_array, of_filler, of_tensor, of_type
 from npusim.progress import progress
 
+_NODES_PER_REPORT = 1000
 _STANDARD = ("", "ai.onnx")
 _NEVER_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL)
 
@@ -35,9 +36,7 @@ def read_graph(
 ) -> tuple[Fused, set[str]]:
     """Its layers, and the operators in it."""
     with _collector_paused(), progress("reading the graph", len(model.graph.node)) as report:
-        walk = _Walk(model, sizes, times)
-        outputs = walk.graph(model.graph, report)
-        return walk.net.finish(*(each.tensor for each in outputs)), walk.operators
+        return _Walk(model, sizes, times).whole(model.graph, report)
 
 
 @contextmanager
@@ -60,7 +59,8 @@ class _Walk:
         self._sizes, self._times = sizes, times
         opsets = {each.domain: each.version for each in model.opset_import}
         self._inference = Inference({"": opsets.get("ai.onnx", 0)} | opsets)
-        self._declared = {x.name: x for x in (*model.graph.value_info, *model.graph.output)}
+        declared = (*model.graph.value_info, *model.graph.output)
+        self._declared = {each.name: each for each in declared if each.HasField("type")}
         self._values: dict[str, _Value] = {}
         for inputs, make in zip(
             split_inputs(model.graph), (self.net.input, self.net.weight), strict=True
@@ -69,6 +69,12 @@ class _Walk:
                 typed = of_type(each.type, sizes)
                 if typed is not None:
                     self._values[each.name] = _Value(typed, make(*typed.shape))
+
+    def whole(
+        self, graph: onnx.GraphProto, report: Callable[[float], None]
+    ) -> tuple[Fused, set[str]]:
+        outputs = self.graph(graph, report)
+        return self.net.finish(*(each.tensor for each in outputs)), self.operators
 
     def graph(
         self, graph: onnx.GraphProto, report: Callable[[float], None] = lambda done: None
@@ -86,7 +92,8 @@ class _Walk:
             except (ValueError, IndexError, TypeError, ZeroDivisionError) as error:
                 # Inference lets some malformed nodes through, and doesn't know the vendors'.
                 raise _at(node, f"its inputs and attributes don't fit together: {error}") from error
-            report(done)
+            if not done % _NODES_PER_REPORT:
+                report(done)
         return [self._value(each.name) for each in graph.output]
 
     def _value(self, name: str) -> _Value:
@@ -95,9 +102,9 @@ class _Walk:
         return self._values[name]
 
     def _literal(self, typed: Typed) -> _Value:
-        is_weight = typed.shape and typed.dtype not in _NEVER_WEIGHTS
-        tensor = self.net.weight(*typed.shape) if is_weight else Tensor(typed.shape)
-        return _Value(typed, tensor, is_literal=True)
+        dtype, shape, _ = typed
+        is_weight = shape and dtype not in _NEVER_WEIGHTS
+        return _Value(typed, self.net.weight(*shape) if is_weight else Tensor(shape), True)
 
     def _node(self, node: onnx.NodeProto) -> Sequence[_Value]:
         operator = node.op_type
@@ -118,7 +125,13 @@ class _Walk:
                 return self._self_shaped(node, inputs)
         if node.domain in _STANDARD and operator in HANDLERS:
             raise InputError("the version of ONNX that the file declares has no such operator")
-        raise composites.unknown_cost(operator, "onnx")
+        unknown = composites.unknown_cost(operator, "onnx")
+        raise InputError(f"{unknown.cause}, {self._how_to_cut(node)}")
+
+    def _how_to_cut(self, node: onnx.NodeProto) -> str:
+        known = (name for name in dict.fromkeys(names_read(node)) if name in self._values)
+        names = [name for name in known if self._values[name].tensor.sources]
+        return f"or end the graph before it, with reader: {{kind: onnx, outputs: {names!s:.300}}}"
 
     def _call(
         self, node: onnx.NodeProto, inputs: list[_Value | None], outputs: Sequence[Typed] = ()
@@ -127,14 +140,14 @@ class _Walk:
         return Call(self.net, node, node_name(node), tensors, [each.shape for each in outputs])
 
     def _standard(self, node: onnx.NodeProto, inputs: list[_Value | None]) -> list[_Value]:
-        operator = node.op_type
-        first = inputs[0] if inputs else None
+        operator, first = node.op_type, inputs[0] if inputs else None
         if operator == "ConstantOfShape" and first and first.is_literal:
             # This is how a file stands in for weights that it omits.
             return [self._literal(of_filler(node, first.typed) or self._shapes(node, inputs)[0])]
         outputs = self._shapes(node, inputs)
         made = HANDLERS[operator](self._call(node, inputs, outputs))
-        made = made if isinstance(made, list) else [made] * len(outputs)
+        if not isinstance(made, list):
+            return [_Value(typed, self.net.view(typed.shape, made)) for typed in outputs]
         return [
             _Value(typed, self.net.view(typed.shape, tensor))
             for typed, tensor in zip(outputs, made, strict=False)
@@ -156,7 +169,7 @@ class _Walk:
             if typed is None and name:
                 raise InputError(
                     f"the shape of {name!r:.100} depends on the data, or on values that the file "
-                    "leaves out; declare it in the graph's value_info, or cut the graph before it"
+                    f"leaves out; declare it in the graph's value_info, {self._how_to_cut(node)}"
                 )
             outputs.append(typed or Typed(TensorProto.FLOAT, ()))
         return outputs

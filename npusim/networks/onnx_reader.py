@@ -4,14 +4,16 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from npusim.errors import InputError, require
 from npusim.networks.built_in import DEFAULT_SEQ, refuse_lengths
 from npusim.networks.graph_reader import GraphReader
 from npusim.networks.layer import Network
 from npusim.networks.model import Lengths, Model, OnePassModel
-from npusim.spec import Whole
+from npusim.spec import Whole, as_list
 
 
 class OnnxReader(GraphReader):
@@ -20,6 +22,8 @@ class OnnxReader(GraphReader):
     kind: str = "onnx"
     sizes: dict[str, Whole] = {}  # noqa: RUF012 (pydantic copies defaults)
     """Other symbolic sizes, by name, such as `{height: 224}`. An unnamed one is `INPUT[AXIS]`."""
+    outputs: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Tensors at which to end the graph, such as those before a detector's post-processing."""
 
     __hash__ = GraphReader.__hash__
 
@@ -59,9 +63,11 @@ def _load(path: Path, version: Hashable, kept_whole: frozenset[str]) -> Any:
 @lru_cache(maxsize=64)
 def _read(reader: OnnxReader, path: Path, version: Hashable, lengths: Lengths) -> Model:
     model = _load(path, version, frozenset(reader.times))
+    from npusim.networks.onnx_file import cut_after
     from npusim.networks.onnx_graph import read_graph
     from npusim.networks.onnx_inputs import meanings, split_inputs
 
+    model = cut_after(model, reader.outputs) if reader.outputs else model
     symbols = meanings(split_inputs(model.graph)[0], reader.sizes)
     refuse_lengths(path.name, lengths, has_seq="seq" in symbols.values())
 

@@ -5,7 +5,7 @@ So small tensors are given their values here too, by onnx's reference implementa
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -55,11 +55,11 @@ def of_array(array: Any) -> Typed:
 
 def of_tensor(tensor: TensorProto) -> Typed:
     typed = Typed(tensor.data_type, tuple(tensor.dims[:]))
-    check_size(typed.shape)
+    elements = check_size(typed.shape)
     if not typed.is_small or tensor.data_location == TensorProto.EXTERNAL:
         return typed
     raw = tensor.raw_data
-    if raw and len(raw) == prod(typed.shape) * _BYTES_OF[typed.dtype]:
+    if raw and len(raw) == elements * _BYTES_OF[typed.dtype]:
         return Typed(typed.dtype, typed.shape, raw)
     try:
         return of_array(numpy_helper.to_array(tensor))
@@ -71,7 +71,8 @@ def of_filler(node: onnx.NodeProto, shape: Typed) -> Typed | None:
     """What a `ConstantOfShape` makes, unless it is small enough to need a value."""
     if shape.data is None or shape.dtype != TensorProto.INT64 or len(shape.shape) != 1:
         return None
-    dtype = node.attribute[0].t.data_type if node.attribute else TensorProto.FLOAT
+    value = node.attribute[:1]
+    dtype = value[0].t.data_type if value else TensorProto.FLOAT
     typed = Typed(dtype, tuple(memoryview(shape.data).cast("q")))
     return None if typed.is_small else typed
 
@@ -88,6 +89,9 @@ def of_type(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Typed | None:
     return Typed(tensor.elem_type, tuple(shape))
 
 
+_has_schema = lru_cache(maxsize=1024)(onnx.defs.has)
+
+
 class Inference:
     """Remembers its answers, since large graphs repeat a few nodes."""
 
@@ -97,10 +101,9 @@ class Inference:
         self._context = onnx.checker.C.CheckerContext()
         self._context.ir_version, self._context.opset_imports = onnx.IR_VERSION, self._opsets
         self._answers: dict[Hashable, list[Typed | None]] = {}
-        self.has = cache(self._has)
 
-    def _has(self, operator: str, domain: str = "") -> bool:
-        return onnx.defs.has(operator, self._opsets.get(domain, 0), domain)
+    def has(self, operator: str, domain: str = "") -> bool:
+        return _has_schema(operator, self._opsets.get(domain, 0), domain)
 
     def schema(self, operator: str) -> onnx.defs.OpSchema | None:
         return onnx.defs.get_schema(operator, self._opsets[""]) if self.has(operator) else None

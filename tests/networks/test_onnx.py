@@ -277,6 +277,17 @@ def test_an_unknown_operator_is_named_until_it_is_given_a_time(save, rows):
         read(path, times={"Magic": "3 us", "Matmul": "1 us"})
 
 
+def test_a_graph_can_end_before_its_post_processing(save):
+    nodes = "boxes = MatMul(x, w) odds = Sigmoid(s) y = NonMaxSuppression(boxes, odds)"
+    path = save("float[1,9,6] x, float[1,1,9] s", nodes, w=(6, 4))
+    with pytest.raises(InputError, match=r"outputs: \['boxes', 'odds'\]"):
+        read(path)
+    assert [x.name for x in read(path, outputs=["boxes", "odds"]).layers] == ["boxes", "odds"]
+    assert [x.name for x in read(path, outputs="odds").layers] == ["odds"]
+    with pytest.raises(InputError, match="outputs: unknown tensor 'box'; did you mean 'boxes'"):
+        read(path, outputs="box")
+
+
 def test_nodes_out_of_order_are_sorted(save):
     path = save("float[2,4] x", "y = MatMul(h, v) h = MatMul(x, w)", w=(4, 5), v=(5, 6))
     assert gemms(read(path)) == [(1, 2, 5, 4), (1, 2, 6, 5)]
