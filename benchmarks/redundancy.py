@@ -1,21 +1,23 @@
 """What redundancy costs the simulator: `python -m benchmarks.redundancy`.
 
-No other tool simulates it, so each row stands beside the same study unprotected. Every timing is
-the best of three whole `npusim.run` calls in a warm process, each on a new die, so that nothing
-worked out from a die is reused. Timing runs weave ResNet-50 with BERT-base, both protected, for
-two simulated seconds. Campaigns score the 600 samples of digits-cnn, whose weights are cached, and
-1,000 random images on mnist32-cnn with seeded random weights.
+No other tool simulates it, so each row stands beside the same study unprotected. The two take
+turns, and each timing is the least CPU time of five whole `npusim.run` calls, each on a new die, so
+that nothing worked out from a die is reused. Timing runs weave ResNet-50 with BERT-base, both
+protected, for two simulated seconds. Campaigns score the 600 samples of digits-cnn, whose weights
+are cached, and 1,000 random images on mnist32-cnn with seeded random weights.
 """
 
+import time
 from importlib.util import find_spec
 from itertools import count
 from typing import Any
 
 import npusim
-from benchmarks.harness import Row, best_seconds, show
+from benchmarks.harness import Row, show
 from npusim.networks.trainable import RECIPES
 
 _seeds = count()
+_TURNS = 5
 _TIMING_RUNS = (
     ("tmr", 0),
     ("tmr", 1e-7),
@@ -26,24 +28,27 @@ _TIMING_RUNS = (
 )
 
 
-def _timed(streams: list[dict[str, Any]], rate: float, **length: Any) -> tuple[float, Any]:
+def _summary(streams: list[dict[str, Any]], rate: float, **length: Any) -> dict[str, Any]:
     faults = {"rate": {"uniform": [0, 2 * rate]}} if rate else None
     study = {"npu": {"base": "memory-centric", "faults": faults}, "streams": streams, **length}
-    summaries = []
-    seconds = best_seconds(
-        lambda: summaries.append(npusim.run(study | {"seed": next(_seeds)}).summary)
-    )
-    return seconds, summaries[-1]
+    return npusim.run(study | {"seed": next(_seeds)}).summary
+
+
+def _in_turns(
+    streams: list[dict[str, Any]], kind: str, rate: float, **length: Any
+) -> list[tuple[float, dict[str, Any]]]:
+    """The quickest run's seconds and summary, unprotected and then protected."""
+    runs = []
+    for protections in ([], [kind]) * _TURNS:
+        start = time.process_time()
+        summary = _summary([x | {"protections": protections} for x in streams], rate, **length)
+        runs.append((time.process_time() - start, summary))
+    return [min(runs[first::2], key=lambda run: run[0]) for first in (0, 1)]
 
 
 def _timing_row(kind: str, rate: float) -> Row:
-    speeds = []
-    for protections in ([], [kind]):
-        streams = [
-            {"model": name, "protections": protections} for name in ("resnet50", "bert-base")
-        ]
-        seconds, summary = _timed(streams, rate, duration="2 s")
-        speeds.append(summary["tasks"] / seconds / 1e6)
+    runs = _in_turns([{"model": "resnet50"}, {"model": "bert-base"}], kind, rate, duration="2 s")
+    speeds, summary = [each["tasks"] / seconds / 1e6 for seconds, each in runs], runs[1][1]
     retries, issued = (
         sum(each[key] for each in summary["streams"]) for key in ("retries", "issued")
     )
@@ -57,8 +62,8 @@ def _timing_row(kind: str, rate: float) -> Row:
 
 
 def _campaign_row(name: str, model: Any, rate: float, **accuracy: Any) -> Row:
-    streams = ({"model": model, "protections": x, "accuracy": accuracy} for x in ([], ["tmr"]))
-    (plain_s, _), (guarded_s, summary) = (_timed([each], rate, requests=1) for each in streams)
+    streams = [{"model": model, "accuracy": accuracy}]
+    (plain_s, _), (guarded_s, summary) = _in_turns(streams, "tmr", rate, requests=1)
     figures = summary["streams"][0]["accuracy"]
     if "trials" in figures:
         what = f"{figures['trials']:,} single faults"

@@ -123,9 +123,11 @@ class LayerRun:
     ) -> Errors:
         at, deltas = self._drawn(placement, attempt, rows, only)
         clean, accumulator = self.clean(at), self.target.formats.accumulator
-        values = (torch.from_numpy(deltas) + torch.from_numpy(clean)).float()
-        values = round_to(values, accumulator) if FORMATS[accumulator].is_float else values
-        return _differing(at, values.numpy(), clean)
+        with np.errstate(all="ignore"):  # faults make infinities
+            values = (deltas + clean).astype(np.float32)
+        if FORMATS[accumulator].is_float:
+            values = round_to(torch.from_numpy(values), accumulator).numpy()
+        return _differing(at, values, clean)
 
     def _flipped(self, flips: Flips, rows: np.ndarray) -> Errors:
         *element, masks = (np.asarray(each)[np.isin(flips.rows, rows)] for each in flips)

@@ -15,7 +15,7 @@ from npusim.accuracy.packed import PackedLinear
 from npusim.accuracy.products import Convolution, Product
 
 _FEWEST_MACS = 10**7
-_GATHERED_ELEMENTS = 2**20
+_GATHERED_ELEMENTS, _FEWEST_GATHERED = 2**20, 256
 
 
 class Spots(NamedTuple):
@@ -79,10 +79,8 @@ class Backdrop:
         """At these pixels, which include all the spots."""
         if spots is None or len(spots.at) == len(at):
             return self.clean(at) if spots is None else spots.values
-        values, places = (
-            spots.values.new_empty(len(at), spots.values.shape[1]),
-            np.searchsorted(at, spots.at),
-        )
+        values = spots.values.new_empty(len(at), spots.values.shape[1])
+        places = np.searchsorted(at, spots.at)
         rest = np.delete(np.arange(len(at)), places)
         values.numpy()[places], values.numpy()[rest] = spots.values, self.clean(at[rest])
         return values
@@ -95,9 +93,8 @@ class Backdrop:
         else:
             at, windows = self._reach(spots.at, product)
             table, places = self._table(spots, windows)
-            parts = torch.from_numpy(places[windows]).split(
-                max(_GATHERED_ELEMENTS // product.shape[3], 256)
-            )
+            rows = max(_GATHERED_ELEMENTS // product.shape[3], _FEWEST_GATHERED)
+            parts = torch.from_numpy(places[windows]).split(rows)
             sums = torch.cat([linear(torch.embedding(table, each).flatten(1)) for each in parts])
         return Spots(at, sums if product.bias is None else sums.add_(product.bias))
 

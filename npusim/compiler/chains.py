@@ -48,6 +48,7 @@ def element_classes(placements: Sequence[Placement]) -> Classes:
     return _classes(*map(anywhere, placements))
 
 
+@lru_cache(maxsize=256)
 def anywhere(placement: Placement) -> Placement:
     """Without its region, which classes and chains don't depend on."""
     return placement if placement.region is None else replace(placement, region=None)
