@@ -12,7 +12,7 @@ import numpy as np
 from npusim.schedulers.kernel import kernel
 from npusim.schedulers.state import MATRIX, NEVER, NONE, Timeline
 
-_ONE = np.uint32(1)  # keeps an index unsigned
+_ONE: Any = np.uint32(1)  # keeps an index unsigned
 
 
 @kernel
