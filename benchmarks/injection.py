@@ -4,7 +4,8 @@ Each inference carries one fault in one layer's output, in fp32, and every layer
 often. Both sides get the same module, with seeded random weights, and the same random images.
 
 - npusim is timed over a whole campaign: reading the module, its clean passes, drawing the faults,
-  the inferences and the statistics. Trials take turns on the images.
+  the inferences and the statistics. Trials take turns on the images. ResNet-50 runs at two
+  lengths, since a short campaign is largely set-up.
 - PyTorchFI is timed over `declare_neuron_fi` and the forward pass alone, with one fault in each
   pass, and batched with one fault for each image, at the better of two batch sizes.
 
@@ -51,7 +52,8 @@ CASES = {
     "mnist32-cnn": Case(
         lambda: build(RECIPES["mnist32-cnn"]), (1, 32, 32), 512, 20_000, (128, 512), 30
     ),
-    "ResNet-50": Case(resnet50, (3, 224, 224), 8, 500, (4, 8), 10),
+    "ResNet-50, 500 trials": Case(resnet50, (3, 224, 224), 8, 500, (4, 8), 20),
+    "ResNet-50, 3,000 trials": Case(resnet50, (3, 224, 224), 8, 3000, (4, 8), 20),
 }
 
 
