@@ -6,7 +6,7 @@ they are. Every error names the file and the line.
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from npusim.errors import InputError
+from npusim.numerals import Blame, decimal_mark, is_number, parse_numbers
 from npusim.storage import read_text
 
 MAX_BYTES = 100_000_000
@@ -29,30 +30,14 @@ MAX_WHOLE = 10**15  # exact as a float
 _HEAD_ROWS = 200
 _HEAD_CHARACTERS = 100_000
 _NOT_IN_NAMES = re.compile(r"[\W_]+")
-_GROUPING = "'’ \u00a0\u2009\u202f"
-# The spelling of a number, for each decimal mark. The other mark may group thousands.
-_SPELLINGS = {
-    mark: re.compile(
-        rf"\s*[+-]?(?=[{mark}]?\d)(?:[1-9]\d{{0,2}}(?:[{other}{_GROUPING}]\d{{3}})+|\d*)"
-        rf"(?:[{mark}]\d+)?(?:[eE][+-]?\d+)?\s*"
-    )
-    for mark, other in (".,", ",.")
-}
-_TO_PLAIN = {mark: str.maketrans(mark, ".", other + _GROUPING) for mark, other in (".,", ",.")}
 
 Row = tuple[int, list[str]]
 """A line number and the cells there."""
-Blame = Callable[[int, str], InputError]
-"""Makes the error for the cell at an index, given the cause."""
 
 
 def column_key(name: str) -> str:
     """What is left of a header without case, spaces and marks: 'Time (µs)' is `time_us`."""
     return _NOT_IN_NAMES.sub("", name.casefold().replace("μ", "u"))
-
-
-def is_number(cell: str) -> bool:
-    return any(spelling.fullmatch(cell) for spelling in _SPELLINGS.values())
 
 
 class Sheet:
@@ -163,46 +148,16 @@ class Sheet:
         return values.astype(np.int64) if whole else values
 
     def _parse(self, cells: Sequence[str], blame: Blame, whole: bool) -> np.ndarray:
-        # Where semicolons separate, 1.000 can be a thousand.
-        if self.separator != ";" or not any("." in cell for cell in cells):
+        # Where semicolons separate, or commas mark decimals, 1.000 can be a thousand.
+        may_group = self.separator == ";" or (whole and self._decimal_mark == ",")
+        if not (may_group and any("." in cell for cell in cells)):
             with suppress(ValueError):
                 return np.fromiter(map(float, cells), float, len(cells))
-        readings = {
-            mark: np.array([float(cell.translate(_TO_PLAIN[mark])) for cell in cells])
-            for mark, spelling in _SPELLINGS.items()
-            if all(map(spelling.fullmatch, cells))
-        }
-        if not readings:
-            raise _misspelt(cells, blame)
-        fitting = [each for each in readings.values() if not whole or (each == each.round()).all()]
-        if len(fitting) < 2 or (fitting[0] == fitting[1]).all():
-            return (fitting or list(readings.values()))[0]
-        if self._decimal_mark:
-            return readings[self._decimal_mark]
-        index = int((fitting[0] != fitting[1]).argmax())
-        small, large = sorted(each[index] for each in fitting)
-        cause = f"{cells[index]!r} is ambiguous; write {small:.4f} or {large:.0f}"
-        raise blame(index, cause)
+        return parse_numbers(cells, blame, whole, self._decimal_mark)
 
     @cached_property
     def _decimal_mark(self) -> str | None:
-        """The one that the file's first rows prove, if any."""
-        cells = (cell for _, row in self.head for cell in row)
-        fits = ([mark for mark, rule in _SPELLINGS.items() if rule.fullmatch(c)] for c in cells)
-        proven = {marks[0] for marks in fits if len(marks) == 1}
-        return proven.pop() if len(proven) == 1 else None
-
-
-def _misspelt(cells: Sequence[str], blame: Blame) -> InputError:
-    """The error for the first cell that no one spelling of numbers reaches."""
-    index = max(
-        next(index for index, cell in enumerate(cells) if not spelling.fullmatch(cell))
-        for spelling in _SPELLINGS.values()
-    )
-    cell = cells[index].strip()
-    if is_number(cell):
-        return blame(index, f"{cell!r:.60} has another decimal mark than the numbers before it")
-    return blame(index, f"{cell!r:.60} is not a number" if cell else "the cell is empty")
+        return decimal_mark(cell for _, row in self.head for cell in row)
 
 
 @dataclass(frozen=True)

@@ -116,3 +116,8 @@ def test_any_text_is_read_or_refused(saved, text):
         assert error.line
     else:
         assert len(values) and (values >= 0).all()
+
+
+def test_decimal_commas_make_a_point_group_thousands_between_tabs_too(saved):
+    table = read_table(saved("time\tbytes\n12,5\t64.000\n"), ["bytes"])
+    assert table.numbers("bytes", whole=True).tolist() == [64_000]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import InputError
-from npusim.tables import Sheet, Table, is_number, read_table
+from npusim.numerals import is_number
+from npusim.tables import Sheet, Table, read_table
 from npusim.units import MAX_TIME_S, PS_PER_S, PS_PER_US
 
 SECONDS_IN = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400}

@@ -90,6 +90,11 @@ def reader_for(source: Any) -> Reader:
         reader = registry.find("readers", kind)
         if reader.claims(source):
             return reader()
+    if isinstance(source, str) and source.startswith("<") and source.endswith(">"):
+        raise InputError(
+            f"{source:.60} stands for a Python object, which a study file can't hold; give it "
+            "again, as in npusim.run(path, {'streams.0.model': module})"
+        )
     if isinstance(source, str):
         is_file_name = source.lower().endswith((".csv", ".onnx", ".json")) or "/" in source
         missing = f"no such file or folder: {source}"

@@ -19,7 +19,9 @@ from npusim.networks.onnx_file import LARGEST_VALUE
 
 _WHOLE = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
 _REAL = (TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE)
-_BYTES_OF = {each: helper.tensor_dtype_to_np_dtype(each).itemsize for each in _WHOLE + _REAL}
+_BYTES_OF: dict[int, int] = {
+    each: helper.tensor_dtype_to_np_dtype(each).itemsize for each in _WHOLE + _REAL
+}
 _LONGEST_REAL = 16  # a scale or two for each axis; any more are weights
 _SHAPED_BY_REALS = ("OneHot", "Resize", "Upsample")
 # So common that asking onnx would take much of a graph's time.

@@ -3,7 +3,8 @@
 from npusim.errors import InputError
 from npusim.networks.chain import distinct, previous, product_layer
 from npusim.networks.layer import Layer, Window
-from npusim.tables import Row, Sheet, Table, column_key, is_number
+from npusim.numerals import is_number
+from npusim.tables import Row, Sheet, Table, column_key
 
 _GEMM = ["name", "m", "n", "k"]
 _CONV = [

@@ -11,7 +11,7 @@ from npusim.errors import InputError
 from npusim.networks.built_in import BuiltInReader
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.onnx_reader import OnnxReader
-from npusim.networks.torch_reader import TorchReader, model_from_module
+from npusim.networks.torch_reader import TorchReader
 from npusim.spec import validate
 
 
@@ -86,7 +86,7 @@ def test_counts_match_pytorchs_own(case):
 
 
 def test_layers_are_named_by_their_module_path():
-    layers = model_from_module(small_cnn(), (1, 3, 8, 8), "cnn").network(Group(5)).layers
+    layers = read(small_cnn(), [1, 3, 8, 8], batch=5).layers
     assert [x.name for x in layers] == ["features.0", "features.3", "gelu", "head"]
     assert [x.m for x in layers] == [5 * 36, 0, 0, 5]
 
@@ -166,6 +166,11 @@ def test_an_unknown_operator_is_named_until_it_is_given_a_time():
 def test_bad_inputs_are_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         read(nn.Linear(4, 2), **options)
+
+
+def test_a_saved_modules_placeholder_says_what_it_is():
+    with pytest.raises(InputError, match="<Net> stands for a Python object"):
+        reader_for("<Net>")
 
 
 def test_the_options_survive_being_saved():

@@ -27,8 +27,6 @@ class Pool:
         self._kept: dict[int, CleanRuns] = {}
         self._kept_bytes = 0
         self.correct: list[int] = []
-        self.screened = 0
-        """Prompts tried, up to the last correct one."""
 
     def turns(self, turns: Sequence[int]) -> list[int]:
         """The prompt of each turn: the correct ones, round and round."""
@@ -72,7 +70,7 @@ class Pool:
                 self._wrong_in_a_row += 1
             else:
                 self.correct.append(number)
-                self.screened, self._wrong_in_a_row = self.screened + self._wrong_in_a_row + 1, 0
+                self._wrong_in_a_row = 0
                 self._keep(number, {UNPROTECTED: request})
             if self._wrong_in_a_row == MAX_WRONG_IN_A_ROW or len(self.correct) == self._most:
                 self._waiting.clear()

@@ -35,12 +35,10 @@ class Speaker:
     def decoding(self, limits: Limits, watches: bool = False) -> Decoding:
         return Decoding(self._transformer, self.model.new_tokens, self._stops, limits, watches)
 
-    def wording(self, prompt: Prompt) -> str:
-        return prompt.text(self._template, is_chat=bool(self._tokenizer.chat_template))
-
     def tokens(self, prompt: Prompt) -> list[int]:
         """Inside the model's chat template, if it has one."""
-        text = self.wording(prompt).encode(errors="replace").decode()  # JSON allows half a pair
+        text = prompt.text(self._template, is_chat=bool(self._tokenizer.chat_template))
+        text = text.encode(errors="replace").decode()  # JSON allows half a pair
         if self._tokenizer.chat_template:
             chat = [{"role": "user", "content": text}]
             encoded = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True)
