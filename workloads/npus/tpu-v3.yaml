@@ -3,5 +3,5 @@ clock: 940 MHz
 array: {units: 4, rows: 128, cols: 128, dataflow: ws, packs_narrow: false}
 vector: {lanes: 2048}
 buffer: {shared: 32 MB}
-dram: {bandwidth: 900 GB/s, capacity: 32 GiB}
+dram: {bandwidth: 900 GB/s, capacity: 32 GiB}  # the capacity is NeuSim's, read as GiB
 formats: {weights: bf16, activations: bf16, accumulator: fp32}

@@ -3,5 +3,5 @@ clock: 1.05 GHz
 array: {units: 8, rows: 128, cols: 128, dataflow: ws, packs_narrow: false}
 vector: {lanes: 2048}
 buffer: {shared: 128 MB}
-dram: {bandwidth: 1200 GB/s, capacity: 32 GiB}
+dram: {bandwidth: 1200 GB/s, capacity: 32 GiB}  # the capacity is NeuSim's, read as GiB
 formats: {weights: bf16, activations: bf16, accumulator: fp32}
