@@ -64,7 +64,7 @@ def caching() -> Iterator[None]:
     try:
         yield
     except (OSError, InputError) as error:
-        cause = error.cause if isinstance(error, InputError) else error.strerror
+        cause = getattr(error.__cause__ or error, "strerror", error)
         _announce_once(f"The cache can't keep everything ({cause}); NPUSIM_CACHE moves it.")
 
 

@@ -5,6 +5,7 @@ process to itself. There it runs at a tenth of its usual size, which loads and c
 it needs, and is then measured at its usual size and at ten times that. Time is the CPU time of the
 process and of the children that it waits for. Memory is how far the process's peak rises above
 what it held just before, so neither counts start-up or making the input. It needs Linux.
+Each size is run once, so on a busy machine work that is in step with its job shows 8× to 12×.
 """
 
 import ctypes

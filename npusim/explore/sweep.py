@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -109,12 +109,18 @@ class Exploration:
         """Replaces all of the folder's tables together, with the points that have ended."""
         if self.folder is None:
             return
-        with atomic_files(self.folder, obsolete=sweep_folder.DERIVED) as draft:
+        with ExitStack() as writing:
+            draft = writing.enter_context(atomic_files(self.folder, obsolete=sweep_folder.DERIVED))
             self._write_tables(draft)
-            if report:
-                from npusim.report.sweep_page import write_sweep_report
+            try:
+                if report:
+                    from npusim.report.sweep_page import write_sweep_report
 
-                write_sweep_report(draft)
+                    write_sweep_report(draft)
+            except BaseException as error:
+                if not isinstance(error, InputError):  # only a full disk holds the tables back
+                    writing.close()
+                raise
 
     def _write_tables(self, folder: Path) -> None:
         _, self.failed = (table := self.table()).write(folder / sweep_folder.POINTS)

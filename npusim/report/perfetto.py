@@ -36,7 +36,9 @@ def write_trace(result: "Result", path: Path, most_tasks: int | None = None) -> 
 
 
 def _names(result: "Result") -> Iterator[str]:
-    named = [{"name": "process_name", "args": {"name": result.summary["npu"]}}]
+    named: list[dict[str, Any]] = [
+        {"name": "process_name", "args": {"name": result.summary["npu"]}}
+    ]
     for track, tid in _TRACKS.items():
         name = {"name": _TRACK_NAMES.get(track, track)}
         named.append({"tid": tid, "name": "thread_name", "args": name})

@@ -122,6 +122,13 @@ def test_a_full_disk_leaves_a_sweeps_files_as_they_were():
     assert contents("out") == before
 
 
+def test_a_report_that_fails_leaves_the_sweeps_table(monkeypatch):
+    monkeypatch.setattr("npusim.report.sweep_page.sweep_page", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sweep(SERVED, {"seed": [0, 1]}, out="out", report=True)
+    assert len(Path("out/points.csv").read_text().splitlines()) == 3
+
+
 def test_capacitys_files_are_replaced_together_and_redrawn():
     npusim.capacity(SERVED, tolerance=0.5).save("out")
     before, other = contents("out"), npusim.capacity(SERVED, tolerance=0.5, slowdown=2)
