@@ -54,6 +54,7 @@ def _load_small_tensors(graph: onnx.GraphProto, folder: Path) -> None:
         if prod(tensor.dims) <= LARGEST_VALUE:
             with suppress(onnx.checker.ValidationError, OSError, ValueError):  # it may be absent
                 load_external_data_for_tensor(tensor, str(folder))
+                tensor.ClearField("data_location")  # which older versions of onnx leave set
 
 
 def _inlined(model: onnx.ModelProto, kept_whole: Collection[str]) -> onnx.ModelProto:
