@@ -210,7 +210,7 @@ class _Builder:
         experts, chosen = self.shape.experts, self.shape.experts_per_token
         touched = experts * (1 - (1 - chosen / experts) ** self.tokens)
         return layer._replace(
-            m=-(-self.tokens * chosen // round(touched)),
+            m=round(self.tokens * chosen / round(touched)),
             groups=round(touched),
             parameters=experts * layer.parameters,
             weight_elements=0,
