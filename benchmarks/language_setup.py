@@ -9,9 +9,9 @@ from pandas import DataFrame
 from npusim.accuracy.campaign import Assessment
 from npusim.accuracy.language.campaign import open_language_campaign
 from npusim.accuracy.settings import Accuracy
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
-from npusim.compiler.workload import Lowering
 from npusim.engine.alone import exposure, workload_alone
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.language_model import LanguageModelReader

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Engine, Purpose, Target
 from npusim.compiler.protection import Protection
-from npusim.compiler.workload import Lowering
 from npusim.engine.alone import run_alone, workload_alone
 from npusim.networks.layer import Network
 from npusim.networks.model import Group, OnePassModel

@@ -1,126 +1,15 @@
 """One stream's model, compiled for one chip."""
 
-from collections.abc import Sequence
 from functools import lru_cache
-from itertools import repeat
-from typing import NamedTuple
 
-from npusim.compiler.activations import Activations
 from npusim.compiler.assembly import assemble
-from npusim.compiler.buffers import Budget, Need
-from npusim.compiler.odds import unprotected_guard
-from npusim.compiler.packed import Footprint, pack
-from npusim.compiler.plan import LayerPlan, Target
+from npusim.compiler.buffers import Budget
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.program import Program
-from npusim.compiler.protection import Protection
 from npusim.compiler.tiling import Cutting
-from npusim.hardware.formats import size_bytes
-from npusim.networks.layer import Layer, Network
-from npusim.networks.model import Group, Model
+from npusim.networks.model import Group
 
-_MEMO_LAYERS = 8192
 _MEMO_PASSES = 4096
-
-
-class Lowered(NamedTuple):
-    """One pass."""
-
-    network: Network
-    plans: Sequence[LayerPlan]
-    activations: Activations
-    packed_layers: Sequence[bytes]
-    packed_steps: Sequence[bytes]
-
-
-class Lowering:
-    """A model's layers as protected plans: all of compiling that needs no buffer sizes."""
-
-    def __init__(
-        self, model: Model, target: Target, protections: Sequence[Protection] = ()
-    ) -> None:
-        self.model, self.target, self.protections = model, target, protections
-        self.labels: dict[str, int] = {}
-        """Each layer name's number in the tasks."""
-        self.lower = lru_cache(4)(self._lower)
-        self._layer = lru_cache(_MEMO_LAYERS)(self._lower_layer)
-
-    def plan(self, layer: Layer, decoding: bool) -> LayerPlan:
-        return self._layer(layer, decoding)[0]
-
-    def _lower_layer(self, layer: Layer, decoding: bool) -> tuple[LayerPlan, bytes, bytes]:
-        plan = self._plan(layer, decoding)
-        formats = self.target.npu.formats
-        footprint = Footprint(
-            self.weight_bytes(layer),
-            size_bytes(layer.reused_elements, formats.weights),
-            size_bytes(max(layer.reused_elements, layer.reuse_span_elements), formats.weights),
-            self.transient_bytes(layer),
-            size_bytes(layer.kv_write_elements, formats.kv_or_default),
-        )
-        return plan, *pack(plan, footprint, self.labels.setdefault(layer.name, len(self.labels)))
-
-    def _plan(self, layer: Layer, decoding: bool) -> LayerPlan:
-        target = self.target
-        plan = target.plan(layer)
-        if not self.protections and not target.npu.faults:
-            return plan
-        covering = [each for each in self.protections if each.covers(layer, decoding)]
-        for protection in (each for each in covering if each.stage <= 0):
-            plan = protection.rewrite(plan, target, decoding)
-        if target.npu.faults and plan.placement:  # now that the work is on its PEs
-            plan = plan._replace(guard=unprotected_guard(plan, target))
-        for protection in (each for each in covering if each.stage > 0):
-            plan = protection.rewrite(plan, target, decoding)
-        return plan
-
-    def _lower(self, groups: tuple[Group, ...]) -> Lowered:
-        network = self.model.network(*groups)
-        lowered = map(self._layer, network.layers, repeat(is_decoding(groups)))
-        plans, layers, steps = zip(*lowered, strict=True)
-        batch = sum(group.batch for group in groups)
-        return Lowered(network, plans, Activations(plans, self.target.npu, batch), layers, steps)
-
-    def weight_bytes(self, layer: Layer) -> int:
-        return size_bytes(layer.weight_elements, self.target.formats.weights) + layer.given_bytes
-
-    def transient_bytes(self, layer: Layer) -> int:
-        """Fetched anew for every pass, however large the buffer."""
-        formats = self.target.formats
-        kv_bytes = size_bytes(layer.kv_read_elements, formats.kv_or_default)
-        return size_bytes(layer.gathered_elements, formats.weights) + kv_bytes
-
-    def need(self, largest_pass: Sequence[Group]) -> Need:
-        network, _, activations, *_ = self.lower(tuple(largest_pass))
-        layers = network.layers
-        transient_bytes = max(
-            (self.transient_bytes(layer) for layer in layers if layer.gathered_elements), default=0
-        )
-        return Need(
-            weight_bytes=self._stored_bytes(network, "weight_elements"),
-            transient_bytes=float("inf") if self.model.generates else transient_bytes,
-            activation_bytes=activations.peak_bytes,
-            untiled_bytes=tuple(layer.given_bytes for layer in layers if layer.given_bytes),
-        )
-
-    def footprint_bytes(self, group: Group) -> int:
-        """All of the model's weights, as they lie in DRAM."""
-        network = self.lower((group,)).network
-        return max(
-            self._stored_bytes(network, field) for field in ("parameters", "weight_elements")
-        )
-
-    def kv_bytes(self, tokens: int) -> int:
-        elements = tokens * self.model.kv_elements_per_token
-        return size_bytes(elements, self.target.formats.kv_or_default)
-
-    def _stored_bytes(self, network: Network, field: str) -> int:
-        stored_bytes = size_bytes(network.total(field), self.target.formats.weights)
-        return stored_bytes + network.total("given_bytes")
-
-
-def is_decoding(groups: Sequence[Group]) -> bool:
-    """A pass that holds any prompt, or a chunk of one, is protected as a prompt pass."""
-    return all(group.context and group.new_tokens == 1 for group in groups)
 
 
 class Workload:

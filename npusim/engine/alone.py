@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from npusim.compiler.buffers import divide
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Engine
-from npusim.compiler.workload import Lowering, Workload
+from npusim.compiler.workload import Workload
 from npusim.engine.closed_loop import ClosedLoop, with_progress
 from npusim.engine.host import History, Host
 from npusim.engine.rehearsal import Rehearsal

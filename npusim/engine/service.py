@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from npusim.compiler.buffers import Need
-from npusim.compiler.workload import Lowering, Workload
+from npusim.compiler.lowering import Lowering
+from npusim.compiler.workload import Workload
 from npusim.engine.alone import alone_ps
 from npusim.engine.arrivals import AnyArrivals, Trace
 from npusim.engine.batcher import Batcher

@@ -1,8 +1,6 @@
 """Walks an ONNX graph at given input sizes, into the builder."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, cast
 
@@ -10,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from npusim.collector import collector_paused
 from npusim.errors import InputError
 from npusim.networks import composites, onnx_runtime
 from npusim.networks.builder import Builder, Tensor
@@ -35,20 +34,8 @@ def read_graph(
     model: onnx.ModelProto, sizes: Mapping[str, int], times: Mapping[str, float]
 ) -> tuple[Fused, set[str]]:
     """Its layers, and the operators in it."""
-    with _collector_paused(), progress("reading the graph", len(model.graph.node)) as report:
+    with collector_paused(), progress("reading the graph", len(model.graph.node)) as report:
         return _Walk(model, sizes, times).whole(model.graph, report)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A large graph makes millions of objects and no cycles: looking for them takes a third."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class _Walk:

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -68,11 +67,6 @@ class TorchReader(GraphReader):
         fused, operators = trace(module, args, kwargs, self.times)
         self.check_times_used(operators)
         return fused.model(name)
-
-
-def model_from_module(module: "nn.Module", input_shape: Sequence[int], name: str) -> Model:
-    """`input_shape` is one request's, with its leading 1. Layers are named by module path."""
-    return TorchReader(inputs=list(input_shape)).read_module(name, module, Lengths())
 
 
 def _is_module(source: Any) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Engine, LayerPlan, Target
-from npusim.compiler.workload import Lowering, Workload
+from npusim.compiler.workload import Workload
 from npusim.engine.alone import alone_ps, workload_alone
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer, Network

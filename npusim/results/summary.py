@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.compiler.lowering import is_decoding
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.plan import Purpose
-from npusim.compiler.workload import is_decoding
 from npusim.engine.closed_loop import with_progress
 from npusim.networks.model import Lengths
 from npusim.results.run import OUTCOMES, Run, StreamRun

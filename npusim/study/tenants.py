@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from npusim.accuracy.campaign import Campaign, open_campaign, reader_from_data
+from npusim.compiler.lowering import Lowering
 from npusim.compiler.odds import check_fault_layers, check_faults, flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_protections
-from npusim.compiler.workload import Lowering, Workload
+from npusim.compiler.workload import Workload
 from npusim.engine.alone import workload_alone
 from npusim.errors import InputError, under_key
 from npusim.networks.layer import Layer

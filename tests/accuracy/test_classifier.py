@@ -16,7 +16,7 @@ from npusim.compiler.odds import die_of
 from npusim.compiler.placement import place
 from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths
-from npusim.networks.torch_reader import model_from_module
+from npusim.networks.torch_reader import TorchReader
 from npusim.networks.trainable import RECIPES, TrainableReader
 from npusim.spec import validate
 from npusim.study.schema import Study
@@ -318,7 +318,7 @@ def test_models_that_would_give_wrong_numbers_are_refused(images, module, cause)
 def test_built_in_shapes_are_those_of_the_real_modules(name, parameters):
     recipe = RECIPES[name]
     written = TrainableReader().read(name, Lengths()).network(Group(2))
-    traced = model_from_module(build(recipe), (1, 1, recipe.side, recipe.side), name)
+    traced = TorchReader(inputs=[1, 1, recipe.side, recipe.side]).read(build(recipe), Lengths())
     assert written.parameters == parameters
     assert [x[:6] for x in written.layers if x.on_array] == [
         x[:6] for x in traced.network(Group(2)).layers if x.on_array
