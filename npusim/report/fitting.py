@@ -68,8 +68,9 @@ def _wrap(text: str, font: FontProperties, room_in: float) -> list[str]:
 
     if fits(text):
         return [text]
-    name, colon, rest = text.rpartition(": ")  # a stream's name gets a line of its own
-    lines = [name, ""] if colon else [""]
+    # A key, or a stream's name, gets a line of its own.
+    name, mark, rest = text.partition(" = ") if " = " in text else text.rpartition(": ")
+    lines = [name + mark, ""] if mark else [""]
     for word in _BREAKS.split(rest):
         if lines[-1] and len(lines) < _MOST_LINES and not fits(lines[-1] + word):
             lines.append("")
