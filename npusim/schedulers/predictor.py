@@ -65,7 +65,9 @@ def predict(t: Timeline, index: int) -> tuple[int, int, int]:
     task = next_task(t, lane)
     missing_ps = task.fetch_ps - lane.prefetched_ps
     fetched_ps, landed_ps = chip.fetched_ps, lane.landed_ps
-    if missing_ps > 0:
+    if missing_ps > 0 and chip.first_spill == chip.spills:
+        fetched_ps = landed_ps = _undisturbed_fetch_end_ps(t, missing_ps, lane.withheld_ps)
+    elif missing_ps > 0:
         fetched_ps = landed_ps = _fetch(t, index, missing_ps, NEVER, False)[0]
     start_ps = _start_ps(chip, lane, task, fetched_ps, landed_ps)
     return fetched_ps, start_ps, start_ps + max(task.duration_ps, task.spill_ps)
@@ -250,6 +252,19 @@ def _fetch(t: Timeline, index: int, size_ps: int, limit_ps: int, commit: bool) -
         chip.fetched_ps, chip.first_spill = at_ps, spill
         chip.first_release, chip.free_ps = _release(t, release, free_ps + lane.withheld_ps, at_ps)
     return at_ps, size_ps - left_ps
+
+
+@kernel
+def _undisturbed_fetch_end_ps(t: Timeline, size_ps: int, withheld_ps: int) -> int:
+    """Without spills, what doesn't fit before a release takes its own time after it."""
+    chip = t.chip[0]
+    end_ps, short_ps = chip.fetched_ps + size_ps, size_ps + withheld_ps - chip.free_ps
+    release = chip.first_release
+    while short_ps > 0 and release < chip.releases:
+        end_ps = max(end_ps, t.releases[release].at_ps + min(short_ps, size_ps))
+        short_ps -= t.releases[release].size_ps
+        release += _ONE
+    return end_ps
 
 
 @kernel
