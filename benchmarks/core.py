@@ -2,7 +2,8 @@
 
 Whole runs (compile, plan, simulate, record, summarise) are set beside a plain SimPy model of the
 same tasks: a `Container` for the buffer, a `Store` between DRAM and compute, and no scheduler.
-The planner is timed alone, filling one window after another for ResNet-50 and BERT.
+The planner is timed alone, filling one window after another for ResNet-50 and BERT. The
+fastest of 100 runs counts, as a shared machine is slow for seconds at a time.
 """
 
 import subprocess
@@ -64,8 +65,8 @@ def whole_runs(pair: str) -> Row:
     return Row(f"Whole run of {pair}, tasks/s", f"{ours:,.0f}", plain, ours / peer, "2×")
 
 
-def planning_cost(policy: Scheduler, study: dict[str, object]) -> tuple[float, dict]:
-    """The seconds that a run spends in `policy.plan` (the least of five), and its summary."""
+def planning_cost(policy: Scheduler, study: dict[str, object], runs: int) -> tuple[float, dict]:
+    """The least seconds that one of these runs spends in `policy.plan`, and its summary."""
     spent_s = []
 
     class Timed(type(policy)):
@@ -74,14 +75,14 @@ def planning_cost(policy: Scheduler, study: dict[str, object]) -> tuple[float, d
             policy.plan(timeline)
             spent_s[-1] += time.perf_counter() - start
 
-    for _ in range(5):
+    for _ in range(runs):
         spent_s.append(0.0)
         summary = npusim.run({**study, "scheduler": Timed(**policy.model_dump())}).summary
     return min(spent_s), summary
 
 
 def planner() -> Row:
-    seconds, summary = planning_cost(Layerweaver(), pair_study("RN+BB", duration="5 s"))
+    seconds, summary = planning_cost(Layerweaver(), pair_study("RN+BB", duration="5 s"), runs=100)
     rate = summary["tasks"] / seconds / 1e6
     paper = "the paper's, 15 (on its own machine)"
     return Row("Greedy planner, layers/µs", f"{rate:.1f}", paper, target="30")
@@ -90,7 +91,7 @@ def planner() -> Row:
 def lookahead(streams: int) -> Row:
     models = ["resnet50", "bert-base", "mobilenet-v2", "bert-large"]
     study = {"streams": list(islice(cycle(models), streams)), "duration": "300 ms"}
-    seconds, summary = planning_cost(Lookahead(), study)
+    seconds, summary = planning_cost(Lookahead(), study, runs=5)
     what = f"Lookahead's planning over the NPU's time, {streams} streams"
     return Row(what, f"{seconds / summary['makespan_s']:.2f}", target="1" if streams == 2 else "")
 

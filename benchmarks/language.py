@@ -1,7 +1,7 @@
 """Language models: one design point beside GenZ, and fault trials beside a hook with `generate`.
 
 **Design point.** Llama 2 7B on a TPU v4, 128 new tokens, in a warm process. The two tools take
-three turns each, and the fastest repeat counts. No two repeats share a context. npusim runs all 128
+five turns each, and the fastest repeat counts. No two repeats share a context. npusim runs all 128
 passes; GenZ evaluates its roofline for the prompt and for one later token. GenZ runs only if a
 variable names a Python that holds it:
 
@@ -28,7 +28,7 @@ from collections.abc import Callable
 import npusim
 from benchmarks.harness import Row, show
 
-_PROMPT_LENGTHS = [range(first, 3900, 450) for first in (128, 278, 428)]
+_PROMPT_LENGTHS = [range(first, 3900, 640) for first in range(50, 690, 128)]
 _TRIALS, _HOOKED_TRIALS = 240, 8
 _GENZ = """
 import sys, time

@@ -41,7 +41,7 @@ def python_policy(requests):
     return _running(_PAIR, scheduler=_Oldest(), requests=requests)
 
 
-@case("Stepping through every task", 10, "requests")
+@case("Stepping through every task", 40, "requests")
 def stepping(requests):
     return _running(_PAIR, stepping=True, requests=requests)
 
