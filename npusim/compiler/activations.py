@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npusim.compiler.buffers import Budget
-from npusim.compiler.lifetimes import lifetimes
+from npusim.compiler.lifetimes import Tensors, lifetimes
 from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import LayerPlan
 from npusim.compiler.program import MAX_LAYER_BYTES
@@ -38,10 +38,12 @@ _LAYERS_FOR_EVERY_RUNG = 20_000  # a longer network skips rungs, to bound memory
 class Activations:
     """Of one pass."""
 
-    def __init__(self, plans: Sequence[LayerPlan], npu: Npu, batch: int = 1) -> None:
+    def __init__(
+        self, plans: Sequence[LayerPlan], tensors: tuple[Tensors, ...], npu: Npu, batch: int = 1
+    ) -> None:
         self._plans, self._npu, self._batch = plans, npu, batch
         self._element_bytes = FORMATS[npu.formats.activations].bits / 8
-        self._lives = lifetimes(plans, self._element_bytes, npu.dram.holds_io)
+        self._lives = lifetimes(tensors, self._element_bytes, npu.dram.holds_io)
         self.peak_bytes = self._lives.peak_bytes
 
     def moves(self, budget: Budget) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The tensors of one pass. Each lives from its producer until its last reader."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate
 from math import ceil
@@ -24,24 +23,19 @@ class Lifetimes(NamedTuple):
     """With every tensor on chip: only the request's own inputs and results."""
 
 
-def lifetimes(plans: Sequence[LayerPlan], element_bytes: float, moves_io: bool) -> Lifetimes:
-    uses = [
-        (
-            0 if layer.on_chip else layer.output_elements,
-            layer.inputs,
-            layer.input_elements,
-            layer.external_elements,
-            plan.scratch_bytes,
-        )
-        for plan in plans
-        for layer in [plan.layer]
-    ]
-    return _lifetimes(tuple(uses), element_bytes, moves_io)
+Tensors = tuple[int, tuple[int, ...], int, int, int]
+
+
+def tensors_of(plan: LayerPlan) -> Tensors:
+    """All of a layer that bears on lifetimes."""
+    layer = plan.layer
+    stored = 0 if layer.on_chip else layer.output_elements
+    return stored, layer.inputs, layer.input_elements, layer.external_elements, plan.scratch_bytes
 
 
 @lru_cache(maxsize=8)
-def _lifetimes(uses: tuple[tuple, ...], each: float, moves_io: bool) -> Lifetimes:
-    sizes, last_reader = [use[0] * each for use in uses], list(range(len(uses)))
+def lifetimes(uses: tuple[Tensors, ...], element_bytes: float, moves_io: bool) -> Lifetimes:
+    sizes, last_reader = [use[0] * element_bytes for use in uses], list(range(len(uses)))
     for index, (_, inputs, *_) in enumerate(uses):
         for source in inputs:
             last_reader[source] = index
@@ -50,13 +44,14 @@ def _lifetimes(uses: tuple[tuple, ...], each: float, moves_io: bool) -> Lifetime
         changes[last + 1] -= size
     live_bytes = list(accumulate(changes[:-1]))
     for index, (_, inputs, read, external, scratch_bytes) in enumerate(uses):
-        live_bytes[index] += external * each + scratch_bytes
+        live_bytes[index] += external * element_bytes + scratch_bytes
         if read:  # a trace's row can be larger than the output before it
-            live_bytes[index] += max(0, read * each - sum(sizes[source] for source in inputs))
+            made_bytes = sum(sizes[source] for source in inputs)
+            live_bytes[index] += max(0, read * element_bytes - made_bytes)
     check_limit("bytes for one layer", max(live_bytes), MAX_LAYER_BYTES)
     moves = np.zeros(len(uses), MOVE)
     if moves_io:
-        moves["input_bytes"] = [ceil(use[3] * each) for use in uses]
+        moves["input_bytes"] = [ceil(use[3] * element_bytes) for use in uses]
         is_result = np.arange(len(uses)) == last_reader
         moves["result_bytes"] = np.ceil(sizes) * is_result
     return Lifetimes(sizes, last_reader, live_bytes, round(max(live_bytes) + 0.49), moves)

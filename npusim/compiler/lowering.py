@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import repeat
 from typing import NamedTuple
 
 from npusim.collector import collector_paused
 from npusim.compiler.activations import Activations
 from npusim.compiler.buffers import Need
+from npusim.compiler.lifetimes import Tensors, tensors_of
 from npusim.compiler.odds import unprotected_guard
 from npusim.compiler.packed import Footprint, pack
 from npusim.compiler.plan import LayerPlan, Target
@@ -17,6 +17,7 @@ from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Model
 
 _MEMO_LAYERS = 8192
+_LoweredLayer = tuple[Layer, LayerPlan, Tensors, bytes, bytes]
 
 
 class Lowered(NamedTuple):
@@ -39,13 +40,17 @@ class Lowering:
         self.labels: dict[str, int] = {}
         """Each layer name's number in the tasks."""
         self.lower = lru_cache(4)(self._lower)
-        self._layer = lru_cache(_MEMO_LAYERS)(self._lower_layer)
+        self._guarded = lru_cache(_MEMO_LAYERS)(self._guard)
+        self._known: tuple[dict[int, _LoweredLayer], ...] = {}, {}
+        """For prompts and for later tokens, by the layer's `id`: a model reuses its layers."""
 
     def plan(self, layer: Layer, decoding: bool) -> LayerPlan:
-        return self._layer(layer, decoding)[0]
+        if self.protections or self.target.npu.faults:
+            return self._guarded(layer, decoding)
+        return self.target.plan(layer)
 
-    def _lower_layer(self, layer: Layer, decoding: bool) -> tuple[LayerPlan, bytes, bytes]:
-        plan = self._plan(layer, decoding)
+    def _lower_layer(self, layer: Layer, decoding: bool) -> _LoweredLayer:
+        plan, known = self.plan(layer, decoding), self._known[decoding]
         formats = self.target.npu.formats
         footprint = Footprint(
             self.weight_bytes(layer),
@@ -54,13 +59,18 @@ class Lowering:
             self.transient_bytes(layer),
             size_bytes(layer.kv_write_elements, formats.kv_or_default),
         )
-        return plan, *pack(plan, footprint, self.labels.setdefault(layer.name, len(self.labels)))
+        label = self.labels.setdefault(layer.name, len(self.labels))
+        lowered = layer, plan, tensors_of(plan), *pack(plan, footprint, label)
+        # Attention is new at every token, and keeping it would only keep the collector busy.
+        if not (self.model.generates and (layer.on_chip or layer.kind == "attention")):
+            if len(known) == _MEMO_LAYERS:
+                known.clear()
+            known[id(layer)] = lowered
+        return lowered
 
-    def _plan(self, layer: Layer, decoding: bool) -> LayerPlan:
+    def _guard(self, layer: Layer, decoding: bool) -> LayerPlan:
         target = self.target
         plan = target.plan(layer)
-        if not self.protections and not target.npu.faults:
-            return plan
         covering = [each for each in self.protections if each.covers(layer, decoding)]
         for protection in (each for each in covering if each.stage <= 0):
             plan = protection.rewrite(plan, target, decoding)
@@ -71,11 +81,13 @@ class Lowering:
         return plan
 
     def _lower(self, groups: tuple[Group, ...]) -> Lowered:
-        network = self.model.network(*groups)
-        lowered = map(self._layer, network.layers, repeat(is_decoding(groups)))
-        plans, layers, steps = zip(*lowered, strict=True)
-        batch = sum(group.batch for group in groups)
-        return Lowered(network, plans, Activations(plans, self.target.npu, batch), layers, steps)
+        network, decoding = self.model.network(*groups), is_decoding(groups)
+        known = self._known[decoding].get
+        lowered = [known(id(each)) or self._lower_layer(each, decoding) for each in network.layers]
+        _, plans, tensors, layers, steps = zip(*lowered, strict=True)
+        batch = sum([group.batch for group in groups])
+        activations = Activations(plans, tensors, self.target.npu, batch)
+        return Lowered(network, plans, activations, layers, steps)
 
     def _lower_whole(self, *groups: Group) -> Lowered:
         """For a model's first pass, in which every layer is new."""

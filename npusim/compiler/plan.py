@@ -141,8 +141,10 @@ class Target:
 
     def plan(self, layer: Layer) -> LayerPlan:
         """The layer as it runs unprotected."""
+        if layer.kv_read_elements:  # its shape is new at every token
+            return LayerPlan(layer, *self._cost(layer))
         sizes = layer.m, layer.n, layer.k, layer.groups, layer.vector_ops, layer.output_elements
-        shape, known = (layer.kind, sizes, layer.given_ps, layer.kv_read_elements > 0), self._known
+        shape, known = (layer.kind, sizes, layer.given_ps), self._known
         if (cost := known.get(shape)) is None:
             if len(known) == _MEMO_SHAPES:
                 known.clear()

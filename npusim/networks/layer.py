@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
 from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
@@ -10,8 +9,6 @@ from npusim.errors import InputError, check_limit
 
 MAX_LAYERS = 1_000_000
 MAX_MACS = 10**19
-
-_PRODUCT_SIZES = attrgetter("groups", "m", "n", "k")
 
 LayerKind = Literal["conv", "gemm", "attention", "embedding", "vector", "profiled"]
 
@@ -72,7 +69,7 @@ class Layer(NamedTuple):
 
     @property
     def macs(self) -> int:
-        return prod(_PRODUCT_SIZES(self))
+        return self.groups * self.m * self.n * self.k
 
     @property
     def on_array(self) -> bool:
@@ -121,7 +118,9 @@ class Network:
 
     @property
     def macs(self) -> int:
-        return sum(map(mul, map(prod, map(_PRODUCT_SIZES, self.layers)), self.counts))
+        once = [layer.groups * layer.m * layer.n * layer.k for layer in self.layers]
+        again = [(count - 1) * sum(once[start:stop]) for start, stop, count in self.repeats]
+        return sum(once) + sum(again)
 
     @property
     def parameters(self) -> int:

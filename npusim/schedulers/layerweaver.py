@@ -22,7 +22,7 @@ class Layerweaver(Scheduler):
     kind: str = "layerweaver"
 
     def plan(self, timeline: Timeline) -> None:
-        _plan(timeline)
+        (_plan if len(timeline.lanes) > 1 else _plan_alone)(timeline)
 
 
 class _Field(NamedTuple):
@@ -45,6 +45,12 @@ def _plan(t: Timeline) -> None:
         issue(t, index, 0)
         if t.lanes[index].position == 0:
             field = _survey(t)
+
+
+@entry
+def _plan_alone(t: Timeline) -> None:
+    while wants_more(t):
+        issue(t, 0, 0)
 
 
 @kernel

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import npusim
 from npusim.compiler.activations import Activations
 from npusim.compiler.buffers import Budget
+from npusim.compiler.lifetimes import tensors_of
 from npusim.compiler.plan import Target
 from npusim.compiler.stripes import stripe_costs, striped_ps
 from npusim.hardware.presets import resolve_npu
@@ -46,7 +47,8 @@ def convolutions(channels, kernels):
 
 
 def moves(layers, space_bytes, npu, kept=0.0):
-    activations = Activations([Target(npu).plan(layer) for layer in layers], npu)
+    plans = [Target(npu).plan(layer) for layer in layers]
+    activations = Activations(plans, tuple(map(tensors_of, plans)), npu)
     return activations.moves(Budget(10**9, 0, 10**6, kept, 10**9, space_bytes)).view(np.recarray)
 
 
