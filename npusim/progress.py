@@ -2,10 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from os import environ
+from typing import TypeVar
 
+ItemT = TypeVar("ItemT")
 _QUIET_FOR_S = 2.0
 _LOG_EVERY_S = 10.0
 
@@ -50,3 +52,10 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     finally:
         if bar is not None:
             bar.stop()
+
+
+def with_progress(label: str, items: Sequence[ItemT]) -> Iterator[ItemT]:
+    with progress(label, len(items)) as report:
+        for done, item in enumerate(items):
+            report(done)
+            yield item

@@ -6,7 +6,6 @@ it needs, and is then measured at its usual size and at ten times that. Time is 
 process and of the children that it waits for. Memory is how far the process's peak rises above
 what it held just before, so neither counts start-up or making the input. A case whose time is
 past its target is run up to four times, and the least cost at each size counts. It needs Linux.
-Each size is run once, so on a busy machine work that is in step with its job shows 8× to 12×.
 """
 
 import ctypes

@@ -20,8 +20,8 @@ Values = dict["Slot", torch.Tensor]
 _STAND_INS: dict[Any, Callable] = {
     aten.view.default: torch.reshape,
     aten._unsafe_view.default: torch.reshape,
+    aten.convolution.default: convolution,
 }
-_STAND_INS[aten.convolution.default] = convolution
 
 
 class Slot(int):

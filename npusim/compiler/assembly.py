@@ -24,7 +24,7 @@ def assemble(
     most_rows = 2 * (len(all_steps) + len(layers))
     tiled = Tiled(np.zeros(most_rows, TASK), np.empty(len(layers), SHAPE), np.zeros(1, TOTAL))
     given = np.frombuffer(b"".join(layers), LAYER), all_steps, moves
-    rows = tile_layers(*given, _runs(len(layers), network.repeats), cutting, tiled)
+    rows = tile_layers(*given, np.array(network.counts, float), cutting, tiled)
     *amounts, corrected, undetected, largest_fetch_ps = tiled.totals.item()
     demand = Demand(*amounts)
     check_limit("tasks in one pass", demand.tasks, MAX_TASKS_PER_PASS)
@@ -32,14 +32,6 @@ def assemble(
     tasks = np.frombuffer(tiled.tasks[:rows].tobytes(), TASK)
     order, loops = _order(tiled.shapes.tobytes(), network.repeats)
     return Program(tasks, order, loops, demand, int(largest_fetch_ps), corrected, undetected)
-
-
-@lru_cache(maxsize=16)
-def _runs(layers: int, repeats: tuple[Repeat, ...]) -> np.ndarray:
-    runs = np.ones(layers)
-    for start, stop, count in repeats:
-        runs[start:stop] = count
-    return runs
 
 
 @lru_cache(maxsize=16)

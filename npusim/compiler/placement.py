@@ -99,11 +99,11 @@ class Placement:
 
     @property
     def row_folds(self) -> int:
-        return -(-self.folding.extents[0] // self.array.rows)
+        return ceil_div(self.extents[0], self.array.rows)
 
     @property
     def col_folds(self) -> int:
-        return -(-self.folding.extents[1] // self.array.cols)
+        return ceil_div(self.extents[1], self.array.cols)
 
     @property
     def folds(self) -> int:

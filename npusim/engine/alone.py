@@ -8,11 +8,12 @@ from npusim.compiler.buffers import divide
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Engine
 from npusim.compiler.workload import Workload
-from npusim.engine.closed_loop import ClosedLoop, with_progress
+from npusim.engine.closed_loop import ClosedLoop, RequestTotals
 from npusim.engine.host import History, Host
 from npusim.engine.rehearsal import Rehearsal
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
+from npusim.progress import with_progress
 from npusim.schedulers.fair import Fair
 
 _IN_ORDER = Fair()
@@ -25,7 +26,7 @@ def workload_alone(lowering: Lowering, largest_pass: Sequence[Group]) -> Workloa
 
 
 def run_alone(workload: Workload, passes: Sequence[Group], recorded_tasks: int = 0) -> History:
-    source = ClosedLoop(workload, workload, passes, requests=1)
+    source = ClosedLoop(RequestTotals(workload, workload, passes), requests=1)
     return Host([source], _IN_ORDER, recorded_tasks=recorded_tasks).run()
 
 

@@ -1,10 +1,10 @@
 """A source whose next request starts when the last one ends."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import add
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from npusim.engine.queues import Job, Queues
 from npusim.engine.rehearsal import Rehearsal
 from npusim.engine.source import Served, Source, Terms
 from npusim.networks.model import Group
-from npusim.progress import progress
+from npusim.progress import with_progress
 from npusim.schedulers.bound import Load
 from npusim.schedulers.state import JOB_SLOTS, NEVER, NONE
 
-PassT = TypeVar("PassT", Group, int)
 # Long enough that the requests cut off at the end change STP by about 1%.
 _NATURAL_REQUESTS = 100
 _NATURAL_GENERATIONS = 20
@@ -27,13 +26,6 @@ _NATURAL_GENERATIONS = 20
 
 def natural_requests(generates: bool) -> int:
     return _NATURAL_GENERATIONS if generates else _NATURAL_REQUESTS
-
-
-def with_progress(label: str, passes: Sequence[PassT]) -> Iterator[PassT]:
-    with progress(label, len(passes)) as report:
-        for done, group in enumerate(passes):
-            report(done)
-            yield group
 
 
 def rough_cost_ps(program: Program) -> int:
@@ -46,29 +38,29 @@ def rough_demand(workload: Workload, passes: Sequence[Group]) -> Demand:
     return Demand.total(demands, [1, len(passes) - 1])
 
 
-class _Request:
+class RequestTotals:
     """What one request asks for, and its standalone time.
 
     They are added up as the run reaches each pass, so that a long generation is compiled once.
     """
 
     def __init__(self, workload: Workload, baseline: Workload, passes: Sequence[Group]) -> None:
-        self._workload, self._passes, self._reached = workload, passes, 0
+        self.workload, self.passes, self._reached = workload, passes, 0
         self.alone, self.demand = Rehearsal(baseline), Demand()
         self.corrected = self.undetected = 0.0
 
     def program(self, at: int) -> Program:
-        program = self._workload.program(self._passes[at])
+        program = self.workload.program(self.passes[at])
         if at == self._reached:
             self._reached += 1
-            self.alone.add(self._passes[at])
+            self.alone.add(self.passes[at])
             self.demand = Demand._make(map(add, self.demand, program.demand))
             self.corrected += program.corrected
             self.undetected += program.undetected
         return program
 
     def whole(self) -> Self:
-        for at in with_progress("Timing one request", range(self._reached, len(self._passes))):
+        for at in with_progress("Timing one request", range(self._reached, len(self.passes))):
             self.program(at)
         return self
 
@@ -90,10 +82,7 @@ class _Client:
 class ClosedLoop(Source):
     """`lanes` clients, each with one request in flight. Client i sends requests i, i + lanes, …"""
 
-    workload: Workload
-    baseline: Workload
-    """For the standalone time."""
-    passes: Sequence[Group]
+    totals: RequestTotals
     requests: int | None = None
     lanes: int = 1
     cost_ps: int | None = None
@@ -102,15 +91,15 @@ class ClosedLoop(Source):
     terms: Terms = field(default_factory=Terms)
 
     def __post_init__(self) -> None:
+        self.workload, self.passes = self.totals.workload, self.totals.passes
         self._repeats = len(self.passes) == 1 and self.early_fetch
         self._chunks: list[np.ndarray] = []
         self._first_tokens_ps: list[int] = []
         self._ended: list[tuple[int, int, int, int, bool]] = []
         self._count = 0
-        self._request = _Request(self.workload, self.baseline, self.passes)
 
     def natural_duration_ps(self) -> int:
-        request, requests = self._request.whole(), natural_requests(len(self.passes) > 1)
+        request, requests = self.totals.whole(), natural_requests(len(self.passes) > 1)
         return requests * max(request.alone.end_ps, int(request.demand.chain_ps)) * self.lanes
 
     def share_done(self) -> float:
@@ -163,7 +152,7 @@ class ClosedLoop(Source):
             client.next_request += self.lanes * job.closes
 
     def _job(self, client: _Client, wakes: bool) -> Job:
-        program = self._request.program(client.next_pass)
+        program = self.totals.program(client.next_pass)
         closes = client.next_pass == len(self.passes) - 1
         # A request's arrival is known only once its predecessor has ended.
         is_current = not client.submitted or client.submitted[0].request == client.next_request
@@ -192,7 +181,7 @@ class ClosedLoop(Source):
             arrival_ps[own] = np.concatenate([[0], ends_ps])[:-1]
             if self._queues.waiting(self._first_lane + index):
                 in_flight_ps.append(ends_ps[-1] if len(ends_ps) else 0)
-        each = self._request.whole()
+        each = self.totals.whole()
         cost_ps = self.cost_ps if self.terms.has_deadline else None
         return Served(
             request=request,

@@ -13,7 +13,7 @@ from npusim.engine.ledger import Ledger, new_ledger, settle_running
 from npusim.engine.machine import Machine, Order, Process
 from npusim.engine.queues import new_queues
 from npusim.engine.source import Source
-from npusim.engine.stretches import FINISHED, REOPENED, end_stretch, start_stretch, stretch_end
+from npusim.engine.stretches import FINISHED, REOPENED, end_stretch, planned_end, start_stretch
 from npusim.errors import check_limit
 from npusim.progress import progress
 from npusim.schedulers.base import Scheduler
@@ -93,7 +93,7 @@ class Host:
                 while jobs == REOPENED:
                     scheduler.plan(timeline)
                     if machine or audited:
-                        until_ps, has_work = stretch_end(timeline, is_last)
+                        until_ps, has_work = planned_end(timeline, is_last)
                         if machine and (has_work or not is_last):
                             yield from self._step(machine, timeline, until_ps)
                         elif has_work:

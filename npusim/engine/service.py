@@ -14,7 +14,7 @@ from npusim.engine.alone import alone_ps
 from npusim.engine.arrivals import AnyArrivals, Trace
 from npusim.engine.batcher import Batcher
 from npusim.engine.batching import MAX_BATCH, Batching, Composer, OnePassComposer, TokenComposer
-from npusim.engine.closed_loop import ClosedLoop, rough_demand
+from npusim.engine.closed_loop import ClosedLoop, RequestTotals, rough_demand
 from npusim.engine.lengths import request_lengths
 from npusim.engine.open_loop import OpenLoop
 from npusim.engine.source import MAX_TASKS, Source, Terms
@@ -151,12 +151,15 @@ class Service(Spec):
             return Batcher(*queue, self.terms, self._lanes, self.concurrency, self.queue_limit)
         passes = workload.model.passes(self.batch)
         _check_generation(workload, passes, 1 if supply.is_cut_short else requests or 1)
-        cost_ps = alone_ps(workload, passes) if len(passes) == 1 else 0
+        totals, cost_ps = RequestTotals(workload, baseline, passes), 0
+        if len(passes) == 1:
+            standalone_ps = totals.whole().alone.end_ps
+            cost_ps = standalone_ps if workload is baseline else alone_ps(workload, passes)
         if self.arrivals:
             arriving = passes[0], self.arrivals, supply.seed, requests
-            return OpenLoop(workload, *arriving, alone_ps(baseline, passes), cost_ps, self.terms)
+            return OpenLoop(workload, *arriving, standalone_ps, cost_ps, self.terms)
         clients = requests, self._lanes, cost_ps, self.early_fetch
-        return ClosedLoop(workload, baseline, passes, *clients, self.terms)
+        return ClosedLoop(totals, *clients, self.terms)
 
     def _needs_batcher(self, model: Model) -> bool:
         if self.batching or self.concurrency > MAX_LANES or self.queue_limit is not None:

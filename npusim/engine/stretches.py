@@ -16,7 +16,7 @@ def start_stretch(t: Timeline, ledger: Ledger, horizon_ps: int, keeps_order: boo
 
 
 @entry
-def stretch_end(t: Timeline, is_last: bool) -> tuple[int, bool]:
+def planned_end(t: Timeline, is_last: bool) -> tuple[int, bool]:
     return _close_plan(t, is_last)
 
 

@@ -19,9 +19,8 @@ from npusim.networks.layer import Layer
 from npusim.study.tenants import Tenant
 
 _MOST_SAMPLES = 1024
-_OTHER_TRIALS = (
-    2**36
-)  # added to trials' numbers, so that planning meets other faults than the check
+# Added to trials' numbers, so that planning meets other faults than the check.
+_OTHER_TRIALS = 2**36
 
 
 class Verdict(NamedTuple):

@@ -7,7 +7,8 @@ import numpy as np
 
 from npusim.errors import InputError
 from npusim.hardware.fault_rates import DieShape
-from npusim.tables import Row, Sheet, is_number, read_grid
+from npusim.numerals import is_number
+from npusim.tables import Row, Sheet, read_grid
 
 _SPARE_CELLS = 100_000  # so that a map for another die is mostly named with its shape
 

@@ -118,7 +118,7 @@ class Network:
 
     @property
     def macs(self) -> int:
-        once = [layer.groups * layer.m * layer.n * layer.k for layer in self.layers]
+        once = [layer.macs for layer in self.layers]
         again = [(count - 1) * sum(once[start:stop]) for start, stop, count in self.repeats]
         return sum(once) + sum(again)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim import __version__
-from npusim.documents import read_document
+from npusim.documents import json_errors, read_document
 from npusim.errors import InputError
 from npusim.storage import SCRATCH_PREFIX, atomic_file, atomic_files, read_text
 
@@ -32,11 +32,9 @@ def to_json(data: Any) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(read_text(path, MAX_JSON_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause, line = getattr(error, "msg", "it nests too deeply"), getattr(error, "lineno", None)
-        raise InputError(f"bad JSON: {cause}", path, line) from None
+    text = read_text(path, MAX_JSON_BYTES)
+    with json_errors(path):
+        data = json.loads(text)
     if not isinstance(data, dict):
         raise InputError("expected keys and values", path, 1)
     return data

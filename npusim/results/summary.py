@@ -7,8 +7,8 @@ import numpy as np
 from npusim.compiler.lowering import is_decoding
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.plan import Purpose
-from npusim.engine.closed_loop import with_progress
 from npusim.networks.model import Lengths
+from npusim.progress import with_progress
 from npusim.results.run import OUTCOMES, Run, StreamRun
 from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
 from npusim.schedulers.bound import upper_bound
