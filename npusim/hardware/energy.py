@@ -13,7 +13,8 @@ from npusim.units import Joules, Watts
 _Price = Annotated[Joules, Field(le=1e6)]
 _Leakage = Annotated[Watts, Field(le=1e6)]
 
-# The source has no fp8 or int4, which we price at half of bf16 and of int8.
+# The source has no fp8 or int4, which we price at half of bf16 and of int8. Nor has it
+# int16, which lies on the power law through int8 and int32: their geometric mean.
 _MULTIPLY_PJ = {
     "fp32": 1.31,
     "fp16": 0.34,
@@ -22,6 +23,7 @@ _MULTIPLY_PJ = {
     "int32": 1.48,
     "int8": 0.07,
     "int4": 0.035,
+    "int16": 0.32,
 }
 _ADD_PJ = {
     "fp32": 0.38,
@@ -31,6 +33,7 @@ _ADD_PJ = {
     "int32": 0.03,
     "int8": 0.007,
     "int4": 0.0035,
+    "int16": 0.0145,
 }
 # 64 bits cost 8.5 pJ from 32 KB and 14 pJ from 1 MB. A power law joins the two, and goes on.
 _MEGABYTE_SRAM_BYTE_J = 14e-12 / 8
@@ -61,13 +64,15 @@ class MacEnergy(Spec):
     bf16: _Price | None = None
     """0.21 and 0.11 pJ, so 0.59 pJ with fp32 sums."""
     fp8: _Price | None = None
-    """Also for E5M2 and the MX floats. Not in the source: half of bf16."""
+    """Also for E5M2, the MX floats and `nvfp4`. Not in the source: half of bf16."""
     int32: _Price | None = None
     """1.48 and 0.03 pJ."""
     int8: _Price | None = None
     """0.07 and 0.007 pJ. Also for `mxint8`."""
     int4: _Price | None = None
     """Not in the source: half of int8."""
+    int16: _Price | None = None
+    """0.32 and 0.0145 pJ. Not in the source: the geometric mean of int8 and int32."""
 
     def of(self, operand: FormatName, accumulator: FormatName) -> float:
         name = _priced_as(operand)

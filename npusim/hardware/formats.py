@@ -23,9 +23,13 @@ FormatName = Literal[
     "mxfp6-e3m2",
     "mxfp4",
     "mxint8",
+    "nvfp4",
+    "int16",
 ]
 MX_BLOCK = 32
 """Elements that share one 8-bit power of two in the OCP microscaling formats."""
+NVFP4_BLOCK = 16
+"""Elements that share one E4M3 scale. The tensor's own fp32 scale is too small to count."""
 MAX_SPARSITY_BLOCK = 1024
 _GROUP_SCALE_BITS = 16
 
@@ -60,14 +64,26 @@ FORMATS: dict[FormatName, NumberFormat] = {
     "mxfp6-e3m2": NumberFormat(6, 3),
     "mxfp4": NumberFormat(4, 2),
     "mxint8": NumberFormat(8),
+    "nvfp4": NumberFormat(4, 2),
+    "int16": NumberFormat(16),
 }
 
 
 def is_microscaled(name: FormatName) -> bool:
-    return name.startswith("mx")
+    """Whether each block of elements has an 8-bit scale: the MX formats and NVFP4."""
+    return name.startswith("mx") or name == "nvfp4"
 
 
-_BLOCK_BITS = {name: MX_BLOCK * x.bits + 8 * is_microscaled(name) for name, x in FORMATS.items()}
+def scale_block(name: FormatName) -> int:
+    """The elements that share a scale, in a format that `is_microscaled`."""
+    return NVFP4_BLOCK if name == "nvfp4" else MX_BLOCK
+
+
+# The bits of `MX_BLOCK` elements, with their scales.
+_BLOCK_BITS = {
+    name: MX_BLOCK * each.bits + 8 * is_microscaled(name) * MX_BLOCK // scale_block(name)
+    for name, each in FORMATS.items()
+}
 
 
 def element_bytes(name: FormatName) -> float:
@@ -92,20 +108,25 @@ def parse_sparsity(given: Any) -> tuple[int, int]:
     return kept, block
 
 
+def _sparsity_text(sparsity: tuple[int, int]) -> str:
+    return f"{sparsity[0]}:{sparsity[1]}"
+
+
 Sparsity = Annotated[
-    tuple[int, int], BeforeValidator(parse_sparsity), PlainSerializer("{0[0]}:{0[1]}".format)
+    tuple[int, int], BeforeValidator(parse_sparsity), PlainSerializer(_sparsity_text)
 ]
 
 
 class Formats(Spec):
-    """How numbers are stored. `fp8` and `mxfp8` are E4M3, `mxfp6` is E2M3 and `mxfp4` is E2M1."""
+    """How numbers are stored. `fp8` and `mxfp8` are E4M3, `mxfp6` is E2M3, and `mxfp4` and
+    `nvfp4` are E2M1."""
 
     weights: FormatName = "bf16"
     """Weights, in DRAM and on chip."""
     activations: FormatName = "bf16"
     """Layers' inputs and outputs."""
     accumulator: FormatName = "fp32"
-    """Partial sums, which faults corrupt. Not an MX format."""
+    """Partial sums, which faults corrupt. Not an MX format or `nvfp4`."""
     kv: FormatName | None = None
     """A language model's KV cache; by default, as the activations."""
     group_size: Count | None = None

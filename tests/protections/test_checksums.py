@@ -10,14 +10,14 @@ from one_layer import FP32, INT8, dense, flips, gemm, plan_of, run_layer, small_
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.inject.products import Batched, Convolution, Dense
 from npusim.compiler.region import Seating
-from npusim.hardware.formats import FORMATS
+from npusim.hardware.formats import FORMATS, is_microscaled
 from npusim.protections.abft.blocks import Blocks, blocks_of, with_checksums
 from npusim.protections.abft.encoding import Encoded
 
 TARGET = target_of(small_npu())
 IN_BLOCKS = target_of(small_npu() | {"buffer": {"activations": "2 KiB"}})
 SIGN, TOP_EXPONENT = 1 << 31, 1 << 30
-_NAMES = st.sampled_from([name for name in FORMATS if not name.startswith("mx")])
+_NAMES = st.sampled_from([name for name in FORMATS if not is_microscaled(name)])
 
 
 def operand(size, kind, random):
