@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.engine.state import NEVER
+from npusim.results.latencies import expected_token_ps, latency_figures
 from npusim.results.run import Run
 from npusim.schedulers.bound import usage_ps
 from npusim.serving.served import Served
@@ -17,6 +18,8 @@ _MOST_DROPPED = 0.01
 _LEAST_BACKLOG = 10
 # A backlog that grows evenly gives 2.7, and a steady one less than 1.
 _GROWTH = 1.5
+# Another request's prompt can put a request so many tokens behind, which it soon makes up.
+_TOKENS_BEHIND = 4
 _TIME_BINS = 400
 
 
@@ -44,10 +47,11 @@ def depth_of(served: Served) -> QueueDepth:
 def overloads(run: Run) -> list[str | None]:
     """For each stream, why its latencies have no steady value, or None."""
     offered = _offered_shares(run)
-    return [_overload(each.served, share) for each, share in zip(run.streams, offered, strict=True)]
+    streams = zip(run.streams, offered, strict=True)
+    return [_overload(each.served, share, run.makespan_ps) for each, share in streams]
 
 
-def _overload(served: Served, offered: float) -> str | None:
+def _overload(served: Served, offered: float, makespan_ps: int) -> str | None:
     if not served.is_open_loop:
         is_behind = served.in_flight > max(_LEAST_BACKLOG, len(served.end_ps))
         return "the run ends before most of its clients have had an answer" if is_behind else None
@@ -55,18 +59,56 @@ def _overload(served: Served, offered: float) -> str | None:
     count = len(admitted_ps)
     if served.dropped > _MOST_DROPPED * (count + served.dropped):
         return f"it dropped {served.dropped / (count + served.dropped):.1%} of its requests"
-    # What each arrival finds ahead of it. A request that is giving tokens no longer waits.
-    answered_ps = np.sort(np.concatenate([served.first_token_ps, served.in_flight_token_ps]))
-    found = np.arange(count) - answered_ps.searchsorted(admitted_ps, "right")
-    if not count or found[-1] < _LEAST_BACKLOG:
-        return None
-    if admitted_ps[0] == admitted_ps[-1]:
-        return "all of its requests arrive at once"
-    if found[count * 2 // 3 :].min() > _GROWTH * found[: count // 2].mean() + _LEAST_BACKLOG / 4:
-        return f"its queue kept growing, to {found[-1]:,} requests at the last arrival"
-    if offered >= 1:
-        return f"the arrivals ask for {offered:.0%} of the NPU's time"
+    # A request that is giving tokens no longer waits.
+    waiting = _found_ahead(admitted_ps, served.first_token_ps, served.in_flight_token_ps)
+    if count and waiting[-1] >= _LEAST_BACKLOG:
+        if admitted_ps[0] == admitted_ps[-1]:
+            return "all of its requests arrive at once"
+        if _keeps_growing(waiting):
+            return f"its queue kept growing, to {waiting[-1]:,} requests at the last arrival"
+        if offered >= 1:
+            return f"the arrivals ask for {offered:.0%} of the NPU's time"
+    if count and served.passes.max(initial=0) + served.in_flight_given.max(initial=0) > 1:
+        running = _found_ahead(admitted_ps, served.end_ps)
+        if _keeps_growing(running) and _batch_gain(served, admitted_ps, makespan_ps) >= 1:
+            return f"its tokens kept slowing as its batch grew, to {running[-1]:,} requests"
     return None
+
+
+def _found_ahead(admitted_ps: np.ndarray, *leaving_ps: np.ndarray) -> np.ndarray:
+    """By each arrival."""
+    left = np.sort(np.concatenate(leaving_ps)).searchsorted(admitted_ps, "right")
+    return np.arange(len(admitted_ps)) - left
+
+
+def _keeps_growing(found: np.ndarray) -> bool:
+    count = len(found)
+    return found[-1] >= _LEAST_BACKLOG and (
+        found[count * 2 // 3 :].min() > _GROWTH * found[: count // 2].mean() + _LEAST_BACKLOG / 4
+    )
+
+
+def _batch_gain(served: Served, admitted_ps: np.ndarray, makespan_ps: int) -> float:
+    """How many requests one more in the batch adds to it, by slowing everyone's tokens.
+
+    By Little's law a batch holds the tokens asked for a second, times the time of one. Under 1,
+    a growing batch is only filling, and will settle. The slope is fitted to each request's mean
+    time for a token and the mean number of requests beside it.
+    """
+    given, owed = served.in_flight_given, served.in_flight_owed
+    had = np.concatenate([np.where(served.failed, 0, served.passes - 1), given - 1])
+    wanted = np.concatenate([served.passes, given + owed])[had > 0] - 1
+    from_ps = np.concatenate([served.first_token_ps, served.in_flight_token_ps])[had > 0]
+    to_ps = np.concatenate([served.end_ps, np.full(len(given), makespan_ps)])[had > 0]
+    # Once the arrivals stop, the batch only drains.
+    under_load = from_ps < admitted_ps[-1]
+    if under_load.sum() < _LEAST_BACKLOG:
+        return 0
+    depth, spent_ps, had = depth_of(served), np.maximum(1, to_ps - from_ps), had[had > 0]
+    beside = (depth.total_until(to_ps) - depth.total_until(from_ps)) / spent_ps
+    (spread, together), _ = np.cov(beside, spent_ps / had, aweights=had * under_load)
+    tokens_per_ps = wanted.mean() * (len(admitted_ps) - 1) / max(1, np.ptp(admitted_ps))
+    return float(tokens_per_ps * together / spread) if spread else 0
 
 
 def _offered_shares(run: Run) -> list[float]:
@@ -94,16 +136,23 @@ def queue_figures(served: Served, makespan_ps: int) -> dict[str, Any]:
     from_ps = min(served.terms.warm_up_ps, makespan_ps)
     span_ps, depth = max(1, makespan_ps - from_ps), depth_of(served)
     before, total = depth.total_until(np.array([from_ps, makespan_ps])).tolist()
-    offered = sum(int((each >= from_ps).sum()) for each in (*_admitted(served), served.dropped_ps))
-    waits_ps = (served.start_ps - served.arrival_ps)[served.arrival_ps >= from_ps]
     return {
-        "offered_per_s": offered * PS_PER_S / span_ps,
+        "offered_per_s": _offered_per_s(served, from_ps, span_ps),
         "queue_depth_mean": (total - before) / span_ps,
         "queue_depth_max": int(
             depth.requests[max(0, depth.at_ps.searchsorted(from_ps) - 1) :].max()
         ),
-        "wait_mean_s": float(waits_ps.mean()) / PS_PER_S if len(waits_ps) else None,
     }
+
+
+def _offered_per_s(served: Served, from_ps: int, span_ps: int) -> float | None:
+    """The time that a run takes to serve its last requests offers none."""
+    arrival_ps = np.concatenate([*_admitted(served), served.dropped_ps])
+    arrival_ps = arrival_ps[arrival_ps >= from_ps]
+    if served.arrivals_go_on or not len(arrival_ps):
+        return len(arrival_ps) * PS_PER_S / span_ps
+    span_ps = int(np.ptp(arrival_ps))
+    return (len(arrival_ps) - 1) * PS_PER_S / span_ps if span_ps else None
 
 
 def is_late(served: Served) -> np.ndarray:
@@ -123,6 +172,9 @@ def deadline_figures(served: Served, makespan_ps: int) -> dict[str, Any]:
     overdue = makespan_ps - served.in_flight_ps >= terms.deadline_ps
     token_ps = np.minimum(served.in_flight_token_ps, makespan_ps)
     overdue |= token_ps - served.in_flight_ps > terms.first_token_ps
+    overdue |= expected_token_ps(served, makespan_ps) > terms.token_ps
+    allowed_ps = (served.in_flight_given + _TOKENS_BEHIND) * float(terms.token_ps)
+    overdue |= makespan_ps - token_ps > allowed_ps
     lost_ps = np.concatenate([served.in_flight_ps[overdue], served.dropped_ps])
     judged = int(counted.sum() + (lost_ps >= terms.warm_up_ps).sum())
     figures = {
@@ -151,7 +203,9 @@ def fairness(run: Run, streams: Sequence[dict[str, Any]]) -> float | None:
         if stream.served.is_open_loop:  # its throughput is whatever it was offered
             if not figures["issued"]:
                 continue
-            progress = 1 / (figures.get("survivors", figures)["slowdown"] or float("inf"))
+            if figures["overloaded"]:
+                figures = latency_figures(stream.served, False, run.makespan_ps)
+            progress = 1 / (figures["slowdown"] or float("inf"))
         shares.append(progress / stream.served.terms.weight)
     squares = sum(share**2 for share in shares)
     return sum(shares) ** 2 / len(shares) / squares if squares else None

@@ -13,6 +13,7 @@ from npusim.hardware.partitions import listed
 from npusim.hardware.parts import MATRIX, carrier
 from npusim.networks.model import Lengths
 from npusim.progress import with_progress
+from npusim.results.latencies import latency_figures
 from npusim.results.run import OUTCOMES, Run, StreamRun
 from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
 from npusim.results.system import layout_figures, system_figures, system_notes
@@ -191,7 +192,8 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     good: Any = ~served.failed if served.failed.any() else slice(None)
     standalone_ps = served.standalone_ps[good]
     completed, earned_s = len(standalone_ps), standalone_ps.sum(dtype=float) / PS_PER_S
-    latencies = _latencies(stream, good)
+    generates = stream.workload.model.generates
+    latencies = latency_figures(served, generates, run.makespan_ps, only_completed=is_overloaded)
     summary: dict[str, Any] = {
         "name": stream.name,
         "batch": stream.batch,
@@ -209,14 +211,14 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
         **latencies,
         "dynamic_energy_j": sum(_energy_j(run, _added_up(totals)).values()),
     }
-    if stream.workload.model.generates:
-        summary["tokens_per_s"] = int(served.passes[good].sum()) * stream.batch / span_s
+    if generates:
+        tokens = int(served.passes[good].sum() + served.in_flight_given.sum())
+        summary["tokens_per_s"] = tokens * stream.batch / span_s
         summary["tokens_per_s_per_chip"] = summary["tokens_per_s"] / run.npus
     if served.is_open_loop:
         summary |= {"overloaded": False, **queue_figures(served, run.makespan_ps)}
     if is_overloaded:  # these would grow with the run's length, or leave out the dropped
-        survivors = {key: summary[key] for key in (*latencies, "wait_mean_s") if key in summary}
-        summary |= {**dict.fromkeys(survivors), "overloaded": True, "survivors": survivors}
+        summary |= {**dict.fromkeys(latencies), "overloaded": True, "survivors": latencies}
     if served.terms.has_deadline:
         summary |= deadline_figures(served, run.makespan_ps)
     if run.npu.faults:
@@ -224,47 +226,6 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
         summary["estimated_outcomes"] = dict(zip(OUTCOMES, counts, strict=True))
         summary["expected_hits_per_request"] = _expected_hits(stream)
     return summary | served.summary
-
-
-def _latencies(stream: StreamRun, good: Any) -> dict[str, float | None]:
-    """Of the completed requests that arrived after the warm-up."""
-    served = stream.served
-    if served.terms.warm_up_ps:
-        good = ~served.failed & (served.arrival_ps >= served.terms.warm_up_ps)
-    latency_s = (served.end_ps[good] - served.arrival_ps[good]) / PS_PER_S
-    alone_s = served.standalone_ps[good].sum(dtype=float) / PS_PER_S
-    return {
-        "slowdown": float(latency_s.sum() / alone_s) if len(latency_s) else None,
-        **spread("latency", latency_s),
-        **(_tokens(stream, good) if stream.workload.model.generates else {}),
-    }
-
-
-def spread(name: str, times_s: np.ndarray) -> dict[str, float | None]:
-    """Percentiles are values that occurred: the least that so large a share doesn't exceed."""
-    keys = [f"{name}_{figure}_s" for figure in ("mean", "p50", "p90", "p99", "max")]
-    if not len(times_s):
-        return dict.fromkeys(keys)
-    ranks = [-(-len(times_s) * percent // 100) - 1 for percent in (50, 90, 99, 100)]
-    figures = [float(times_s.mean()), *np.partition(times_s, ranks)[ranks].tolist()]
-    return dict(zip(keys, figures, strict=True))
-
-
-def _tokens(stream: StreamRun, good: Any) -> dict[str, float | None]:
-    served = stream.served
-    first_ps, tokens = served.first_token_ps[good], served.passes[good]
-    first_token = spread("time_to_first_token", (first_ps - served.arrival_ps[good]) / PS_PER_S)
-    later_tokens = int((tokens - 1).sum())
-    decoding_ps = served.end_ps[good] - first_ps
-    decoding_s = float(decoding_ps.sum(dtype=float)) / PS_PER_S
-    each_s = decoding_ps[tokens > 1] / (tokens[tokens > 1] - 1) / PS_PER_S
-    return {
-        "time_to_first_token_s": first_token["time_to_first_token_mean_s"],
-        "time_to_first_token_p99_s": first_token["time_to_first_token_p99_s"],
-        "time_per_token_s": decoding_s / later_tokens if later_tokens else None,
-        "tokens_per_s_per_user": later_tokens / decoding_s if later_tokens else None,
-        "time_per_token_p99_s": spread("token", each_s)["token_p99_s"],
-    }
 
 
 def _expected_hits(stream: StreamRun) -> float:
@@ -301,8 +262,8 @@ def _load_notes(run: Run, streams: list[dict[str, Any]], causes: list[str | None
             notes.append(f"No request of {stream.name} arrived: run for longer.")
         elif summary["in_flight"] > max(_FEW_REQUESTS, summary["completed"] / 4):
             notes.append(
-                f"{stream.name} left {summary['in_flight']:,} requests unfinished, and its "
-                "latencies leave them out: run for longer."
+                f"{stream.name} left {summary['in_flight']:,} requests unfinished, so its "
+                "latencies may be too low: run for longer."
             )
     return notes
 

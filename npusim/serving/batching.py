@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
@@ -86,6 +86,10 @@ class Composer(ABC):
     def compose(self, carried: Carried, queue: deque[int]) -> Pass:
         """Takes the requests that join off the front of the queue, and changes nothing else."""
 
+    @abstractmethod
+    def tokens_so_far(self, carried: Carried) -> Iterator[tuple[int, int, int]]:
+        """Each request that is under way, the tokens that it has had, and those still to come."""
+
     def priced(self, one: Pass) -> tuple[Program, int]:
         """Its program, and about how long that takes alone."""
         program = self.workload.program(*one.groups)
@@ -140,6 +144,10 @@ class AlikeComposer(Composer):
         if at + 1 < self.passes:
             return Pass(groups, members, joined, joined, (), (members, at + 1), at, at)
         return Pass(groups, members, joined, joined, members, None, at, at)
+
+    def tokens_so_far(self, carried: Carried) -> Iterator[tuple[int, int, int]]:
+        members, given = carried
+        return ((request, given, self.passes - given) for request in members)
 
     def priced(self, one: Pass) -> tuple[Program, int]:
         if self.passes == 1:

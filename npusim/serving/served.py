@@ -64,9 +64,15 @@ class Served:
     """When those arrived that neither ended nor were dropped."""
     in_flight_token_ps: np.ndarray
     """When they got their first tokens, or NEVER."""
+    in_flight_given: np.ndarray
+    """The tokens that they have had, for each sequence."""
+    in_flight_owed: np.ndarray
+    """The tokens still to come, for those that have had any."""
     dropped_ps: np.ndarray
     terms: Terms
     is_open_loop: bool
+    arrivals_go_on: bool
+    """More requests would have arrived after the run's end."""
     blocked_ps: np.ndarray | None
     """How much longer its pass took than alone, from when its slot was free for it."""
     columns: dict[str, np.ndarray]

@@ -333,6 +333,10 @@ class Source:
         token_ps = np.full(len(in_flight), NEVER)
         for number, each in self._running.items():
             token_ps[in_flight.searchsorted(number)] = each.first_token_ps or NEVER
+        tokens = np.zeros((2, len(in_flight)), int)
+        for slot in (each for each in self._slots if each.carried):
+            for number, *counts in self.composer.tokens_so_far(slot.carried):
+                tokens[:, in_flight.searchsorted(number)] = counts
         standalone_ps = self.composer.standalone_ps(request)
         columns, summary = self.composer.columns(request, ended["batch"]), self.composer.figures()
         if self._size > 1:
@@ -352,9 +356,12 @@ class Source:
             load=Load(*self.composer.average(standalone_ps, failed), self.slots, float(rate)),
             in_flight_ps=arrival_ps[in_flight],
             in_flight_token_ps=token_ps,
+            in_flight_given=tokens[0],
+            in_flight_owed=tokens[1],
             dropped_ps=arrival_ps[dropped],
             terms=self.terms,
             is_open_loop=self.has_arrivals,
+            arrivals_go_on=self._last_wake_ps < NEVER,
             blocked_ps=None if self.workload.model.generates else ended["blocked_ps"],
             columns=columns,
             summary=summary,

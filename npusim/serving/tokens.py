@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import groupby
@@ -263,6 +263,11 @@ class TokenComposer(Composer):
             self._tally.update(batch.tally)
         super().ended(one, program, failed)
         return Batch([], batch.evicted) if failed else batch  # nothing in a failed cache is trusted
+
+    def tokens_so_far(self, carried: Batch) -> Iterator[tuple[int, int, int]]:
+        for request, context, prompt, _ in (*carried.running, *carried.evicted):
+            known = max(context + carried.ahead + 1, prompt)
+            yield request.number, known - request.seq, request.last + 1 - known
 
     def figures(self) -> dict[str, Any]:
         tally, figures = self._tally, dict[str, Any]()

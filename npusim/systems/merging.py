@@ -11,7 +11,7 @@ from npusim.engine.state import NEVER
 from npusim.schedulers.bound import Load
 from npusim.serving.served import Served
 
-_NOT_BY_REQUEST = ("in_flight_ps", "in_flight_token_ps", "dropped_ps")
+_NOT_BY_REQUEST = ("in_flight_", "dropped_")
 
 
 class Hand(NamedTuple):
@@ -31,7 +31,7 @@ def over_replicas(hands: Sequence[Hand]) -> Served:
     for name in (field.name for field in fields(Served)):
         if isinstance(getattr(all_served[0], name), np.ndarray):
             values = np.concatenate([getattr(each, name) for each in all_served])
-            joined[name] = values if name in _NOT_BY_REQUEST else values[order]
+            joined[name] = values if name.startswith(_NOT_BY_REQUEST) else values[order]
     joined["request"] = np.concatenate([x.served.request * x.turns + x.replica for x in hands])[
         order
     ]
@@ -95,6 +95,9 @@ def over_pools(read: Served, handed: np.ndarray, decoded: Served) -> Served:
     token_ps = np.full(len(waiting), NEVER)
     by_arrival = decoded.in_flight_ps.argsort(kind="stable")
     token_ps[: len(by_arrival)] = decoded.in_flight_token_ps[by_arrival]
+    given, owed = np.zeros((2, len(waiting)), int)
+    given[: len(by_arrival)] = decoded.in_flight_given[by_arrival]
+    owed[: len(by_arrival)] = decoded.in_flight_owed[by_arrival]
 
     def both(name: str, later: np.ndarray) -> np.ndarray:
         return np.concatenate([getattr(read, name)[is_over], later])
@@ -117,6 +120,8 @@ def over_pools(read: Served, handed: np.ndarray, decoded: Served) -> Served:
         failed=both("failed", decoded.failed),
         in_flight_ps=np.concatenate([read.in_flight_ps, read.arrival_ps[handed[waiting]]]),
         in_flight_token_ps=np.concatenate([read.in_flight_token_ps, token_ps]),
+        in_flight_given=np.concatenate([read.in_flight_given, given + (given > 0)]),
+        in_flight_owed=np.concatenate([read.in_flight_owed, owed]),
         columns={"seq": np.concatenate([seq[is_over], seq[rows]])},
         load=_tighter_load(read, decoded, added["standalone_ps"]),
         summary=read.summary | {k: v for k, v in decoded.summary.items() if k != "prefix_hit_rate"},

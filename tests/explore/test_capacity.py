@@ -54,7 +54,7 @@ def test_streams_keep_their_proportions():
 def test_a_trace_is_sped_up(tmp_path):
     (file := tmp_path / "t.csv").write_text("time_ms\n0\n10\n30\n")
     found = search(one_task(arrivals={"file": file}, deadline="100 us"), requests=None)
-    assert highest(found)["rate_per_s"] == pytest.approx(100 * 3 / 0.03, rel=0.011)
+    assert highest(found)["rate_per_s"] == pytest.approx(100 * 2 / 0.03, rel=0.011)
     with pytest.raises(InputError, match="no load is too much"):
         search(one_task(arrivals={"file": file}, deadline="1 s"), requests=None)
 

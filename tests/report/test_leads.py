@@ -77,7 +77,8 @@ def test_the_buffer_is_not_blamed_for_being_full_during_prompts():
     assert bottleneck(result.summary).startswith("The bottleneck is DRAM:")
 
 
-def test_a_tokens_energy_and_tail_by_hand(chat):
+def test_a_tokens_energy_and_tail_by_hand():
+    chat = npusim.run("chat", {"duration": None, "requests": 12, "streams.0.warm_up": "0 s"})
     (stream,), rows = chat.summary["streams"], chat.requests
     assert stream["energy_per_token_j"] == pytest.approx(chat.summary["energy_j"] / 64 / len(rows))
     each_s = (rows["latency_s"] - rows["time_to_first_token_s"]) / 63

@@ -151,7 +151,7 @@ def _standalone_s(tenant: Tenant) -> float:
 def _rate_per_s(tenant: Tenant, requests: int | None) -> float:
     arrivals = tenant.stream.arrivals
     if isinstance(arrivals, Trace) and (span_ps := np.ptp(_replayed_ps(arrivals, requests))):
-        return float(len(_replayed_ps(arrivals, requests)) * PS_PER_S / span_ps)
+        return float((len(_replayed_ps(arrivals, requests)) - 1) * PS_PER_S / span_ps)
     if isinstance(arrivals, Offline | Trace):
         raise InputError("requests that all arrive at once have no rate to raise")
     return arrivals.rate if isinstance(arrivals, Process) else 0
