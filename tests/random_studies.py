@@ -6,7 +6,7 @@ import random
 from npusim import registry
 from npusim.hardware.formats import FORMATS
 
-_LLAMA = {
+LLAMA = {
     "model_type": "llama",
     "hidden_size": 32,
     "num_attention_heads": 4,
@@ -38,7 +38,7 @@ def write_files(folder):
     """A stream's keys for each kind of network that needs no extra."""
     (folder / "gemms.csv").write_text("name,m,n,k\na,9,40,17\nb,1,33,40\nc,64,3,5\n")
     (folder / "profiled.csv").write_text("name,compute_us,weight_bytes\na,3,900\nb,0,70\nc,9,0\n")
-    (folder / "config.json").write_text(json.dumps(_LLAMA))
+    (folder / "config.json").write_text(json.dumps(LLAMA))
     return {
         "built-in": {"model": "ncf", "seq": 2},
         "trainable": {"model": "digits-cnn"},
@@ -146,65 +146,3 @@ def _stream(draw, networks, network=None, protection=None):
         reserved_buffer=["300 B"],
         formats=[_formats(draw)],
     )
-
-
-def feature_files(folder):
-    """Small models that can be divided in every way."""
-    configs = {
-        "dense": {},
-        "mixture": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2},
-        "windowed": {"model_type": "mistral", "sliding_window": 6},
-    }
-    streams = {"cnn": {"model": "digits-cnn"}, "gemms": write_files(folder)["gemms"]}
-    for name, keys in configs.items():
-        (folder / f"{name}.json").write_text(json.dumps(_LLAMA | keys))
-        streams[name] = {"model": str(folder / f"{name}.json"), "seq": 12, "new_tokens": 4}
-    return streams
-
-
-def random_features(seed, networks):
-    """A plain study, and for each of a few features the settings that add it."""
-    draw = random.Random(seed)
-    first = networks[name := draw.choice(list(networks))]
-    study = {
-        "npu": {
-            "clock": "1 GHz",
-            "array": {"units": 4, "rows": 8, "cols": 8},
-            "vector": {"lanes": 16},
-            "buffer": {"weights": "8 kB", "activations": "4 kB", "keep_weights": False},
-            "dram": {"bandwidth": "4 GB/s"},
-            "link": {"bandwidth": "2 GB/s", "latency": "100 ns"},
-        },
-        "streams": [dict(first)],
-        "scheduler": draw.choice(registry.kinds("schedulers")),
-        "requests": 4,
-        "seed": seed,
-    }
-    kinds = ["data", "tensor", "pipeline", *["expert"] * (name == "mixture")]
-    layout = dict.fromkeys(draw.sample(kinds, draw.choice([1, 1, 2])), 2)
-    part, memory = draw.choice(["array", "vector", "dram"]), draw.choice(["buffer", "dram"])
-    features = {
-        "units": {"streams.0.units": draw.choice([1, [1, 3]])},
-        "component": {f"npu.{part}.model": "twice-as-slow"},
-        "flash": {"npu.flash": {"bandwidth": "300 MB/s"}},
-        "buffer bandwidth": {"npu.buffer.bandwidth": "2 GB/s"},
-        "sparsity": {"streams.0.sparsity": "2:4"},
-        "protection": {"streams.0.protections": [draw.choice(["tmr", "dmr", "abft", "ranger"])]},
-        "ecc": {f"npu.{memory}.ecc": draw.choice(["parity", "secded"])},
-        "faults": {"npu.faults": {"site": draw.choice([memory, "pe", "vector"]), "rate": 1e-5}},
-        "upsets": {f"npu.{memory}.fit": 1000},
-        "arrivals": {"streams.0.arrivals": {"kind": "poisson", "rate": "5000/s"}},
-        "batch": {"streams.0.batch": draw.choice([2, 3])},
-        "batching": {"streams.0.batching": 2, "streams.0.concurrency": 3},
-    }
-    if "seq" in first:
-        draft = {"draft": networks["dense"]["model"], "acceptance": 0.7, "tokens": 2}
-        features["kv_cache"] = {"streams.0.kv_cache": {"page": 4, "prefix": 8}}
-        features["speculation"] = {"streams.0.speculation": draft}
-    chosen = {name: keys for name, keys in features.items() if draw.random() < 0.25}
-    if draw.random() < 0.6:
-        parallel = draw.choice([layout, layout, "auto"])
-        chosen["system"] = {"system.npus": 2 ** len(layout), "streams.0.parallel": parallel}
-    if draw.random() < 0.3:
-        study["streams"].append(dict(draw.choice(list(networks.values()))))
-    return study, chosen

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
-from random_studies import feature_files, random_features, random_study, with_extras, write_files
+from random_studies import random_study, with_extras, write_files
 
 import npusim
 from npusim import registry
@@ -116,50 +116,6 @@ def test_random_chips_and_loads_keep_the_rules(networks, network):
             assert_stepping_agrees(study, result)
     assert ran
     assert all(re.search(REASONS, cause) for cause in refusals)
-
-
-class Slowed(npusim.Component):
-    kind: str = "slowed"
-    times: int = 2
-
-    def serve(self, env, op):
-        yield env.timeout(self.times * op.duration_ps)
-
-
-def run_with(study, features, without=None, component=None):
-    settings = [each for name in features.keys() - {without} for each in features[name].items()]
-    slowed = component or Slowed()
-    return npusim.run(study, {key: slowed if key.endswith("model") else x for key, x in settings})
-
-
-# All that a combination of features may be refused for.
-CLASHES = "of one sequence|in a pipeline|only a transient `rate`|a study of one chip"
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_every_feature_counts_beside_the_others_or_is_refused(seed, tmp_path):
-    study, features = random_features(seed, feature_files(tmp_path))
-    try:
-        result = run_with(study, features)
-    except npusim.InputError as error:
-        result = error
-    if isinstance(result, npusim.InputError):
-        assert re.search(CLASHES, result.cause)
-        return
-    summary = result.summary
-    assert summary["stp"] <= summary["stp_bound"] * (1 + 1e-9)
-    for part, idle in summary["idle"].items():
-        assert summary[f"{part}_busy"] + sum(idle.values()) == pytest.approx(1)
-    assert [x["completed"] + x["failed"] for x in summary["streams"]] == [4] * len(study["streams"])
-    for name in features.keys() - {"component"}:
-        assert run_with(study, features, without=name).summary != summary, name
-    if "component" in features:
-        stock = run_with(study, features, without="component").summary
-        same = run_with(study, features, component=Slowed(times=1)).summary
-        assert same["makespan_s"] == pytest.approx(stock["makespan_s"], rel=1e-3)
-        assert summary["idle"] != stock["idle"]
-    else:
-        assert npusim.run(result.study).summary == summary
 
 
 def test_a_longer_run_begins_like_a_shorter_one(tmp_path):

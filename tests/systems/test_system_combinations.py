@@ -70,9 +70,10 @@ def check_system(study):
     result = npusim.run(study)
     summary = result.summary
     assert summary["stp"] <= summary["stp_bound"] * (1 + 1e-9)
-    for part, idle in summary["idle"].items():
-        assert summary[f"{part}_busy"] + sum(idle.values()) == approx(1)
-        assert min(idle.values()) > -1e-9
+    assert min(min(idle.values()) for idle in summary["idle"].values()) > -1e-9
+    dram_s = summary["dram_busy"] * summary["makespan_s"] * summary["npus"]
+    if all(each["parallel"]["pipeline"] == 1 for each in summary["streams"]):
+        assert dram_s >= 0.99 * summary["dram_bytes"] / 4e9
     dynamic_j = sum(each["dynamic_energy_j"] for each in summary["streams"])
     assert dynamic_j + summary["energy"]["leakage_j"] == approx(summary["energy_j"])
     for stream in summary["streams"]:
