@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from npusim.accuracy import metrics
 from npusim.accuracy.cache import Journal
 from npusim.accuracy.inject.ecc import with_ecc
-from npusim.accuracy.inject.faults import flippable_bits
+from npusim.accuracy.inject.faults import NothingToHitError, flippable_bits
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
@@ -23,7 +23,7 @@ from npusim.accuracy.models.base import (
 )
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.storage_setup import with_storage
-from npusim.accuracy.upset_harm import HARM, harm_of_upsets, harm_rows
+from npusim.accuracy.upset_harm import HARM, harm_rows, upsets_to_try
 from npusim.compiler.odds import check_none_timed, die_of
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, numbered
@@ -72,7 +72,7 @@ class Campaign:
         journals: list[Journal] = []
         trials = self.trials(experiment, journals)
         rows = metrics.coverage_rows(trials, self.model.sample_column)
-        harm = harm_of_upsets(self, experiment) if self.target.npu.has_fit_beyond_array else []
+        harm = self._harm_of_upsets(experiment) if self.target.npu.has_fit_beyond_array else []
         if fit:  # a soft error upsets an accumulator, whichever fault model gives the other rates
             upsets = experiment._replace(fault_model="accumulator")
             on_sums = trials if upsets == experiment else self.trials(upsets, journals)
@@ -96,6 +96,18 @@ class Campaign:
         if isinstance(job, Scoring):
             return self.model.score_rows(job, lots)
         return self.model.trial_rows(job, lots)
+
+    def _harm_of_upsets(self, experiment: Experiment) -> list[dict[str, Any]]:
+        """Under all of the experiment's protections together."""
+        (first, _), *_, (last, protections) = [*experiment.protections.items()] * 2
+        experiment = experiment._replace(protections={first: (), last: protections})
+        settings, rows = self.settings, []
+        for upset in upsets_to_try(self.target, protections, settings.lasting_samples):
+            counts = {key: getattr(settings, key) * upset.uses for key in ("trials", "first_trial")}
+            own = replace(self, settings=settings.model_copy(update=counts | {"interval": None}))
+            with suppress(NothingToHitError):  # such as a cache, where every answer is one token
+                rows += harm_rows(own.trials(experiment._replace(fault_model=upset)), *upset)
+        return rows
 
     def _journal(self, job: Job) -> Journal | None:
         """A user's metric needs whole outputs, which are too large to keep."""

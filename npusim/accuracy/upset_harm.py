@@ -1,21 +1,17 @@
 """What an upset that gets past ECC does to answers, for each place that a chip has a FIT for."""
 
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from npusim.accuracy.inject.faults import NothingToHitError
 from npusim.accuracy.inject.upsets import Upset, UpsetSite
 from npusim.compiler.plan import Target
+from npusim.compiler.protection import Protection
 from npusim.hardware.codes import code_of
 from npusim.hardware.formats import FORMATS
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from npusim.accuracy.campaign import Campaign
-    from npusim.accuracy.models.base import Experiment
 
 HARM = "harm_by_layer"
 """The key under which a campaign's summary hands these rows to the safety report."""
@@ -23,22 +19,7 @@ OUTCOMES = ("harmful", "wrong", "noticed", "stopped", "wrong_uses")
 _WIDEST = max(each.bits for each in FORMATS.values())
 
 
-def harm_of_upsets(campaign: "Campaign", experiment: "Experiment") -> list[dict[str, Any]]:
-    """Under all of the experiment's protections together."""
-    (first, _), *_, (last, protections) = [*experiment.protections.items()] * 2
-    experiment = experiment._replace(protections={first: (), last: protections})
-    hooks = [x.numerics() for x in protections if x.stage == 1]
-    votes, checks = any(x and x.votes for x in hooks), any(x.stage > 1 for x in protections)
-    settings, rows = campaign.settings, []
-    for upset in _upsets_to_try(campaign.target, votes, checks, settings.lasting_samples):
-        counts = {key: getattr(settings, key) * upset.uses for key in ("trials", "first_trial")}
-        own = replace(campaign, settings=settings.model_copy(update=counts | {"interval": None}))
-        with suppress(NothingToHitError):  # such as a cache, where every answer is one token long
-            rows += harm_rows(own.trials(experiment._replace(fault_model=upset)), *upset)
-    return rows
-
-
-def _upsets_to_try(target: Target, votes: bool, checks: bool, uses: int) -> list[Upset]:
+def upsets_to_try(target: Target, protections: Sequence[Protection], uses: int) -> list[Upset]:
     """Single bits, and the longer bursts that can get past their memory's code."""
     npu, storage = target.npu, target.storage
     assert storage
@@ -53,6 +34,8 @@ def _upsets_to_try(target: Target, votes: bool, checks: bool, uses: int) -> list
             own_uses = uses if lasts and not storage.model.generates else 1
             found += [Upset(kind, each, lasts, own_uses) for each in widths]
     if npu.vector.fit:
+        hooks = [x.numerics() for x in protections if x.stage == 1]
+        votes, checks = any(x and x.votes for x in hooks), any(x.stage > 1 for x in protections)
         found += [Upset("activations"), *[Upset("vote")] * votes, *[Upset("check")] * checks]
     return list(dict.fromkeys(found))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.compiler.plan import Target
-from npusim.compiler.stored import StoredTensor
+from npusim.compiler.stored_tensor import StoredTensor
 from npusim.hardware.codes import CORRECTED, DETECTED, SILENT, Code
 from npusim.hardware.die import Flaw
 from npusim.hardware.fault_sites import FLIPS, BadCells, read_cells

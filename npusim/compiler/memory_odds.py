@@ -10,7 +10,7 @@ import numpy as np
 from npusim.compiler.cell_errors import Readers, TensorCopy, flaws_in, hits_among
 from npusim.compiler.odds import die_of, reaching
 from npusim.compiler.plan import Engine, LayerPlan, Purpose, Target
-from npusim.compiler.stored import StoredTensor
+from npusim.compiler.stored_tensor import StoredTensor
 from npusim.hardware.codes import Bursts, Code, code_of, word_odds
 from npusim.hardware.die import Flaw, hazards_of
 from npusim.hardware.ecc import MAX_REFETCHES

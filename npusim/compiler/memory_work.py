@@ -13,7 +13,8 @@ from npusim.compiler.lowering import Lowering
 from npusim.compiler.memory_odds import MemoryOdds, ReadOdds
 from npusim.compiler.plan import Purpose
 from npusim.compiler.program import COMPUTE, FETCH, SPILL, TASK, Demand, Program
-from npusim.compiler.stored import StoredTensor, stored_tensors
+from npusim.compiler.stored import stored_tensors
+from npusim.compiler.stored_tensor import StoredTensor
 from npusim.errors import InputError
 from npusim.hardware.parts import VECTOR, carrier, parts_of
 from npusim.networks.layer import Network

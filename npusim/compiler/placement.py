@@ -6,8 +6,8 @@ from math import ceil, isqrt
 from typing import Any, NamedTuple
 
 from npusim.compiler.region import Region, Seating
+from npusim.hardware.engines import Array
 from npusim.hardware.formats import FormatName, Formats
-from npusim.hardware.npu import Array
 from npusim.networks.layer import Layer
 
 

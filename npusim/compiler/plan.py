@@ -5,18 +5,16 @@ from enum import IntEnum
 from functools import cached_property, lru_cache
 from math import ceil, inf, log1p
 from operator import attrgetter
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from npusim.compiler.placement import Placement, operand_formats, place, sparsity_of
+from npusim.compiler.stored_tensor import TensorPlaces
 from npusim.hardware import parts
 from npusim.hardware.die import Die, draw_die
 from npusim.hardware.formats import FORMATS, Formats, size_bytes
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer, VectorKind
 from npusim.units import to_ps
-
-if TYPE_CHECKING:
-    from npusim.compiler.stored import Storage
 
 Attention = Literal["fused", "unfused"]
 
@@ -126,7 +124,7 @@ class Target:
     """Which die, of those that `seed` draws from the NPU's fault profiles."""
     seed: int = 0
     attention: Attention = "fused"
-    storage: "Storage | None" = field(default=None, compare=False, repr=False)
+    storage: TensorPlaces | None = field(default=None, compare=False, repr=False)
     """Where a campaign's tensors lie, if faults can reach them there."""
 
     @property

@@ -8,7 +8,7 @@ from operator import add, itemgetter, mul
 import numpy as np
 
 from npusim.hardware.component import OP_KINDS
-from npusim.hardware.parts import MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
 from npusim.networks.model import Group
 
 MAX_LAYER_BYTES = 10**18

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from npusim.compiler.protection import is_chosen
-from npusim.compiler.stored import Storage, StoredTensor
+from npusim.compiler.stored import Storage
+from npusim.compiler.stored_tensor import StoredTensor
 from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.fault_sites import BitSite, read_cells
 from npusim.hardware.faults import FaultProfile, bit_numbers

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,42 +10,11 @@ from npusim.compiler.buffers import Budget, divide
 from npusim.compiler.lowering import Lowering, is_decoding
 from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import Target
+from npusim.compiler.stored_tensor import Operand, StoredTensor
 from npusim.hardware.fault_sites import TensorKind
-from npusim.hardware.formats import FORMATS, FormatName, size_bytes
+from npusim.hardware.formats import FormatName, size_bytes
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Model
-
-Operand = Literal["held", "streamed", "output"]
-
-
-class StoredTensor(NamedTuple):
-    """As one layer meets it. Layers that read one tensor give it the same `name`."""
-
-    name: str
-    kind: TensorKind
-    operand: Operand
-    elements: int
-    format: FormatName
-    shares: tuple[tuple[str, float], ...]
-    """Each memory on its way to the layer, and the share of it that passes through there."""
-    writers: tuple[int, ...] = ()
-    """The layers that make it. A request's input has none."""
-    is_first: bool = True
-    """No earlier layer reads it, so what befalls it is counted here."""
-    from_vector: bool = False
-    kept: float = 0.0
-    """The share that stays on chip, and so isn't fetched for each pass."""
-    first_byte: int = 0
-    block_bytes: int = 0
-    """From its address in one run of a repeated layer to that in the next."""
-
-    @property
-    def width(self) -> int:
-        return FORMATS[self.format].bits
-
-    def can_be_fetched_again(self, memory: str) -> bool:
-        """Whether there is a clean copy of what this memory holds."""
-        return self.kind == "weights" or (self.kind, memory) == ("kv", "buffer")
 
 
 def stored_tensors(

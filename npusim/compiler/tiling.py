@@ -13,8 +13,8 @@ from npusim.compiler.packed import fields
 from npusim.compiler.pipeline import Room, choose_tiles, fetched_bytes
 from npusim.compiler.plan import Purpose
 from npusim.compiler.program import ACCESS, COMPUTE, FETCH, MAX_LAYER_BYTES, OPS, SPILL, Demand
-from npusim.hardware.npu import Npu
-from npusim.hardware.parts import MATRIX, MOST_PARTS, VECTOR, carrier, paces_beside_array, parts_of
+from npusim.hardware.npu import MOST_PARTS, Npu
+from npusim.hardware.parts import MATRIX, VECTOR, carrier, paces_beside_array, parts_of
 from npusim.jit import entry, kernel, signed
 from npusim.units import to_ps
 

@@ -10,7 +10,7 @@ from npusim.engine.idle import CAUSES, account_common_part, account_own_part, ac
 from npusim.engine.resources import bytes_after, time_for_ps
 from npusim.engine.slots import advance, end_job, job_of, request_of
 from npusim.engine.state import NONE, RETRIES, WAKES_SOURCE, Timeline, table
-from npusim.hardware.parts import MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
 from npusim.jit import entry, kernel, signed
 
 BOOKS = table("kept", "completions", "records", "fetch_records", "is_cut")

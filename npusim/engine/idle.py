@@ -8,7 +8,8 @@ import numpy as np
 from npusim.compiler.program import COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.slots import job_of
 from npusim.engine.state import NONE, Timeline
-from npusim.hardware.parts import MATRIX, MOST_PARTS, VECTOR, Part
+from npusim.hardware.npu import MOST_PARTS
+from npusim.hardware.parts import MATRIX, VECTOR, Part
 from npusim.jit import kernel, signed
 
 # To each of the last two, a part's row is added.

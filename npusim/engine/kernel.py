@@ -33,7 +33,8 @@ from npusim.engine.state import (
     WAKES_SOURCE,
     Timeline,
 )
-from npusim.hardware.parts import MATRIX, MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
+from npusim.hardware.parts import MATRIX
 from npusim.jit import entry, kernel, signed
 
 

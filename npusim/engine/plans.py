@@ -6,7 +6,7 @@ from npusim.engine.accounting import Ledger, waste
 from npusim.engine.kernel import book, has_work, is_ready, plan_until, reissue
 from npusim.engine.slots import find_task
 from npusim.engine.state import AT_ONCE, NEVER, NONE, Timeline
-from npusim.hardware.parts import MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
 from npusim.jit import entry, kernel, signed
 
 

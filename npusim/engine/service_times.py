@@ -11,7 +11,7 @@ from npusim.engine.queues import Queues
 from npusim.engine.runs import TaskRun
 from npusim.errors import InputError, check_limit
 from npusim.hardware.component import OP_KINDS, Component, Op
-from npusim.hardware.parts import MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
 from npusim.units import MAX_TIME_S, PS_PER_S
 
 

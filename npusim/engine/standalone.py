@@ -16,7 +16,8 @@ from npusim.engine.resources import pass_time
 from npusim.engine.slots import find_task, mix
 from npusim.engine.state import AT_ONCE, DEFAULT_WINDOW, JOBS_IN_SLOT, NEVER, NONE, Timeline
 from npusim.errors import check_limit
-from npusim.hardware.parts import MATRIX, MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
+from npusim.hardware.parts import MATRIX
 from npusim.jit import entry, kernel
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.compiler.program import OPS
-from npusim.hardware.parts import MOST_PARTS
+from npusim.hardware.npu import MOST_PARTS
 
 NEVER = 2**62
 NONE = -1

@@ -1,19 +1,35 @@
 """A first-order model of die area."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from typing import Annotated, Protocol
 
 from pydantic import Field
 
+from npusim.hardware.engines import Array, Vector
+from npusim.hardware.memories import Buffer, Dram, Memory
 from npusim.spec import Spec
-
-if TYPE_CHECKING:
-    from npusim.hardware.npu import Npu
 
 _Size = Annotated[float, Field(ge=0, le=1e12, strict=True)]
 _UM2_PER_MM2 = 1e6
 _REFERENCE_PE_BITS = 16
 # For each data bit of a port: an XOR for each check that it is in, either way, and two to correct.
 _GATES = {"parity": 2, "secded": 8.5}
+
+
+class Floorplan(Protocol):
+    """What an `Npu`'s area follows from."""
+
+    array: Array
+    vector: Vector
+    buffer: Buffer
+    dram: Dram
+    clock: float
+
+    @property
+    def has_dram(self) -> bool: ...
+
+    @property
+    def memories(self) -> Mapping[str, Memory]: ...
 
 
 class Area(Spec):
@@ -33,7 +49,7 @@ class Area(Spec):
     other_mm2: _Size = 0
     """All that the description leaves out: control, interconnect, host and chip-to-chip links."""
 
-    def total_mm2(self, npu: "Npu") -> float:
+    def total_mm2(self, npu: Floorplan) -> float:
         """Spare PEs count. Unlimited activation space doesn't."""
         array = npu.array
         pes = array.units * (array.rows + array.spare_rows) * (array.cols + array.spare_cols)
@@ -48,7 +64,7 @@ class Area(Spec):
         )
 
 
-def _codec_gates(npu: "Npu") -> float:
+def _codec_gates(npu: Floorplan) -> float:
     """A buffer of unlimited bandwidth has a port as wide as the array's edges."""
     array, gates = npu.array, 0.0
     for memory in npu.memories.values():

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from npusim.errors import under_key
+from npusim.hardware.engines import Array
 from npusim.hardware.fault_rates import DieShape
 from npusim.hardware.faults import FaultProfile
-from npusim.hardware.npu import Array, Npu
+from npusim.hardware.npu import Npu
 
 _CERTAIN_HAZARD = 50.0
 """Stands in for the infinite hazard of a rate of 1: exp(-50) is far below rounding."""

@@ -1,15 +1,12 @@
 """An NPU as a table of parts. The engine knows a part only by its row here."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from npusim.hardware.component import Component
+from npusim.hardware.npu import Npu
 from npusim.units import PS_PER_S, to_ps
 
-if TYPE_CHECKING:
-    from npusim.hardware.npu import Npu
-
 MATRIX, VECTOR = 0, 1
-MOST_PARTS = 6
 
 
 class Part(NamedTuple):
@@ -30,7 +27,7 @@ class Part(NamedTuple):
     latency_ps: int = 0
 
 
-def parts_of(npu: "Npu") -> tuple[Part, ...]:
+def parts_of(npu: Npu) -> tuple[Part, ...]:
     parts = [
         Part("matrix", "other engine", component=npu.array.model),
         Part("vector", "other engine", component=npu.vector.model),
@@ -60,7 +57,7 @@ def carrier(parts: tuple[Part, ...], traffic: str) -> int:
     return max((at for at, part in enumerate(parts) if traffic in part.carries), default=VECTOR)
 
 
-def paces_beside_array(npu: "Npu", *traffics: str) -> list[float]:
+def paces_beside_array(npu: Npu, *traffics: str) -> list[float]:
     """For each kind of traffic, its part's pace over the array's."""
     parts, pace = parts_of(npu), npu.pace
     return [pace[carrier(parts, traffic)] / pace[MATRIX] for traffic in traffics]

@@ -9,8 +9,8 @@ from npusim.accuracy.inject.kernels import damaged
 from npusim.compiler.odds import die_of, reaching
 from npusim.compiler.plan import Target
 from npusim.hardware.die import Die, Flaw
+from npusim.hardware.engines import Array
 from npusim.hardware.formats import FORMATS, FormatName
-from npusim.hardware.npu import Array
 from npusim.networks.layer import Layer
 
 _PATTERN_STREAM = 0x7E57

@@ -6,17 +6,15 @@ folder gives the same ones as the run did.
 
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from npusim.errors import InputError
 from npusim.report.pages.page import Block
 from npusim.report.style import Figure, styled
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 Plot = Callable[..., Figure]
-Blocks = Callable[["Result"], Iterable[Block]]
+Blocks = Callable[[ResultData], Iterable[Block]]
 
 
 class Declared(NamedTuple):
@@ -35,7 +33,7 @@ def plot(*needs: str) -> Callable[[Plot], Plot]:
 
     def declare(draw: Plot) -> Plot:
         @wraps(draw)
-        def in_style(result: "Result", *args: Any, **options: Any) -> Figure:
+        def in_style(result: ResultData, *args: Any, **options: Any) -> Figure:
             for table in needs:
                 if not result.has(table):
                     raise InputError(f"{draw.__name__} needs a `{table}` table; this run has none")

@@ -1,20 +1,17 @@
 """The report of one run."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from npusim.report.catalogue import Declared
 from npusim.report.pages.page import Block, render_page
 from npusim.report.sections import sections
 from npusim.report.words import count, number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _MOST_NAMES = 3
 
 
-def run_page(result: "Result") -> str:
+def run_page(result: ResultData) -> str:
     summary = result.summary
     names = [stream["name"] for stream in summary["streams"]]
     streams = " + ".join(names) if len(names) <= _MOST_NAMES else count(len(names), "stream")
@@ -27,5 +24,5 @@ def run_page(result: "Result") -> str:
     return render_page(f"{streams} on {summary['npu']}", subtitle, parts)
 
 
-def _blocks(declared: Declared, result: "Result") -> Iterator[Block]:
+def _blocks(declared: Declared, result: ResultData) -> Iterator[Block]:
     yield from declared.blocks(result)

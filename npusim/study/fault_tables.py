@@ -13,8 +13,8 @@ from npusim.networks.model import Lengths
 from npusim.progress import with_progress
 from npusim.protections.faws.tables import faws_tables
 from npusim.protections.redundancy.base import Redundancy
+from npusim.results.frames import by_stream, frame
 from npusim.results.run import StreamRun
-from npusim.study.frames import by_stream, frame
 from npusim.study.tenants import Tenant
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ from npusim.compiler.plan import Purpose
 from npusim.hardware.npu import Npu
 from npusim.protections.self_test import broken_pes, known_die
 from npusim.protections.upkeep import Upkeep
+from npusim.results.frames import frame
 from npusim.results.run import Run
 from npusim.results.safety import SafetyAnalysis, Tenancy, safety_summary
 from npusim.results.summary import purposes
-from npusim.study.frames import frame
 from npusim.study.tenants import Tenant
 from npusim.study.watching import held_bytes
 from npusim.units import PS_PER_S

@@ -10,12 +10,12 @@ from typing import Any
 
 from npusim.accuracy.campaign import Assessment
 from npusim.networks.model import Model
+from npusim.results.frames import by_stream, frame
 from npusim.results.layers import layer_rows
 from npusim.results.run import Run
 from npusim.results.summary import summarise
 from npusim.study.comparisons import comparison_rows
 from npusim.study.fleet import fleet_figures
-from npusim.study.frames import by_stream, frame
 from npusim.study.result import Result
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate

@@ -3,8 +3,8 @@
 import pytest
 
 from npusim.hardware.energy import MacEnergy
+from npusim.hardware.engines import Array
 from npusim.hardware.formats import Formats, size_bytes
-from npusim.hardware.npu import Array
 
 
 def test_nvfp4_has_a_byte_of_scale_for_each_16_elements():

@@ -10,7 +10,7 @@ import pytest
 from npusim.compiler.cell_errors import Readers, TensorCopy
 from npusim.compiler.odds import die_of
 from npusim.compiler.plan import Target
-from npusim.compiler.stored import StoredTensor
+from npusim.compiler.stored_tensor import StoredTensor
 from npusim.hardware.codes import CLEAN, CORRECTED, DETECTED, SILENT, Bursts, Code
 from npusim.hardware.ecc import Ecc
 from npusim.hardware.presets import resolve_npu

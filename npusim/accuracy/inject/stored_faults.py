@@ -33,7 +33,7 @@ from npusim.compiler.cell_errors import (
 )
 from npusim.compiler.memory_odds import broken_lanes
 from npusim.compiler.placement import Placement, operand_formats
-from npusim.compiler.stored import Operand, StoredTensor
+from npusim.compiler.stored_tensor import Operand, StoredTensor
 from npusim.hardware.codes import code_of
 from npusim.hardware.die import Flaw
 from npusim.hardware.faults import bit_numbers

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -10,11 +10,25 @@ from npusim.accuracy.hooks import NO_ERRORS, Errors
 from npusim.compiler.placement import Placement
 from npusim.protections.redundancy.execution import Checker, are_equal, conclude, running_rows
 from npusim.protections.redundancy.replicas import Replicas
+from npusim.protections.redundancy.vote_odds import Attempt
 
 if TYPE_CHECKING:
     from npusim.accuracy.inject.datapath import LayerRun
-    from npusim.protections.redundancy.vote_odds import Attempt
-    from npusim.protections.redundancy.voting import Voting
+
+
+class VoteRules(Protocol):
+    """What a `Voter` asks of the `Voting` whose votes it holds."""
+
+    retries: int
+
+    @property
+    def is_exact(self) -> bool: ...
+
+    def placements(self, placement: Placement) -> Replicas: ...
+
+    def attempt(self, number: int) -> Attempt: ...
+
+    def agree(self, first: np.ndarray, second: np.ndarray) -> np.ndarray: ...
 
 
 def rows_of(run: "LayerRun", at: np.ndarray) -> np.ndarray:
@@ -24,7 +38,7 @@ def rows_of(run: "LayerRun", at: np.ndarray) -> np.ndarray:
 class Voter(Checker):
     needs_faults = votes = True
 
-    def __init__(self, voting: "Voting") -> None:
+    def __init__(self, voting: VoteRules) -> None:
         self._voting = voting
 
     def execute(self, run: "LayerRun", placement: Placement) -> Errors:
@@ -54,7 +68,7 @@ class Voter(Checker):
         return conclude(run, kept, noticed, rows)
 
     def _first_votes(
-        self, run: "LayerRun", placements: Replicas, attempt: "Attempt", rows: np.ndarray
+        self, run: "LayerRun", placements: Replicas, attempt: Attempt, rows: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
         """The positions that need a vote, each run's values there, and those that need none.
 
@@ -95,7 +109,7 @@ class Voter(Checker):
 
 
 def _votes(
-    run: "LayerRun", placements: Replicas, attempt: "Attempt", at: np.ndarray
+    run: "LayerRun", placements: Replicas, attempt: Attempt, at: np.ndarray
 ) -> list[np.ndarray]:
     """Each of an attempt's runs' accumulators at these sorted positions."""
     clean, rows = run.clean(at), rows_of(run, at)

@@ -5,22 +5,20 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from npusim.errors import InputError
 from npusim.report.plotting.occupancy import buffer_fill, part_spans
+from npusim.results.result import ResultData
 from npusim.storage import atomic_file
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _DETAILS = {"request": "%d", "pass": "%d", "purpose": '"%s"', "attempt": "%d", "bytes": "%r"}
 _NS_PER_S, _NS_PER_US = 1e9, 1e3
 
 
-def write_trace(result: "Result", path: Path, most_tasks: int | None = None) -> None:
+def write_trace(result: ResultData, path: Path, most_tasks: int | None = None) -> None:
     if not result.has("tasks"):
         raise InputError("this run recorded no tasks, so it has no timeline")
     starts_s = result.tasks["start_s"]
@@ -34,7 +32,7 @@ def write_trace(result: "Result", path: Path, most_tasks: int | None = None) -> 
         file.write("]}\n")
 
 
-def _names(result: "Result", lanes: dict[str, Any]) -> Iterator[str]:
+def _names(result: ResultData, lanes: dict[str, Any]) -> Iterator[str]:
     named: list[dict[str, Any]] = [
         {"name": "process_name", "args": {"name": result.summary["npu"]}}
     ]
@@ -61,7 +59,7 @@ def _slices(lanes: dict[str, Any], end_s: float) -> Iterator[str]:
             yield event % (quoted(name), quoted(stream), *values)
 
 
-def _counters(result: "Result", end_s: float) -> Iterator[str]:
+def _counters(result: ResultData, end_s: float) -> Iterator[str]:
     for stream, (times_s, held_bytes) in buffer_fill(result).items():
         shown, name = times_s <= end_s, json.dumps(f"weight buffer: {stream}")
         times_us = _in_us((times_s[shown] * _NS_PER_S).round())

@@ -1,17 +1,13 @@
 """What each engine and the weight buffer held over time, from the recorded tasks."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import pandas as pd
 
 from npusim.report.words import PART_LABELS
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 
-def part_spans(result: "Result") -> dict[str, pd.DataFrame]:
+def part_spans(result: ResultData) -> dict[str, pd.DataFrame]:
     """For each lane of the timeline, by its label: rows with a `stream`, `start_s` and `end_s`."""
     tasks, fetches = result.tasks, result.tables["fetches"]
 
@@ -37,7 +33,7 @@ def part_spans(result: "Result") -> dict[str, pd.DataFrame]:
     }
 
 
-def buffer_fill(result: "Result") -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def buffer_fill(result: ResultData) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Each stream's times and bytes held, to be joined by straight lines.
 
     Bytes flow in while they are fetched, and leave at once when their last user ends.

@@ -1,11 +1,9 @@
 """Gives each stream the same colour in every figure."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from npusim.report.style import GREY, fill, labels
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 MOST_SHOWN = 16
 
@@ -16,7 +14,7 @@ class Series(NamedTuple):
     fill: dict[str, Any]
 
 
-def stream_series(result: "Result", with_upkeep: bool = False) -> list[Series]:
+def stream_series(result: ResultData, with_upkeep: bool = False) -> list[Series]:
     """One for each stream and, if asked, each scrub and self-test.
 
     Past `MOST_SHOWN`, the rest share one.

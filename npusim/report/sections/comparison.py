@@ -1,7 +1,6 @@
 """The study beside other schedulers, each stream alone, and the bound."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,9 +10,7 @@ from npusim.report.pages.page import Block, Table
 from npusim.report.plotting.streams import stream_series
 from npusim.report.style import GREY, Figure, legend, name_rows, subplots, write_beside
 from npusim.report.words import is_missing, number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _ALIKE = 0.01
 _MOST_STREAM_COLUMNS = 4
@@ -28,7 +25,7 @@ _COLUMNS = {
 }
 
 
-def _rows(result: "Result") -> pd.DataFrame:
+def _rows(result: ResultData) -> pd.DataFrame:
     rows = result.tables["comparisons"]
     rows = rows[rows["case"] != "unprotected"].astype({"antt": float})
     own = f"{result.summary['scheduler']} (this study)"
@@ -36,7 +33,7 @@ def _rows(result: "Result") -> pd.DataFrame:
 
 
 @plot("comparisons")
-def plot_comparison(result: "Result") -> Figure:
+def plot_comparison(result: ResultData) -> Figure:
     """STP, by stream, with its bound, and ANTT: under other schedulers, and each stream alone."""
     rows = _rows(result)
     runs = rows.drop_duplicates("run").set_index("run")
@@ -65,7 +62,7 @@ def plot_comparison(result: "Result") -> Figure:
 
 
 @section("Beside other runs", order=54, needs=["comparisons"])
-def comparison(result: "Result") -> Iterator[Block]:
+def comparison(result: ResultData) -> Iterator[Block]:
     runs, has_deadlines = (
         _rows(result).drop_duplicates("run"),
         "deadline_miss_rate" in _rows(result),
@@ -92,7 +89,7 @@ def comparison(result: "Result") -> Iterator[Block]:
         yield from _tail_blocks(result)
 
 
-def _tail_blocks(result: "Result") -> Iterator[Block]:
+def _tail_blocks(result: ResultData) -> Iterator[Block]:
     rows = _rows(result)
     if len(result.summary["streams"]) <= _MOST_STREAM_COLUMNS and rows["completed"].any():
         misses = ", and its share of missed deadlines" if "deadline_miss_rate" in rows else ""

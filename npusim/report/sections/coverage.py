@@ -1,7 +1,7 @@
 """A model under single faults: what each protection notices, and what gets through."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,16 +20,14 @@ from npusim.report.style import (
     write_beside,
 )
 from npusim.report.words import count, number, rate
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _MOST_ROWS = 24
 _COUNTS = ("harmful_detected", "harmful_undetected", "harmless_detected", "harmless_undetected")
 
 
 @plot("coverage")
-def plot_coverage(result: "Result") -> Figure:
+def plot_coverage(result: ResultData) -> Figure:
     """The harmful faults that each protection detects, and the wrong answers that remain."""
     rows = result.tables["coverage"][:_MOST_ROWS]
     names, places = rows["protection"].map(label), np.arange(len(rows))
@@ -54,7 +52,7 @@ def plot_coverage(result: "Result") -> Figure:
 
 
 @section("Single faults", order=34, needs=["coverage"])
-def single_faults(result: "Result") -> Iterator[Block]:
+def single_faults(result: ResultData) -> Iterator[Block]:
     rows = result.tables["coverage"]
     yield (
         "Each trial flips bits in one value of one layer on the array, on top of the die's "

@@ -1,7 +1,6 @@
 """Where the energy went."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,15 +18,13 @@ from npusim.report.style import (
     write_beside,
 )
 from npusim.report.words import PART_LABELS, number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _LABELS = PART_LABELS | {"sram": "SRAM"}
 
 
 @plot()
-def plot_energy(result: "Result") -> Figure:
+def plot_energy(result: ResultData) -> Figure:
     """The run's energy by component, and by stream."""
     energy_j = result.summary["energy"]
     dynamic = [part for part in energy_j if part != "leakage_j"]
@@ -49,7 +46,7 @@ def plot_energy(result: "Result") -> Figure:
 
 
 @section("Energy", order=60)
-def energy(result: "Result") -> Iterator[Block]:
+def energy(result: ResultData) -> Iterator[Block]:
     summary = result.summary
     yield (
         f"{number(summary['energy_j'], 'J')} in all, from the NPU's energy table. Leakage belongs "

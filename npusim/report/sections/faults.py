@@ -11,11 +11,11 @@ from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Table, Tiles
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots
 from npusim.report.words import count, number
+from npusim.results.result import ResultData
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from npusim.study.result import Result
 
 _MOST_STREAMS = 4
 _MOST_LABELS = 24
@@ -33,7 +33,7 @@ def _cut_note(table: "DataFrame") -> Iterator[Block]:
 
 
 @plot("pes")
-def plot_die(result: "Result") -> Figure:
+def plot_die(result: ResultData) -> Figure:
     """Each PE's fault rate, with the units one below the other or, if square, side by side."""
     pes = result.tables["pes"]
     rates = pes["rate"].to_numpy().reshape([pes[axis].nunique() for axis in ("unit", "row", "col")])
@@ -89,7 +89,7 @@ def _with_intervals(axes: Any, x: Any, rows: "DataFrame", **style: Any) -> None:
 
 
 @plot("accuracy_by_rate")
-def plot_accuracy_by_rate(result: "Result") -> Figure:
+def plot_accuracy_by_rate(result: ResultData) -> Figure:
     """accuracy with every PE's rate scaled alike."""
     figure, panels = _panels(result.tables["accuracy_by_rate"], 3)
     for axes, rows in panels:
@@ -102,7 +102,7 @@ def plot_accuracy_by_rate(result: "Result") -> Figure:
 
 
 @plot("accuracy_by_layer")
-def plot_accuracy_by_layer(result: "Result") -> Figure:
+def plot_accuracy_by_layer(result: ResultData) -> Figure:
     """Unprotected accuracy with the faults in one layer alone: the worst layers, in their order."""
     figure, panels = _panels(result.tables["accuracy_by_layer"], 2.8)
     for axes, every in panels:
@@ -119,7 +119,7 @@ def plot_accuracy_by_layer(result: "Result") -> Figure:
 
 
 @plot("accuracy_by_bit")
-def plot_accuracy_by_bit(result: "Result") -> Figure:
+def plot_accuracy_by_bit(result: ResultData) -> Figure:
     """Unprotected accuracy with every hit in one bit of the accumulator."""
     figure, panels = _panels(result.tables["accuracy_by_bit"])
     for axes, rows in panels:
@@ -130,7 +130,7 @@ def plot_accuracy_by_bit(result: "Result") -> Figure:
 
 
 @plot("chips")
-def plot_chips(result: "Result") -> Figure:
+def plot_chips(result: ResultData) -> Figure:
     """Each die's accuracy or, for streams that have none, its throughput."""
     chips, figures = result.tables["chips"], result.summary["chips"]["streams"]
     streams = by_stream(chips)
@@ -161,7 +161,7 @@ def plot_chips(result: "Result") -> Figure:
 
 
 @section("Faulty PEs", order=20, needs=["pes"])
-def die(result: "Result") -> Iterator[Block]:
+def die(result: ResultData) -> Iterator[Block]:
     pes = result.tables["pes"]
     side = int(pes["side"].iloc[0])
     if side == 1:
@@ -178,7 +178,7 @@ def die(result: "Result") -> Iterator[Block]:
 
 
 @section("Vulnerability", order=21, needs=["accuracy_by_rate"])
-def vulnerability(result: "Result") -> Iterator[Block]:
+def vulnerability(result: ResultData) -> Iterator[Block]:
     yield (
         "The real network, run again on variants of this die. Bars are 95% confidence intervals. "
         "Protections stay as they were prepared for the die's own rates."
@@ -192,7 +192,7 @@ def vulnerability(result: "Result") -> Iterator[Block]:
 
 
 @section("Chips", order=24, needs=["chips"])
-def chips(result: "Result") -> Iterator[Block]:
+def chips(result: ResultData) -> Iterator[Block]:
     summary, table = result.summary["chips"], result.tables["chips"]
     tiles = [("Dies", number(summary["count"]), "drawn from the same profiles")]
     if "yield" in summary:

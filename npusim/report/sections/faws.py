@@ -9,17 +9,17 @@ from npusim.errors import InputError, unknown_name
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots
+from npusim.results.result import ResultData
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from npusim.study.result import Result
 
 _MOST_CURVES = 4
 _WHEN = {"before": "As placed", "after": "After FAWS"}
 
 
-def _harm(result: "Result") -> "DataFrame":
+def _harm(result: ResultData) -> "DataFrame":
     """By stream and layer, worst first. Harm is hits times sensitivity, where that is known."""
     rows = result.tables["faws_rows"]
     sensitivity = rows["sensitivity"].astype(float)
@@ -30,7 +30,7 @@ def _harm(result: "Result") -> "DataFrame":
 
 
 @plot("faws_rows")
-def plot_faws(result: "Result", layer: str | None = None, stream: str | None = None) -> Figure:
+def plot_faws(result: ResultData, layer: str | None = None, stream: str | None = None) -> Figure:
     """A layer's rows over the columns that compute them; by default, the layer most at risk."""
     layers = _harm(result)
     for what, name in (("stream", stream), ("layer", layer)):
@@ -66,7 +66,7 @@ def _columns(bars: Any, strip: Any, rows: "DataFrame", when: str, most: float) -
 
 
 @plot("faws_search")
-def plot_faws_search(result: "Result") -> Figure:
+def plot_faws_search(result: ResultData) -> Figure:
     """The genetic algorithm's best and mean accuracy, on the samples that it searched on."""
     figure, axes = subplots()
     curves = list(result.tables["faws_search"].groupby(["stream", "layer"], sort=False))
@@ -83,7 +83,7 @@ def plot_faws_search(result: "Result") -> Figure:
 
 
 @section("FAWS", order=22, needs=["faws_rows"])
-def faws(result: "Result") -> Iterator[Block]:
+def faws(result: ResultData) -> Iterator[Block]:
     totals = _harm(result).dropna(axis=1, how="all")
     yield (
         "A row's sensitivity is the probability that one hit in it takes from the clean answer, "

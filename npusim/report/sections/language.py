@@ -1,7 +1,7 @@
 """Language models: the answers that faults corrupt."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,7 @@ from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Note, Table
 from npusim.report.style import GREY, Figure, fill, label, legend, quantity_axis, subplots
 from npusim.report.words import MISSING, count, number, rate
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _LAYER_ORDER = ("q", "k", "v", "scores", "context", "o", "router", "gate", "up", "down", "head")
 _AXES = {
@@ -28,7 +26,7 @@ _MOST_SERIES, _TOKEN_BINS, _EXAMPLES = 8, 8, 4
 
 
 @section("Corrupted answers", order=42, needs=["language_trials"])
-def corrupted_answers(result: "Result") -> Iterator[Block]:
+def corrupted_answers(result: ResultData) -> Iterator[Block]:
     yield (
         "A trial is a silent data corruption (SDC) if its text no longer holds the right answer, "
         "and a healthy chip with the same protections wouldn't give it. Intervals are 95%, for "
@@ -68,7 +66,7 @@ def _rates(name: str, accuracy: dict[str, Any]) -> Iterator[dict[str, Any]]:
         }
 
 
-def _examples(result: "Result", stream: str) -> list[Block]:
+def _examples(result: ResultData, stream: str) -> list[Block]:
     trials, answers = (result.tables[name] for name in ("language_trials", "answers"))
     trials, answers = trials[trials.stream == stream], answers[answers.stream == stream]
     is_plain = trials.protection == "unprotected"
@@ -101,7 +99,7 @@ def _fault(trial: Any) -> str:
 
 
 @section("Answers on the faulty chip", order=44, needs=["answers"])
-def standing_answers(result: "Result") -> Iterator[Block]:
+def standing_answers(result: ResultData) -> Iterator[Block]:
     answers = result.tables["answers"]
     sampled = answers[answers.stream.isin(answers.stream[answers.protection == "clean"])]
     texts = sampled.pivot(
@@ -113,7 +111,7 @@ def standing_answers(result: "Result") -> Iterator[Block]:
 
 
 @plot("language_trials")
-def plot_sdc(result: "Result", by: str | None = None) -> Figure:
+def plot_sdc(result: ResultData, by: str | None = None) -> Figure:
     """SDC rates under each protection, by `phase`, `layer`, `bit` or `token`; by default, all."""
     if by is not None and by not in _AXES:
         raise InputError(unknown_name("column", by, _AXES))

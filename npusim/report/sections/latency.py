@@ -1,7 +1,7 @@
 """How long requests took."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +21,8 @@ from npusim.report.style import (
     quantity_axis,
     subplots,
 )
+from npusim.results.result import ResultData
 from npusim.units import parse
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _MOST_STEPS = 400
 _ALIKE, _WIDE_RANGE = 1.02, 20
@@ -45,13 +43,13 @@ _MARKS = {
 }
 
 
-def _timed(result: "Result") -> dict[int, dict[str, Any]]:
+def _timed(result: ResultData) -> dict[int, dict[str, Any]]:
     """By place in the study, the streams whose summary quotes their latency."""
     streams = enumerate(result.summary["streams"][:MOST_SHOWN])
     return {index: stream for index, stream in streams if stream["latency_p99_s"] is not None}
 
 
-def _counted(result: "Result", index: int) -> Any:
+def _counted(result: ResultData, index: int) -> Any:
     """The stream's requests that completed, and arrived after its warm-up."""
     rows, name = result.requests, result.summary["streams"][index]["name"]
     warm_up_s = parse(result.study["streams"][index]["warm_up"] or 0, "s")
@@ -59,7 +57,7 @@ def _counted(result: "Result", index: int) -> Any:
     return rows[is_own & (rows["arrival_s"] >= warm_up_s)]
 
 
-def _distribution(axes: Any, result: "Result", index: int, times_s: Any, key: str) -> list[Any]:
+def _distribution(axes: Any, result: ResultData, index: int, times_s: Any, key: str) -> list[Any]:
     """With the deadline that the study gives under this key. Returns what a legend needs."""
     times_s, look = np.sort(times_s), line(index) | {"marker": ""}
     ranks = np.unique(np.linspace(0, len(times_s) - 1, _MOST_STEPS).round().astype(int))
@@ -73,7 +71,7 @@ def _distribution(axes: Any, result: "Result", index: int, times_s: Any, key: st
     return keys
 
 
-def _deadline_s(result: "Result", index: int, key: str) -> float:
+def _deadline_s(result: ResultData, index: int, key: str) -> float:
     return parse(result.study["streams"][index][key] or 0, "s")
 
 
@@ -91,7 +89,7 @@ def _finish(axes: Any, name: str, also_s: Sequence[float] = ()) -> None:
 
 
 @plot("requests")
-def plot_latency(result: "Result") -> Figure:
+def plot_latency(result: ResultData) -> Figure:
     """The distribution of each stream's latency, and its range, beside its deadline."""
     streams, series = _timed(result), stream_series(result)
     height_in = max(2.1, 0.8 + 0.22 * len(streams))
@@ -118,7 +116,7 @@ def plot_latency(result: "Result") -> Figure:
 
 
 @plot("requests")
-def plot_token_times(result: "Result") -> Figure:
+def plot_token_times(result: ResultData) -> Figure:
     """The distributions of the time to a first token and of the time for each later one."""
     speaking = [index for index, stream in _timed(result).items() if "tokens_per_s" in stream]
     if not speaking:
@@ -139,21 +137,21 @@ def plot_token_times(result: "Result") -> Figure:
     return figure
 
 
-def _is_asked(result: "Result") -> bool:
+def _is_asked(result: ResultData) -> bool:
     return any({"deadline_misses", "tokens_per_s"} & set(x) for x in result.summary["streams"])
 
 
 @section("Latency", order=5, needs=["requests"])
-def latency_first(result: "Result") -> Iterable[Block]:
+def latency_first(result: ResultData) -> Iterable[Block]:
     return _blocks(result) if _is_asked(result) else ()
 
 
 @section("Latency", order=56, needs=["requests"])
-def latency(result: "Result") -> Iterable[Block]:
+def latency(result: ResultData) -> Iterable[Block]:
     return () if _is_asked(result) else _blocks(result)
 
 
-def _blocks(result: "Result") -> Iterator[Block]:
+def _blocks(result: ResultData) -> Iterator[Block]:
     streams, timed = result.summary["streams"], _timed(result).values()
     if not any(stream["latency_p99_s"] is not None for stream in streams):
         return

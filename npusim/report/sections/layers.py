@@ -1,7 +1,7 @@
 """What bounds each layer: the roofline, and compute beside DRAM time."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,10 +22,8 @@ from npusim.report.style import (
     subplots,
 )
 from npusim.report.words import PART_LABELS, number
+from npusim.results.result import ResultData
 from npusim.units import parse
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _MOST_VECTOR_MARKS = 1500
 _MOST_PANELS = 4
@@ -34,7 +32,7 @@ _LONGEST_SHOWN = 10
 _S_PER_US = 1e-6
 
 
-def _with_times(result: "Result") -> pd.DataFrame:
+def _with_times(result: ResultData) -> pd.DataFrame:
     """`time_s` is a layer's time when its traffic and its compute overlap wholly."""
     layers = result.tables["layers"]
     compute_s = layers["compute_us"] * _S_PER_US
@@ -49,7 +47,7 @@ def _on_array(layers: pd.DataFrame) -> pd.DataFrame:
 
 
 @plot("layers")
-def plot_roofline(result: "Result") -> Figure:
+def plot_roofline(result: ResultData) -> Figure:
     """Each layer's MACs per second against its MACs per DRAM byte, under the chip's roof."""
     layers, npu = _on_array(_with_times(result)), result.study["npu"]
     if layers.empty:
@@ -81,7 +79,7 @@ def plot_roofline(result: "Result") -> Figure:
     return figure
 
 
-def _draw_layers(axes: Any, result: "Result", points: pd.DataFrame) -> None:
+def _draw_layers(axes: Any, result: ResultData, points: pd.DataFrame) -> None:
     """Like layers share a mark, whose area grows with their share of their stream's time."""
     marks = points.groupby(["stream", "x", "y"], as_index=False, sort=False)["time_s"].sum()
     marks["area"] = 12 + 260 * marks["time_s"] / marks.groupby("stream")["time_s"].transform("sum")
@@ -96,7 +94,7 @@ def _draw_layers(axes: Any, result: "Result", points: pd.DataFrame) -> None:
 
 
 @plot("layers")
-def plot_layers(result: "Result", streams: list[str] | None = None) -> Figure:
+def plot_layers(result: ResultData, streams: list[str] | None = None) -> Figure:
     """Compute time and DRAM time, layer by layer, for these streams or the first four."""
     by_stream = dict(list(_with_times(result).groupby("stream", sort=False)))
     names = streams or list(by_stream)[:_MOST_PANELS]
@@ -120,7 +118,7 @@ def plot_layers(result: "Result", streams: list[str] | None = None) -> Figure:
 
 
 @section("Layers", order=58, needs=["layers"])
-def layers(result: "Result") -> Iterator[Block]:
+def layers(result: ResultData) -> Iterator[Block]:
     rows = _with_times(result)
     shaped = set(_on_array(rows)["stream"])
     is_language = any("tokens_per_s" in stream for stream in result.summary["streams"])

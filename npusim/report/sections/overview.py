@@ -1,7 +1,7 @@
 """What a reader wants first, and the study that gave it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from npusim.documents import to_yaml
 from npusim.report.advice import advice, buffer_helps
@@ -12,10 +12,8 @@ from npusim.report.leads import leads
 from npusim.report.pages.page import Block, Details, Listing, Note, Table, Tiles
 from npusim.report.system_words import fleet_sentences, system_sentences
 from npusim.report.words import PART_LABELS, number
+from npusim.results.result import ResultData
 from npusim.units import parse
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _MOST_NOTES = 4
 _MOST_STREAMS = 256
@@ -23,7 +21,7 @@ _DATAFLOWS = {"ws": "weight", "is": "input", "os": "output"}
 
 
 @section("Overview", order=0)
-def overview(result: "Result") -> Iterator[Block]:
+def overview(result: ResultData) -> Iterator[Block]:
     summary = result.summary
     if sentences := system_sentences(summary):
         yield " ".join(sentences)
@@ -77,7 +75,7 @@ def overview(result: "Result") -> Iterator[Block]:
 
 
 @section("Study", order=99)
-def study(result: "Result") -> Iterator[Block]:
+def study(result: ResultData) -> Iterator[Block]:
     npu = result.study["npu"]
     yield _chip_sentence(npu)
     if npu["sources"]:

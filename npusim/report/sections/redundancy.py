@@ -1,7 +1,7 @@
 """What protections cost, by purpose and against the unprotected study, and requests' outcomes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,7 @@ from npusim.report.pages.page import Block, Note, Table
 from npusim.report.plotting.streams import MOST_SHOWN
 from npusim.report.style import FAINT, Figure, fill, legend, name_rows, quantity_axis, subplots
 from npusim.report.words import count, number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _PURPOSES = (
     "layer",
@@ -44,7 +42,7 @@ _OUTCOME_FILLS = {
 }
 
 
-def _purposes(result: "Result") -> pd.DataFrame:
+def _purposes(result: ResultData) -> pd.DataFrame:
     rows = result.tables["purposes"]
     energies = rows.filter(regex="_j$")
     return rows.drop(columns=energies.columns).assign(energy_j=energies.sum(axis=1))
@@ -62,7 +60,7 @@ def _stack(axes: Any, parts: pd.DataFrame, fills: dict[str, dict[str, Any]]) -> 
 
 
 @plot("purposes")
-def plot_purposes(result: "Result") -> Figure:
+def plot_purposes(result: ResultData) -> Figure:
     """Each stream's share of the engines' time, and its energy, by what the work was for."""
     rows = _purposes(result)
     names = [x["name"] for key in ("streams", "upkeep") for x in result.summary.get(key, ())][
@@ -81,7 +79,7 @@ def plot_purposes(result: "Result") -> Figure:
 
 
 @plot()
-def plot_outcomes(result: "Result") -> Figure:
+def plot_outcomes(result: ResultData) -> Figure:
     """The worst that befell each request in the timing run, as shares of each stream's."""
     streams = [each for each in result.summary["streams"] if "estimated_outcomes" in each]
     if not streams:
@@ -97,7 +95,7 @@ def plot_outcomes(result: "Result") -> Figure:
 
 
 @section("What protection costs", order=30, needs=["purposes"])
-def cost(result: "Result") -> Iterator[Block]:
+def cost(result: ResultData) -> Iterator[Block]:
     if not any(stream["protections"] for stream in result.study["streams"]):
         return
     if result.has("comparisons"):
@@ -106,7 +104,7 @@ def cost(result: "Result") -> Iterator[Block]:
     yield Table(_purposes(result), headings={"dram_s": "DRAM", "energy_j": "dynamic energy"})
 
 
-def _overhead(result: "Result") -> Iterator[Block]:
+def _overhead(result: ResultData) -> Iterator[Block]:
     runs = result.tables["comparisons"]
     own, plain = (runs[runs["case"] == case].reset_index() for case in ("study", "unprotected"))
     if plain.empty:
@@ -134,7 +132,7 @@ def _kinds(stream: dict[str, Any]) -> str:
 
 
 @section("Outcomes of requests", order=32)
-def outcomes(result: "Result") -> Iterator[Block]:
+def outcomes(result: ResultData) -> Iterator[Block]:
     streams = [each for each in result.summary["streams"] if "estimated_outcomes" in each]
     if not streams:
         return

@@ -1,7 +1,7 @@
 """Soft errors in every part of the chip: ISO 26262's metrics, exposure and upkeep."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -28,10 +28,8 @@ from npusim.report.style import (
     write_beside,
 )
 from npusim.report.words import PART_LABELS, number
+from npusim.results.result import ResultData
 from npusim.results.safety import ASIL_TARGETS
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _MOST_BARS = 10
 _TENSORS = {"weights": "weights", "activations": "activations", "kv": "KV cache"}
@@ -42,7 +40,7 @@ def _part(name: str) -> str:
 
 
 @plot("safety")
-def plot_safety(result: "Result") -> Figure:
+def plot_safety(result: ResultData) -> Figure:
     """What comes of each part's upsets, and what the residual rate is made of."""
     parts, rows = result.summary["safety"]["parts"], result.tables["safety"]
     worst = rows[rows["residual_fit_high"] > 0].nlargest(
@@ -85,7 +83,7 @@ def plot_safety(result: "Result") -> Figure:
 
 
 @plot("exposure")
-def plot_exposure(result: "Result") -> Figure:
+def plot_exposure(result: ResultData) -> Figure:
     """The bits that wait in each memory to be read, on average over the run."""
     rows = result.tables["exposure"]
     memories = list(rows["memory"].unique())
@@ -109,7 +107,7 @@ def plot_exposure(result: "Result") -> Figure:
 
 
 @section("Safety", order=36, needs=["safety"])
-def safety(result: "Result") -> Iterator[Block]:
+def safety(result: ResultData) -> Iterator[Block]:
     chip, rows = result.summary["safety"], result.tables["safety"]
     yield Note(NO_CERTIFICATE)
     yield Tiles(
@@ -195,7 +193,7 @@ def _shares(row: dict[str, Any], interval: Any) -> dict[str, str]:
 
 
 @section("Exposure", order=37, needs=["exposure"])
-def exposure(result: "Result") -> Iterator[Block]:
+def exposure(result: ResultData) -> Iterator[Block]:
     yield (
         "A bit is exposed from its writing to its last reading. Fetching far ahead, keeping "
         "weights on chip and long KV caches all add to it."
@@ -210,7 +208,7 @@ def exposure(result: "Result") -> Iterator[Block]:
 
 
 @section("Scrubbing and self-test", order=38)
-def upkeep(result: "Result") -> Iterator[Block]:
+def upkeep(result: ResultData) -> Iterator[Block]:
     if rows := result.summary.get("upkeep"):
         yield "These run as streams of their own, which the scheduler weaves among the requests."
         used = [
@@ -222,7 +220,7 @@ def upkeep(result: "Result") -> Iterator[Block]:
         yield Table([{key: row.get(key) for key in used} for row in rows], units=busy)
 
 
-def safety_page(result: "Result") -> str:
+def safety_page(result: ResultData) -> str:
     """The safety report alone."""
     summary = result.summary
     streams = ", ".join(label(each["name"]) for each in summary["streams"][:_MOST_BARS])

@@ -1,7 +1,7 @@
 """How the streams fared under their load."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Note, Table
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots
 from npusim.report.words import number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _MOST_STREAMS = 4
 _SPANS = 50
@@ -29,7 +27,7 @@ _RATES = {"offered_per_s": (GREY, "-"), "completed_per_s": (INK, "--"), "dropped
 
 
 @plot("queues")
-def plot_queues(result: "Result") -> Figure:
+def plot_queues(result: ResultData) -> Figure:
     """For each stream with arrivals, its traffic and its queue over time."""
     places = {stream["name"]: at for at, stream in enumerate(result.summary["streams"])}
     streams = list(result.tables["queues"].groupby("stream", sort=False))[:_MOST_STREAMS]
@@ -63,7 +61,7 @@ def _draw_rates(axes: Any, spans: Any) -> None:
 
 
 @section("Load", order=10, needs=["queues"])
-def load(result: "Result") -> Iterator[Block]:
+def load(result: ResultData) -> Iterator[Block]:
     streams = [stream for stream in result.summary["streams"] if "offered_per_s" in stream]
     if overloaded := [stream["name"] for stream in streams if stream["overloaded"]]:
         yield Note(

@@ -1,7 +1,7 @@
 """The engines and the weight buffer over time."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +15,8 @@ from npusim.report.plotting.occupancy import buffer_fill, busy_shares, mean_leve
 from npusim.report.plotting.streams import Series, stream_series
 from npusim.report.style import GREY, INK, Figure, legend, name_rows, quantity_axis, subplots
 from npusim.report.words import count, number
+from npusim.results.result import ResultData
 from npusim.units import parse
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
 
 _LANE_HEIGHT, _IDLE = 0.76, "#f4f6f8"
 _MOST_BINS, _BINS_IN_ALL = 700, 2000
@@ -31,7 +29,7 @@ _MOST_END_MARKS = 150
 
 @plot("tasks")
 def plot_timeline(
-    result: "Result", start: float | str = 0.0, end: float | str | None = None
+    result: ResultData, start: float | str = 0.0, end: float | str | None = None
 ) -> Figure:
     """The engines and the weight buffer's fill, coloured by stream.
 
@@ -65,7 +63,7 @@ def plot_timeline(
     return figure
 
 
-def _recorded_s(result: "Result") -> float:
+def _recorded_s(result: ResultData) -> float:
     """Up to here, no task is missing from the table."""
     tasks = result.tasks
     if len(tasks) >= result.summary["tasks"]:
@@ -73,7 +71,9 @@ def _recorded_s(result: "Result") -> float:
     return float(tasks["start_s"].iloc[-1] or tasks["end_s"].max())
 
 
-def _window_s(result: "Result", start: float | str, end: float | str | None) -> tuple[float, float]:
+def _window_s(
+    result: ResultData, start: float | str, end: float | str | None
+) -> tuple[float, float]:
     try:
         start_s, end_s = (parse(at, "s") if isinstance(at, str) else at for at in (start, end))
     except ValueError as error:
@@ -95,7 +95,7 @@ def _within(spans: pd.DataFrame, start_s: float, end_s: float) -> pd.DataFrame:
     return spans[(spans["end_s"] > start_s) & (spans["start_s"] < end_s)]
 
 
-def _is_dense(result: "Result", start_s: float, end_s: float) -> bool:
+def _is_dense(result: ResultData, start_s: float, end_s: float) -> bool:
     return len(_within(result.tasks, start_s, end_s)) > _MOST_BARS
 
 
@@ -134,7 +134,7 @@ def _stack(
 
 
 def _mark_request_ends(
-    axes: Any, result: "Result", series: list[Series], start_s: float, end_s: float
+    axes: Any, result: ResultData, series: list[Series], start_s: float, end_s: float
 ) -> bool:
     ended = result.requests[result.requests["end_s"].between(start_s, end_s)]
     if not 0 < len(ended) <= _MOST_END_MARKS:
@@ -146,7 +146,7 @@ def _mark_request_ends(
     return True
 
 
-def _draw_buffer(axes: Any, result: "Result", series: list[Series], edges_s: np.ndarray) -> None:
+def _draw_buffer(axes: Any, result: ResultData, series: list[Series], edges_s: np.ndarray) -> None:
     levels = {name: mean_levels(*fill, edges_s) for name, fill in buffer_fill(result).items()}
     heights = [np.sum([levels[name] for name in each.names], axis=0) for each in series]
     _stack(axes, edges_s, 0.0, heights, series)
@@ -170,7 +170,7 @@ def _close_up_s(tasks: pd.DataFrame) -> tuple[float, float]:
 
 
 @section("Timeline", order=52, needs=["tasks"])
-def timeline(result: "Result") -> Iterator[Block]:
+def timeline(result: ResultData) -> Iterator[Block]:
     start_s, end_s = _window_s(result, 0.0, None)
     is_dense, run_s = _is_dense(result, start_s, end_s), result.summary["makespan_s"]
     span = "The whole run" if end_s >= run_s else f"The first {number(end_s, 's')} of the run"

@@ -1,16 +1,14 @@
 """What a quarter more of each resource would buy."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from npusim.report.advice import Row, ranked
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.style import COLOURS, INK, Figure, name_rows, quantity_axis, subplots
 from npusim.report.words import number
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 _GAINS = {
     "work": "more work a second",
@@ -28,7 +26,7 @@ _VALUES = {
 
 
 @plot("upgrades")
-def plot_upgrades(result: "Result") -> Figure:
+def plot_upgrades(result: ResultData) -> Figure:
     """What a quarter more of each resource buys, in the figure that the study asks about."""
     figure, gains = ranked(result.tables["upgrades"].to_dict("records"))
     made, axes = subplots(height_in=0.7 + 0.22 * len(gains))
@@ -55,7 +53,7 @@ def _cells(row: Row, base: Row) -> dict[str, Any]:
 
 
 @section("What to change next", order=20, needs=["upgrades"])
-def upgrades(result: "Result") -> Iterator[Block]:
+def upgrades(result: ResultData) -> Iterator[Block]:
     rows = result.tables["upgrades"].to_dict("records")
     base, share = rows[0], rows[0]["share_of_run"]
     length = f", over the first {share:.0%} of the run" if share < 0.995 else ""

@@ -1,7 +1,6 @@
 """Where each engine's time went."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,9 +18,7 @@ from npusim.report.style import (
     subplots,
 )
 from npusim.report.words import PART_LABELS
-
-if TYPE_CHECKING:
-    from npusim.study.result import Result
+from npusim.results.result import ResultData
 
 # Each part's name in the legend, colour and hatch. Only busy time is dark.
 _PARTS = {
@@ -39,7 +36,7 @@ _PARTS = {
 _LEAST_LABELLED = 0.06
 
 
-def _shares(result: "Result") -> dict[str, dict[str, float]]:
+def _shares(result: ResultData) -> dict[str, dict[str, float]]:
     summary = result.summary
     views = {f"{each['units']}: ": each for each in summary.get("partitions", ())} or {"": summary}
     return {
@@ -50,7 +47,7 @@ def _shares(result: "Result") -> dict[str, dict[str, float]]:
 
 
 @plot()
-def plot_utilization(result: "Result") -> Figure:
+def plot_utilization(result: ResultData) -> Figure:
     """Each engine's busy time, and its idle time by cause."""
     by_engine = _shares(result)
     figure, axes = subplots(height_in=0.6 + 0.3 * len(by_engine))
@@ -75,7 +72,7 @@ def plot_utilization(result: "Result") -> Figure:
 
 
 @section("Where the time went", order=50)
-def utilization(result: "Result") -> Iterator[Block]:
+def utilization(result: ResultData) -> Iterator[Block]:
     yield "An engine's idle time is put down to whatever was first in the way of its next task."
     yield plot_utilization(result)
     rows = [
