@@ -1,9 +1,12 @@
 """A discrete-event NPU simulator that joins scheduling, faults and real accuracy."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # see privacy.py
 
 # Loaded on first use, so that `npusim --help` imports nothing heavy.
 _HOMES = {

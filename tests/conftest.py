@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # a test may import it before npusim
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test processes already fill the cores
 
 settings.register_profile(

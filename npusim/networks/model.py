@@ -119,7 +119,12 @@ def _model_source(given: Any) -> Any:
     if not isinstance(given, str | PathLike) or given in built_in_names():
         return given
     path = resolve_path(Path(given))
-    return path if str(given) and path.exists() else str(given)
+    if str(given) and path.exists():
+        return path
+    # A path with a slip in it mustn't be sent to the hub as `owner/model`.
+    top, *inside = Path(given).parts or [""]
+    is_path = not isinstance(given, str) or resolve_path(top).is_dir()
+    return str(resolve_path(top).joinpath(*inside)) if is_path and len(inside) == 1 else str(given)
 
 
 def _describe_source(source: Any) -> Any:

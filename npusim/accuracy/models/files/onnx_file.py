@@ -19,6 +19,8 @@ from npusim.errors import InputError
 from npusim.networks.readers.onnx.file import cut_after, in_order, inlined, names_read, node_name
 from npusim.networks.readers.onnx.inputs import split_inputs
 
+onnxruntime.disable_telemetry_events()  # it may have been imported before npusim
+
 
 def _signed(zero: np.ndarray) -> int:
     return int(zero.flat[0]) - 128 * (zero.dtype == np.uint8)

@@ -11,7 +11,7 @@ from torch import Tensor
 from npusim.accuracy.inject.kernels import Operands
 from npusim.accuracy.inject.packed import PackedLinear, has_onednn
 from npusim.accuracy.inject.products import Dense
-from npusim.accuracy.models.pretrained import from_pretrained
+from npusim.accuracy.models.pretrained import load_model, load_tokenizer
 from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.model import Model
@@ -154,24 +154,11 @@ def check_runnable(model: Model, formats: Formats) -> Decoder:
 def load_pretrained(
     source: str, activations: str, auto: str = "AutoModelForCausalLM"
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer. Only safetensors are read, and no code that comes with them."""
+    """The model and its tokenizer."""
     import transformers
-    from transformers.utils import logging
 
-    logging.disable_progress_bar()
-    tokenizer = from_pretrained(transformers.AutoTokenizer, source, "tokenizer*.json")
-    model, found = from_pretrained(
-        getattr(transformers, auto),
-        source,
-        "*.safetensors",
-        dtype=DTYPES[activations],
-        attn_implementation="eager",
-        use_safetensors=True,
-        output_loading_info=True,
-    )
-    if found["missing_keys"]:
-        raise InputError(f"{source} has no weights for {min(found['missing_keys'])}")
-    return model.eval().requires_grad_(False), tokenizer
+    model = load_model(getattr(transformers, auto), source, dtype=DTYPES[activations])
+    return model.eval().requires_grad_(False), load_tokenizer(source)
 
 
 class Parts:

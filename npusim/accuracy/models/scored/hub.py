@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from npusim.accuracy.data.samples import Ear, Inputs, Intake
-from npusim.accuracy.models.pretrained import from_pretrained
+from npusim.accuracy.models.pretrained import load_model, load_processor, load_tokenizer
 from npusim.accuracy.tasks.boxes import Detector
-from npusim.errors import InputError, require
+from npusim.errors import InputError
 from npusim.networks.readers.hub.config import HubConfig
 from npusim.networks.readers.torch.hub import model_class
 
@@ -38,18 +38,12 @@ def brings_processor(data: Any) -> bool:
 
 def parts_of(config: HubConfig, given: Intake) -> HubParts:
     """Each part is loaded only when it is needed: arrays of floats go in as they are."""
-    transformers, values = require("transformers", "accuracy"), config.values
+    values = config.values
     architecture = str((values.get("architectures") or [""])[0])
     task = next((name for end, name in _TASKS.items() if architecture.endswith(end)), None)
-
-    def part(auto: str, needs: str, **options: Any) -> Callable[[], Any]:
-        return cache(
-            lambda: from_pretrained(getattr(transformers, auto), config.source, needs, **options)
-        )
-
-    tokenizer = part("AutoTokenizer", "tokenizer*.json")
-    images = part("AutoImageProcessor", "*processor_config.json", backend="pil")
-    sound = part("AutoFeatureExtractor", "*processor_config.json")
+    tokenizer = cache(partial(load_tokenizer, config.source))
+    images = cache(partial(load_processor, "AutoImageProcessor", config.source, backend="pil"))
+    sound = cache(partial(load_processor, "AutoFeatureExtractor", config.source))
     names = {int(number): name for number, name in (values.get("id2label") or {}).items()}
     limit = values.get("max_position_embeddings") or values.get("n_positions") or np.inf
 
@@ -99,17 +93,4 @@ def parts_of(config: HubConfig, given: Intake) -> HubParts:
 
 
 def pretrained(config: HubConfig, architecture: str | None) -> nn.Module:
-    require("transformers.utils.logging", "accuracy").disable_progress_bar()
-    module, loading = from_pretrained(
-        model_class(config.values, architecture),
-        config.source,
-        "*.safetensors",
-        use_safetensors=True,
-        attn_implementation="eager",
-        dtype="auto",
-        output_loading_info=True,
-    )
-    missing = sorted(each for each in loading["missing_keys"] if not each.startswith("pooler."))
-    if missing:
-        raise InputError(f"its weights lack {missing[0]}, which would be random", config.source)
-    return module
+    return load_model(model_class(config.values, architecture), config.source, dtype="auto")

@@ -25,7 +25,7 @@ from npusim.accuracy.tasks.boxes import Detector
 from npusim.errors import InputError, under_key
 from npusim.hardware.formats import Formats
 from npusim.networks.model import Model
-from npusim.networks.readers.hub.config import HubConfig, find_config, is_hub_name
+from npusim.networks.readers.hub.config import HubConfig, find_config, is_in_hub_cache
 from npusim.networks.readers.hub.decoder import Decoder, SpeechDecoder
 from npusim.networks.readers.torch.examples import Example, map_examples
 from npusim.networks.readers.torch.quantized import is_torchao, plain
@@ -88,7 +88,8 @@ def config_of(module: nn.Module) -> HubConfig | None:
     name = getattr(module, "name_or_path", None)
     if not isinstance(name, str) or not hasattr(module, "save_pretrained"):
         return None
-    config = find_config(name if is_hub_name(name) else Path(name)) if name else None
+    # The name may be that of a folder that has gone, which is no business of the hub's.
+    config = find_config(name if is_in_hub_cache(name) else Path(name)) if name else None
     values = module.config.to_dict() | {"architectures": [type(module).__name__]}  # type: ignore
     return config and config._replace(values=values)
 

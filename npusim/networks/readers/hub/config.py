@@ -9,21 +9,15 @@ from typing import Any, NamedTuple
 
 from npusim.documents import MAX_NESTING, json_errors
 from npusim.errors import InputError
+from npusim.privacy import without_hub_telemetry
 from npusim.storage import read_text
 
 MAX_CONFIG_BYTES = 10_000_000
 _HUB_TIMEOUT_S = 5
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
-_FILE_SUFFIXES = (
-    ".csv",
-    ".onnx",
-    ".tflite",
-    ".json",
-    ".yaml",
-    ".txt",
-    ".pt",
-    ".pth",
-    ".safetensors",
+_FILE_NAME = re.compile(
+    r"(?i).*\.(csv|tsv|xlsx|txt|jsonl?|ya?ml|onnx|ort|tflite|pt[h2e]?|safetensors|bin|ckpt|gguf"
+    r"|h5|keras|pb|pkl|np[yz]|py|zip|tar|gz)"
 )
 
 
@@ -39,9 +33,15 @@ class HubConfig(NamedTuple):
 def is_hub_name(source: Any) -> bool:
     """Whether it reads as `owner/model`, and not as a path to something that is missing."""
     match = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if match is None or source.lower().endswith(_FILE_SUFFIXES):
+    if match is None or _FILE_NAME.fullmatch(source):
         return False
     return not Path(match[1]).is_dir()
+
+
+def is_in_hub_cache(name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return is_hub_name(name) and isinstance(try_to_load_from_cache(name, "config.json"), str)
 
 
 def find_config(source: Any) -> HubConfig | None:
@@ -84,15 +84,26 @@ def _fetch_config(name: str) -> Path:
                 _read_config(Path(cached))
                 return Path(cached)
             again = {"force_download": True, "revision": Path(cached).parent.name}  # it is damaged
-        # A download retries for minutes, so ask once, briefly, whether it can succeed.
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT_S)
-        return Path(hub.hf_hub_download(name, "config.json", **again))
+        with without_hub_telemetry():
+            check_hub_answers(name)
+            return Path(hub.hf_hub_download(name, "config.json", **again))
     except Exception as error:  # the transport's errors differ between the client's versions
         raise InputError(f"no such file or folder: {name}; {_hub_trouble(error)}") from None
 
 
+def check_hub_answers(name: str) -> None:
+    """A download retries for minutes, so ask once, briefly, whether it can succeed."""
+    import huggingface_hub as hub
+
+    hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT_S)
+
+
+def http_status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 def _hub_trouble(error: Exception) -> str:
-    status = getattr(getattr(error, "response", None), "status_code", None)
+    status = http_status(error)
     if isinstance(error, ValueError):
         return "nor is it a valid hub name"
     if status in (401, 403, 404):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError, check_limit, require, unknown_name
 from npusim.networks.readers.torch.examples import Example
+from npusim.privacy import hub_offline
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,7 +25,7 @@ def build_on_meta(
     values: dict[str, Any], architecture: str | None, causal: bool = False
 ) -> "nn.Module":
     """If `causal`, the model that generates text: a multimodal one's text model, if it has one."""
-    values = _checked(values)
+    values = with_backbone(_checked(values))
     kind = values.get("model_type")
     if not isinstance(kind, str):
         raise InputError("it has no model_type, so it isn't a transformers model's configuration")
@@ -34,7 +35,7 @@ def build_on_meta(
         raise InputError(f"{cause} (a model's own code is never run)")
     build = None if causal else _builder(transformers, values, architecture)
     try:
-        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        with torch.device("meta"), hub_offline(), warnings.catch_warnings(action="ignore"):
             config = transformers.CONFIG_MAPPING[kind].from_dict(values)
             module: nn.Module = (build or _causal)(config, attn_implementation="eager")
     except Exception as error:  # each architecture checks its sizes in its own way
@@ -43,6 +44,20 @@ def build_on_meta(
         if isinstance(part, transformers.PreTrainedModel):
             part.warn_if_padding_and_no_attention_mask = lambda *_: None
     return module
+
+
+def with_backbone(values: dict[str, Any]) -> dict[str, Any]:
+    """transformers would ask the hub whether a backbone's name is a repository's, or timm's."""
+    name, options = values.get("backbone"), values.get("backbone_kwargs") or {}
+    if not isinstance(name, str) or values.get("backbone_config") or not isinstance(options, dict):
+        return values
+    if "/" in name:
+        cause = f"its backbone is another repository, {name!r:.80}, which npusim doesn't ask for"
+        raise InputError(f"{cause}; put that one's config.json under `backbone_config`")
+    if not options and values.get("use_timm_backbone", True):  # the family's own defaults
+        return values
+    timm = {"model_type": "timm_backbone", "backbone": name, **options}
+    return values | {"backbone": None, "backbone_config": timm}
 
 
 def _causal(config: Any, **options: str) -> "nn.Module":
