@@ -55,14 +55,25 @@ class Flips(NamedTuple):
         return Flips(*(np.asarray(each)[chosen] for each in self))
 
 
-class _ByEvent(dict[str, np.ndarray]):
+class AlarmSite(NamedTuple):
+    """One check of one run of a layer."""
+
+    layer: str
+    instance: int
+    part: int
+    pass_index: int
+    check: int
+    """0 for what executes the layer, and then the checks of its output, in order."""
+
+
+class _Counts(dict[Any, np.ndarray]):
     """Unlike a `defaultdict`, it gives threads that ask at once the same array."""
 
-    def __init__(self, blank: np.ndarray) -> None:
-        self._blank = blank
+    def __init__(self, size: int) -> None:
+        self._size = size
 
-    def __missing__(self, event: str) -> np.ndarray:
-        return self.setdefault(event, self._blank.copy())
+    def __missing__(self, key: Any) -> np.ndarray:
+        return self.setdefault(key, np.zeros(self._size, np.int64))
 
 
 class Tally:
@@ -73,11 +84,9 @@ class Tally:
     """
 
     def __init__(self, size: int) -> None:
-        self.counts, self.first_layer = (
-            _ByEvent(np.zeros(size, np.int64)),
-            _ByEvent(np.full(size, "", object)),
-        )
-        """`first_layer` has, for each event, the layer at which each request first met it."""
+        self.counts, self.alarms = _Counts(size), _Counts(size)
+        """`alarms` has the event `detected` by `AlarmSite`. A fault is detected if some site counts
+        more than on a healthy chip, so that one check's false alarms can't hide another's alarm."""
         self.state: dict[Any, Any] = {}
         """Lives as long as the requests, for protections to keep such things as bounds in."""
 
@@ -89,9 +98,9 @@ class Tally:
 
     def take_over(self, other: "Tally", rows: np.ndarray, slots: np.ndarray) -> None:
         """Adds what befell some of another tally's requests to these places."""
-        for event, counts in other.counts.items():
-            self[event][slots] += counts[rows]
-            self.first_layer[event][slots] = other.first_layer[event][rows]
+        for own, theirs in ((self.counts, other.counts), (self.alarms, other.alarms)):
+            for key, counts in theirs.items():
+                own[key][slots] += counts[rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +115,7 @@ class Requests:
     decoding: bool = False
     tokens: np.ndarray | int = 0
     """The token that each row is making. The prompt pass makes token 0."""
+    pass_index: int = 0
 
     @classmethod
     def new(cls, ids: Sequence[int] | np.ndarray) -> "Requests":

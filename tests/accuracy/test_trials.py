@@ -183,7 +183,7 @@ def test_a_fault_that_puts_an_answer_right_is_no_sdc(run, inputs):
 
 
 def test_a_false_alarm_is_not_a_detection(run):
-    ranges = [("0", -1e-3, 1e-3), ("2", -1e30, 1e30)]
+    ranges = [("0", -1e-30, 1e-30), ("2", -1e30, 1e30)]  # every value of layer 0 is outside
     accuracy = accuracy_of(run({"kind": "ranger", "ranges": ranges}, layers="0"))
     assert (accuracy["false_alarms"], accuracy["detected"]) == (1, 0)
     assert accuracy["clean_answers_broken"] == accuracy["clean_answers_changed"] > 0

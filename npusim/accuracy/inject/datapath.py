@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import NO_ERRORS, STORED, Errors, Flips, Numerics, Requests
+from npusim.accuracy.hooks import NO_ERRORS, STORED, AlarmSite, Errors, Flips, Numerics, Requests
 from npusim.accuracy.inject import injector, kernels, replay
 from npusim.accuracy.inject.bits import flip_bits, round_to
 from npusim.accuracy.inject.ecc import ErrorCorrection
@@ -42,6 +42,8 @@ class LayerRun:
     """Multiplies the flaws' hazards."""
     operand_deltas: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     """Once it has run: where wrong stored operands changed its sums, and by how much."""
+    check: int = 0
+    """Which of the layer's checks is looking at it: see `AlarmSite`."""
 
     @property
     def streams(self) -> np.ndarray:
@@ -115,8 +117,10 @@ class LayerRun:
         if not len(rows):
             return
         tally, slots = self.requests.tally, self.requests.slots[rows]
-        tally.first_layer[event][slots[tally[event][slots] == 0]] = self.layer.name
         np.add.at(tally[event], slots, amounts)
+        if event == "detected":
+            run = self.computed.instance, self.computed.part, self.requests.pass_index
+            np.add.at(tally.alarms[AlarmSite(self.layer.name, *run, self.check)], slots, amounts)
 
     def with_added(self, errors: Errors, at: np.ndarray, deltas: np.ndarray) -> Errors:
         """These errors, and on top of them so much added to the sums at these positions."""
@@ -296,8 +300,8 @@ class Datapath:
             at, values = (torch.from_numpy(each).to(accumulators.device) for each in errors)
             accumulators.put_(at, values)
         output = self.precision.stored_output(run.computed, accumulators)
-        for check in route.checks:
-            output = check.output(run, output)
+        for number, check in enumerate(route.checks, 1):
+            output = check.output(replace(run, check=number), output)
         return output
 
     def _flaws(self, layer: Layer) -> tuple[Flaw, ...]:

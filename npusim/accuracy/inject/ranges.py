@@ -29,6 +29,16 @@ def restrict(values: "Tensor", low: Any, high: Any, action: Action) -> "Tensor":
     return values.clamp_(low, high).nan_to_num_(0, np.inf, -np.inf)
 
 
+def count_outside(values: "Tensor", low: Any, high: Any) -> np.ndarray:
+    """For each row. Each value is an alarm, so that a wrong one shows beside a false alarm."""
+    return (~((values >= low) & (values <= high))).flatten(1).sum(1).cpu().numpy()
+
+
+def raise_alarms(run: "LayerRun", values: "Tensor", low: Any, high: Any) -> None:
+    counts = count_outside(values, low, high)
+    run.count("detected", np.flatnonzero(counts), counts[counts > 0])
+
+
 class RangeCheck(Numerics, ABC):
     """Holds outputs between bounds. Language models apply it to many requests at once."""
 

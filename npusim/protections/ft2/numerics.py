@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npusim.accuracy.inject.ranges import Action, RangeCheck, restrict
+from npusim.accuracy.inject.ranges import Action, RangeCheck, raise_alarms, restrict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,6 @@ class FirstTokenBounds(RangeCheck):
             first[requests.slots, 1] = first[requests.slots, 1].maximum(greatest)
         elif site in requests.tally.state:
             low, high = (requests.tally.state[site][requests.slots] * self._scale).split(1, 1)
-            outside = ~((rows >= low) & (rows <= high)).all(1)
-            run.count("detected", np.flatnonzero(outside.cpu().numpy()))
+            raise_alarms(run, rows, low, high)
             restrict(rows, low, high, self.action)
         return output

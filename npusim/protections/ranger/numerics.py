@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npusim.accuracy.inject.ranges import Action, RangeCheck, restrict, site_name
+from npusim.accuracy.inject.ranges import Action, RangeCheck, raise_alarms, restrict, site_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,5 @@ class ProfiledBounds(RangeCheck):
 
     def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
         low, high = self._bounds.get(site_name(run.layer, run.computed.instance), _UNBOUNDED)
-        outside = ~((output >= low) & (output <= high))
-        run.count("detected", np.flatnonzero(outside.flatten(1).any(1).cpu().numpy()))
+        raise_alarms(run, output, low, high)
         return restrict(output, low, high, self.action)

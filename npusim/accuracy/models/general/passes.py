@@ -126,10 +126,8 @@ class FaultyWalk(CleanWalk):
     ) -> None:
         super().__init__(shared)
         self._datapath, self.requests, self._flips = datapath, requests, flips
-        self.alarms = [set[str]() for _ in range(len(requests))]
-        """For each request, the runs at which a protection noticed something."""
         self.flipped = np.full((len(requests), 2), np.nan)
-        """Its single fault's element, before and after."""
+        """For each request, its single fault's element, before and after."""
 
     def multiply(self, run: ProductRun, product: Product) -> Tensor:
         clean, first = self._shared.known.get(run.key), np.zeros(1, np.int64)
@@ -157,21 +155,18 @@ class FaultyWalk(CleanWalk):
         finish: Callable,
     ) -> Any:
         requests = self.requests.take(rows)
-        requests = replace(requests, decoding=run.token > 0, tokens=requests.tokens + run.token)
+        tokens = requests.tokens + run.token
+        requests = replace(requests, decoding=run.token > 0, tokens=tokens, pass_index=run.token)
         flips = among(self._flips.get(run.key), rows)
         if is_in_output := flips and (flips.writes >= STORED).all():
             # On a path that a fault has changed, a layer may be smaller than it was.
             sizes = zip(("group", "m", "n"), computed.product.shape, strict=False)
             flips = flips._replace(**{axis: getattr(flips, axis) % size for axis, size in sizes})
-        before = requests.tally["detected"][requests.slots]
         started, route = self._datapath.start(computed, requests, sources, flips)
         errors = route.executor.execute(started, route.placement)
         if flips and is_in_output:
             self.flipped[rows[flips.rows]] = started.before_and_after(flips, errors)
-        result = finish(started, route, errors)
-        for row in rows[requests.tally["detected"][requests.slots] > before]:
-            self.alarms[row].add(run.key)
-        return result
+        return finish(started, route, errors)
 
 
 class CopyingWalk(FaultyWalk):

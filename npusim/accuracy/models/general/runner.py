@@ -94,7 +94,6 @@ class CleanSample(NamedTuple):
 class RequestOutput(NamedTuple):
     output: Output | None
     """None if the module raised an error on the faulty values."""
-    alarms: set[str]
     flipped: tuple[float, float]
 
 
@@ -158,9 +157,7 @@ class GeneralRunner:
     def outcomes(
         self, clean: CleanSample, datapath: Datapath, requests: Requests, flips: Mapping[str, Flips]
     ) -> list[RequestOutput]:
-        found = dict.fromkeys(
-            range(len(requests)), RequestOutput(clean.output, set(), (np.nan, np.nan))
-        )
+        found = dict.fromkeys(range(len(requests)), RequestOutput(clean.output, (np.nan, np.nan)))
         if not flips and all(datapath.route(x.layer, x.token > 0).is_idle for x in clean.runs):
             return list(found.values())
         for rows in self._batches(clean, len(requests), flips):
@@ -214,7 +211,7 @@ class GeneralRunner:
         done = np.array(list(outputs), np.int64)
         requests.tally.take_over(own.tally, done, requests.slots[rows[done]])
         return {
-            int(rows[at]): RequestOutput(each, walks[0].alarms[at], tuple(walks[0].flipped[at]))
+            int(rows[at]): RequestOutput(each, tuple(walks[0].flipped[at]))
             for at, each in outputs.items()
         }
 

@@ -1,6 +1,6 @@
 """Greedy decoding of many requests at once, from the start or from the moment of a fault."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -62,9 +62,10 @@ class Generation:
         return int(self.counted.tally[event][0])
 
     @property
-    def alarms(self) -> set[tuple[int, int]]:
-        """Each range check's, by position and site, and as many more as the hooks counted."""
-        return self.ranges.alarms | {(-1, each) for each in range(self.count("detected"))}
+    def alarms(self) -> Counter[tuple]:
+        """The range checks' and the hooks', by where they were raised: see `Tally.alarms`."""
+        hooks = self.counted.tally.alarms
+        return self.ranges.alarms + Counter({site: int(each[0]) for site, each in hooks.items()})
 
     @property
     def has_fault_next(self) -> bool:

@@ -13,7 +13,6 @@ from torch import nn
 from npusim.accuracy.data.samples import Inputs
 from npusim.accuracy.hooks import STORED, Flips, Numerics, Requests
 from npusim.accuracy.inject.datapath import Datapath, Hook
-from npusim.accuracy.inject.ecc import ECC_EVENTS
 from npusim.accuracy.inject.faults import Fault, Timeline
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.metrics import UNPROTECTED
@@ -255,9 +254,7 @@ class HookedTransformer(Backend):
         for at, outcome in enumerate(self._runner.outcomes(clean.sample, guard, requests, flips)):
             answered = Generation(clean.prompt, number=numbers[at])
             answered.answer = outcome.output[""].long().tolist() if outcome.output else []
-            answered.ranges.alarms = {(-2, key) for key in outcome.alarms}  # type: ignore[misc]
-            for event in ("hits", "retries", "failed", *ECC_EVENTS):
-                answered.counted.tally[event][0] = requests.tally[event][at]
+            answered.counted.tally.take_over(requests.tally, np.array([at]), answered.counted.slots)
             found.append((answered, outcome))
         return found
 

@@ -1,5 +1,6 @@
 """The ranges of a language model's layers, and range checks on whole batches of requests."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npusim.accuracy.inject.ranges import RangeCheck, restrict, site_name
+from npusim.accuracy.inject.ranges import RangeCheck, count_outside, restrict, site_name
 from npusim.accuracy.models.language.transformer import TokenRows
 from npusim.jit import njit
 from npusim.networks.model import Group
@@ -48,19 +49,19 @@ class Ranges:
         """Of all that this run itself computed, in its prompt pass and in the later ones."""
         self._by_token = np.zeros((prompt_tokens, sites, 2), np.float32)
         self._is_fork = False
-        self.alarms: set[tuple[int, int]] = set()
-        """The position and the site of each row that a check changed."""
+        self.alarms = Counter[tuple]()
+        """The values that a check changed, by position, site and check."""
 
     def for_a_fork(self) -> "Ranges":
         """For a run that takes over this one's values up to some token and block."""
         fork = copy(self)
         fork.first, fork.seen, fork._is_fork = self.first.copy(), np.zeros_like(self.seen), True
-        fork.alarms = set()
+        fork.alarms = Counter()
         return fork
 
     def forget_alarms_from(self, position: int) -> None:
         """For tokens that were tried, and not taken."""
-        self.alarms = {each for each in self.alarms if each[0] < position}
+        self.alarms = Counter({key: x for key, x in self.alarms.items() if key[0] < position})
 
     def starts_like(self, other: "Ranges") -> bool:
         return np.array_equal(self.first, other.first)
@@ -164,14 +165,16 @@ class Limits:
         ]
 
         def apply(site: int, output: Tensor) -> None:
-            for check, guarded, bounds in checks:
+            for number, (check, guarded, bounds) in enumerate(checks):
                 if guarded[site] and (outside := _outside(row_ranges(output), bounds[site])).any():
                     rows, flat = np.flatnonzero(outside), output.view(len(output), -1)
                     low, high = torch.from_numpy(bounds[site, rows].T[..., None]).to(self._dtype)
+                    alarms = count_outside(flat[rows], low, high).tolist()
                     flat[rows] = restrict(flat[rows], low, high, check.action)
                     owners = np.searchsorted(np.cumsum(counts), rows, side="right")
-                    for owner, position in zip(owners, batch.positions[rows].tolist(), strict=True):
-                        ranges[owner].alarms.add((position, site))
+                    positions = batch.positions[rows].tolist()
+                    for owner, position, count in zip(owners, positions, alarms, strict=True):
+                        ranges[owner].alarms[position, site, number] = count
 
         return apply
 

@@ -56,7 +56,8 @@ class ProtectionSet:
         """What each GEMM stores, once faults and hooks have acted on it. `later` gets the faults
         that come after the range checks."""
         layer = self._sites.layers[self._sites.index[moment.block, moment.role]]
-        requests = replace(requests, decoding=moment.pass_index > 0, tokens=moment.pass_index)
+        token = moment.pass_index
+        requests = replace(requests, decoding=token > 0, tokens=token, pass_index=token)
         hit, element = locate(fault, gemms) if fault else (None, ())
         stored = []
         for index, (product, output) in enumerate(gemms):

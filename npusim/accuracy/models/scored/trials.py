@@ -8,7 +8,7 @@ from threading import Lock
 import numpy as np
 import pandas as pd
 
-from npusim.accuracy.hooks import Flips, Requests
+from npusim.accuracy.hooks import Flips, Requests, Tally
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, live_share
 from npusim.accuracy.metrics import outcome_columns
@@ -115,10 +115,10 @@ class TrialBatches:
             chunk, chunk.clean.outputs, Requests.new(chunk.ids), every
         ).take(sources)
         false_alarms = sound.tally["detected"][sources]
-        detected, delays_s = hit.tally["detected"] > false_alarms, np.full(len(sources), np.nan)
+        noticing = _first_true_alarms(hit.tally, sound.tally, sources, exposed.names)
+        detected, delays_s = noticing != "", np.full(len(sources), np.nan)
         if name in exposed.delays and detected.any():
             with self._timing:
-                noticing = hit.tally.first_layer["detected"]
                 delays_s = exposed.delays[name].of(faults, detected, noticing)
         answers = clean.answers, healthy.answers, faulty.answers
         return {
@@ -129,3 +129,13 @@ class TrialBatches:
             ),
             "time_to_detect_s": delays_s,
         }
+
+
+def _first_true_alarms(
+    faulty: Tally, healthy: Tally, sources: np.ndarray, layers: np.ndarray
+) -> np.ndarray:
+    """For each trial, the first layer that raised an alarm which its healthy run didn't, or ""."""
+    order, first = {name: at for at, name in enumerate(layers)}, np.full(len(sources), "", object)
+    for site in sorted(faulty.alarms, key=lambda x: order.get(x.layer, len(layers)), reverse=True):
+        first[faulty.alarms[site] > healthy.alarms[site][sources]] = site.layer
+    return first
