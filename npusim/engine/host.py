@@ -1,10 +1,9 @@
 """The host: makes a plan, lets the machine follow it, and plans again from what happened."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import count
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -13,13 +12,13 @@ from npusim.collector import collector_paused
 from npusim.compiler.workload import Workload
 from npusim.engine import model
 from npusim.engine.accounting import Ledger, new_ledger, settle, settle_running
+from npusim.engine.coordinator import Coordinator, Party, Turns, Wait
 from npusim.engine.loops import Accounts, accounts_of, skip_turns
 from npusim.engine.plans import open_plan, planned_end_ps
 from npusim.engine.queues import Queues
 from npusim.engine.service_times import ServiceTimes
 from npusim.engine.state import NEVER, NONE, PAUSES, RETRIES
 from npusim.errors import check_limit
-from npusim.progress import progress
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
 MAX_PLANNED_TASKS = 2_000_000
@@ -28,7 +27,7 @@ _PATIENCE = 8
 
 
 class Feeder(Protocol):
-    """What the host needs of a stream's source of requests."""
+    """What gives a chip one stream's jobs: its source, or the route that passes through."""
 
     workload: Workload
     slots: int
@@ -38,7 +37,6 @@ class Feeder(Protocol):
     def has_arrivals(self) -> bool: ...
     def start(self, queues: Queues, first_slot: int, end_ps: int) -> None: ...
     def update(self, now_ps: int, ended: np.ndarray) -> None: ...
-    def share_done(self) -> float: ...
 
 
 class Policy(Protocol):
@@ -71,6 +69,8 @@ class History:
 
 
 class Host:
+    """Of one chip."""
+
     def __init__(
         self,
         sources: Sequence[Feeder],
@@ -79,107 +79,126 @@ class Host:
         recorded_tasks: int = 0,
         background: Sequence[Feeder] = (),
         listener: Callable[[Ledger], None] | None = None,
+        stepping: bool = False,
+        replay: Callable[[], Ledger] | None = None,
     ) -> None:
         """Without `seeds` for the streams' draws, every check passes.
 
         `background` sources, such as a scrub, come last and never keep the run going. A `listener`
-        sees the ledger after every plan, and no task is skipped for it.
+        sees the ledger after every plan, and no task is skipped for it. Turns of loops are skipped
+        only if there is a `replay` to record them, should anyone ask.
         """
-        self._streams, self._listener = sources, listener
+        self._streams, self._listener, self._replay = sources, listener, replay
         sources, seeds = [*sources, *background], seeds and [*seeds, *[NONE] * len(background)]
         self._sources, self._scheduler = sources, scheduler
         workloads, counts = [each.workload for each in sources], [each.slots for each in sources]
         partitions = len({each.npu.own_units for each in workloads})
         check_limit("tasks in all windows", partitions * scheduler.window, MAX_PLANNED_TASKS)
         self._queues = queues = Queues(workloads, counts, scheduler.window)
-        self._ledger = new_ledger(queues.timeline, queues.slots, len(sources), recorded_tasks)
+        self.ledger = new_ledger(queues.timeline, queues.slots, len(sources), recorded_tasks)
         self._times = ServiceTimes(queues)
-        self._accounts: Accounts | None = None
+        self._steps = stepping or any(each.has_components for each in workloads)
         queues.pauses = (
             sum(counts) == 1 and scheduler.is_steady and not (scheduler.planning_time or listener)
         )
+        self.skips = bool(replay and queues.pauses and not self._steps)
+        self._accounts: Accounts | None = None
+        self._skipped_to_ps = 0
         queues.timeline.plan["planning_ps"] = to_ps(scheduler.planning_time)
         for stream, (source, first) in enumerate(zip(sources, queues.first_slots, strict=True)):
             own = queues.slots[first : first + source.slots]
             own["seed"] = seeds[stream] if seeds else NONE
             own["patience"] = source.has_arrivals * source.slots * max(_PATIENCE, 2 * len(sources))
 
-    def run(
-        self,
-        end_ps: int = NEVER,
-        stepping: bool = False,
-        until: Callable[[], bool] | None = None,
-        replay: Callable[[], Ledger] | None = None,
-    ) -> History:
-        """Until `end_ps`, until `until()` after a source has acted, or until no work is left.
+    @property
+    def has_filled_records(self) -> bool:
+        return 0 < self.ledger.books["records"].item() == len(self.ledger.records)
 
-        Turns of loops are skipped only if there is a `replay` to record them, should anyone ask.
-        """
-        sources, queues, ledger = self._sources, self._queues, self._ledger
+    def turns(self, clock: Coordinator) -> Turns:
+        sources, queues, ledger = self._sources, self._queues, self.ledger
+        queues.wake = partial(clock.wake, self)
         for source, first_slot in zip(sources, queues.first_slots, strict=True):
-            source.start(queues, first_slot, end_ps)
-        stepping, now_ps, keeps_order = stepping or sources[0].workload.has_components, 0, True
-        if replay and queues.pauses and not stepping:
+            source.start(queues, first_slot, clock.end_ps)
+        if self.skips and not clock.may_end_early:
             self._accounts = accounts_of(ledger)
-        completions = ledger.books["completions"]
-        # A lone model's many compiled passes make no cycles, but would be searched for them.
-        quiet = collector_paused() if self._accounts else nullcontext()
-        with progress("Simulating", 1) as report, quiet:
-            for turn in count(1):
+        completions, keeps_order, is_over = ledger.books["completions"], True, False
+        while True:
+            if is_over:
+                yield Wait(NEVER, True)
+            else:
                 wake_ps = min([source.wakes_at_ps for source in sources])
                 is_last = wake_ps == NEVER or (
                     len(sources) > len(self._streams)
                     and all(each.wakes_at_ps == NEVER for each in self._streams)
                 )
-                stop_ps = self._follow(min(wake_ps, end_ps), is_last, keeps_order, stepping)
-                if stop_ps == NONE:
-                    break
-                now_ps, submitted = stop_ps, queues.submissions
-                ended, completions[0] = ledger.completions[: completions.item()], 0
-                self._update_sources(now_ps, ended)
-                if now_ps >= end_ps or (until and until()):
-                    break
-                keeps_order = not self._scheduler.preempts or queues.submissions == submitted
-                if turn % 16 == 0:
-                    report(max(min(source.share_done() for source in sources), now_ps / end_ps))
-        settle_running(queues.timeline, ledger)
-        return History(ledger, now_ps, queues.shares, self._times.pace, replay)
+                yield from self._follow(clock, min(wake_ps, clock.end_ps), is_last, keeps_order)
+            submitted = queues.submissions
+            ended, completions[0] = ledger.completions[: completions.item()], 0
+            self._update_sources(clock.now_ps, ended)
+            is_over = clock.is_over()
+            keeps_order = not self._scheduler.preempts or queues.submissions == submitted
 
-    def record(self, end_ps: int, until: Callable[[], bool] | None) -> Ledger:
-        """Runs only as far as the records go."""
-        books, room = self._ledger.books, len(self._ledger.records)
+    def finish(self, makespan_ps: int) -> History:
+        del self._queues.wake  # or the run's tables would wait for the garbage collector
+        settle_running(self._queues.timeline, self.ledger)
+        shares, pace = self._queues.shares, self._times.pace
+        return History(self.ledger, makespan_ps, shares, pace, self._replay)
 
-        def is_over() -> bool:
-            return books["records"].item() == room or bool(until and until())
-
-        return self.run(end_ps, until=is_over).ledger
-
-    def _follow(self, limit_ps: int, is_last: bool, keeps_order: bool, stepping: bool) -> int:
-        """Plan after plan, until the sources must hear of something. Returns when that is."""
-        queues, ledger, timeline = self._queues, self._ledger, self._queues.timeline
+    def _follow(self, clock: Coordinator, limit_ps: int, is_last: bool, keeps_order: bool) -> Turns:
+        """Plan after plan, until the sources must hear of something."""
+        queues, ledger, timeline = self._queues, self.ledger, self._queues.timeline
         while True:
             running = open_plan(timeline, ledger, limit_ps, keeps_order)
             self._scheduler.plan(queues)
-            if stepping:
-                stop_ps = model.follow(queues, self._times, running, limit_ps, is_last)
+            if self._steps:
+                machine = model.Machine(queues, self._times, running, limit_ps, is_last)
+                stop_ps, is_woken = yield from self._step(clock, machine)
             else:
-                stop_ps = planned_end_ps(timeline, is_last)
-            if stop_ps == NONE:
-                return NONE
+                stop_ps, is_woken = planned_end_ps(timeline, is_last), False
             check_limit("simulated seconds", stop_ps / PS_PER_S, MAX_TIME_S)
-            ending, keeps_order = settle(timeline, ledger, stop_ps), True
+            if (stop_ps == NONE or stop_ps >= clock.next_ps) and not is_woken:
+                is_woken = yield Wait(limit_ps, True) if stop_ps == NONE else Wait(stop_ps)
+                stop_ps = clock.now_ps
+            # Nothing that another chip sends can change the turns that were skipped.
+            ending = settle(timeline, ledger, max(stop_ps, self._skipped_to_ps))
+            clock.now_ps, keeps_order = stop_ps, True
             if self._listener:
                 self._listener(ledger)
-            if stop_ps == limit_ps:
-                return stop_ps
+            if is_woken or stop_ps == limit_ps:
+                return
             if ending == PAUSES and self._accounts:
                 skip_turns(timeline, ledger, self._accounts, limit_ps)
+                self._skipped_to_ps = timeline.plan["now_ps"].item()
             elif ending != RETRIES:
-                return stop_ps
+                return
+
+    def _step(
+        self, clock: Coordinator, machine: model.Machine
+    ) -> Generator[Wait, bool, tuple[int, bool]]:
+        """A component can't be rolled back, so the machine never runs ahead of another chip."""
+        is_woken = False
+        while not (is_woken or machine.run_until(clock.next_ps)):
+            is_woken = yield Wait(machine.next_ps)
+        if is_woken:
+            machine.run_until(clock.now_ps)
+        return machine.stop_at(clock.now_ps if is_woken else None), is_woken
 
     def _update_sources(self, now_ps: int, ended: np.ndarray) -> None:
-        streams = self._ledger.slots["stream"][ended["slot"]] if len(self._sources) > 1 else None
+        streams = self.ledger.slots["stream"][ended["slot"]] if len(self._sources) > 1 else None
         for stream, source in enumerate(self._sources):
             own = ended if streams is None or not len(ended) else ended[streams == stream]
             if len(own) or source.wakes_at_ps <= now_ps:
                 source.update(now_ps, own)
+
+
+def run_together(
+    hosts: Sequence[Host],
+    share_done: Callable[[], float],
+    end_ps: int = NEVER,
+    until: Callable[[], bool] | None = None,
+    routes: Sequence[Party] = (),
+) -> list[History]:
+    # A lone model's many compiled passes make no cycles, but would be searched for them.
+    with collector_paused() if all(each.skips for each in hosts) else nullcontext():
+        makespan_ps = Coordinator([*hosts, *routes], share_done, end_ps, until).run()
+    return [each.finish(makespan_ps) for each in hosts]

@@ -19,26 +19,6 @@ from npusim.engine.state import GOES_ON, NEVER, NONE
 Process = Generator[simpy.Event, Any, None]
 
 
-def follow(queues: Queues, times: ServiceTimes, running: int, limit_ps: int, is_last: bool) -> int:
-    """Runs the plan and writes its trace. Returns when it stopped, or NONE if the run is over."""
-    timeline = queues.timeline
-    runs = read_plan(queues, running)
-    ends_drained = is_last and (timeline.slots["task"] == NONE).all()
-    if ends_drained and not runs:
-        return NONE
-    machine = _Machine(queues, times, runs)
-    env, stops = machine.env, [machine.stopped]
-    if limit_ps < NEVER:
-        stops.append(env.timeout(limit_ps - env.now))
-    if ends_drained:
-        stops.append(env.all_of([each for part in machine.partitions for each in part.engines]))
-    env.run(env.any_of(stops))
-    while env.peek() == env.now:  # whatever else is due now happens first
-        env.step()
-    write_trace(timeline, runs, {part: port.pieces() for part, port in machine.ports.items()})
-    return int(env.now)
-
-
 class _Signal:
     """Wakes whoever waits for a change."""
 
@@ -89,8 +69,15 @@ class _Port:
         return [piece for piece in self._pieces + under_way if piece[0] < piece[1]]
 
 
-class _Machine:
-    def __init__(self, queues: Queues, times: ServiceTimes, runs: list[TaskRun]) -> None:
+class Machine:
+    """Follows one plan."""
+
+    def __init__(
+        self, queues: Queues, times: ServiceTimes, running: int, limit_ps: int, is_last: bool
+    ) -> None:
+        self._timeline, self._runs = queues.timeline, read_plan(queues, running)
+        runs, ends_drained = self._runs, is_last and (queues.timeline.slots["task"] == NONE).all()
+        self._is_idle = ends_drained and not runs
         self.env: Any = simpy.Environment(int(queues.timeline.plan[0]["now_ps"]))
         self.times, self.parts, self.stopped = times, queues.parts, self.env.event()
         self.ports = {at: _Port(self.env) for at, part in enumerate(self.parts) if part.is_common}
@@ -109,6 +96,35 @@ class _Machine:
             if len(unplanned := unplanned[unplanned["task"] != NONE]):
                 rest = bool(here["is_full"]), unplanned["largest_fetch_ps"].any()
                 self.env.process(self.partitions[-1].run_out(*rest))
+        stops = [self.stopped]
+        if limit_ps < NEVER:
+            stops.append(self.env.timeout(limit_ps - self.env.now))
+        if ends_drained:
+            stops.append(self.env.all_of([x for part in self.partitions for x in part.engines]))
+        self._ended = self.env.any_of(stops)
+
+    @property
+    def next_ps(self) -> int:
+        return int(self.env.peek())
+
+    def run_until(self, until_ps: int) -> bool:
+        """Says whether the plan has ended by then. Whatever else is due at its end happens too."""
+        env = self.env
+        if until_ps == NEVER:
+            env.run(self._ended)
+        while env.peek() <= (env.now if self._ended.triggered else until_ps):
+            env.step()
+        return bool(self._ended.triggered)
+
+    def stop_at(self, now_ps: int | None) -> int:
+        """Writes the trace, and gives the plan's end: `now_ps`, its own, or NONE without work."""
+        if now_ps is None and self._is_idle:
+            return NONE
+        if now_ps and now_ps > self.env.now:
+            self.env.run(now_ps)
+        pieces = {part: port.pieces() for part, port in self.ports.items()}
+        write_trace(self._timeline, self._runs, pieces)
+        return int(self.env.now)
 
     def stop(self) -> None:
         if not self.stopped.triggered:
@@ -116,7 +132,7 @@ class _Machine:
 
 
 class _Partition:
-    def __init__(self, machine: _Machine, runs: list[TaskRun], free_bytes: int) -> None:
+    def __init__(self, machine: Machine, runs: list[TaskRun], free_bytes: int) -> None:
         self._machine, self._runs, self._free_bytes = machine, runs, free_bytes
         self._env, self._opened_ps = machine.env, machine.env.now
         self._fetched, self._started, self._ended = (_Signal(self._env) for _ in range(3))

@@ -1,7 +1,7 @@
 """Builds the machine's tables from the streams' NPUs, and holds the slots' queues of jobs."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -47,6 +47,8 @@ class Queues:
         self.first_slots = [0] * len(workloads)
         self.timeline = self._new_timeline(self._seat(counts), window)
         self.submissions, self.pauses = 0, False
+        self.wake: Callable[[], None] = lambda: None
+        """Ends the plan now, for a source to which another chip has sent work."""
         self.has_choices = len(self.slots) > len(self.timeline.partitions)
         self._has_latency = any(part.latency_ps for part in self.parts)
         self._fill_ps = self.timeline.partitions["fill_ps"].item(0)

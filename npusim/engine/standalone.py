@@ -9,7 +9,7 @@ import numpy as np
 from npusim.compiler.buffers import divide
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
-from npusim.engine.host import History, Host
+from npusim.engine.host import History, Host, run_together
 from npusim.engine.kernel import copy_state, issue, plan_in_order
 from npusim.engine.queues import Job, Queues
 from npusim.engine.resources import pass_time
@@ -49,7 +49,9 @@ def exposure(workload: Workload, group: Group) -> list[tuple[Layer, int]]:
 
 
 def run_alone(workload: Workload, passes: Sequence[Group], recorded_tasks: int = 0) -> History:
-    return Host([_OneRequest(workload, passes)], _InOrder(), recorded_tasks=recorded_tasks).run()
+    request = _OneRequest(workload, passes)
+    host = Host([request], _InOrder(), recorded_tasks=recorded_tasks)
+    return run_together([host], request.share_done)[0]
 
 
 def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:

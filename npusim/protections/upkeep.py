@@ -79,9 +79,6 @@ class Upkeep:
             self._submitted += 1
         self.wakes_at_ps = self._arrival_ps(due)
 
-    def share_done(self) -> float:
-        return 1.0
-
 
 def upkeep_for(workloads: Sequence[Workload], held_bytes: float) -> list[Upkeep]:
     """Each partition tests its arrays and scrubs its buffer. DRAM has `held_bytes` in use."""

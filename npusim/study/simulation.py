@@ -1,6 +1,6 @@
 """Runs prepared tenants together, in time and in values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ import numpy as np
 from npusim.accuracy.campaign import Assessment
 from npusim.compiler.buffers import Budget, Need, divide
 from npusim.compiler.workload import Workload
-from npusim.engine.host import Host
+from npusim.engine.host import History, Host, run_together
 from npusim.engine.standalone import exposure
 from npusim.errors import InputError, check_limit, under_key
 from npusim.networks.model import Group
@@ -43,24 +43,27 @@ def _simulate_chip(study: Study, tenants: Sequence[Tenant]) -> Run:
         for tenant in tenants
     ]
 
-    def set_up() -> tuple[
-        list[Source | PipelinedSource], Watch, Host, int, Callable[[], bool] | None
-    ]:
+    def run(is_replay: bool = False) -> tuple[list[Source | PipelinedSource], Watch, History]:
         sources = _sources(study, tenants)
         end_ps, until = ending(sources, study.duration, study.requests)
         feeders = list(map(_feeder, tenants, sources, seeds))
         watch = watch_for(study, tenants, [each.workload for each in sources])
-        return (
-            feeders,
-            watch,
-            Host(feeders, study.scheduler.for_one_run(), seeds, *watch),
-            end_ps,
-            until,
-        )
+        replay = None if is_replay else lambda: run(True)[2].ledger
+        host = Host(feeders, study.scheduler.for_one_run(), seeds, *watch, study.stepping, replay)
 
-    sources, (_, upkeep, meter), host, end_ps, until = set_up()
-    with under_key("duration" if study.duration else "requests"):
-        history = host.run(end_ps, study.stepping, until, lambda: Host.record(*set_up()[2:]))
+        def is_recorded() -> bool:
+            return host.has_filled_records or bool(until and until())
+
+        def share_done() -> float:
+            return min(each.share_done() for each in feeders)
+
+        with under_key("duration" if study.duration else "requests"):
+            (history,) = run_together(
+                [host], share_done, end_ps, is_recorded if is_replay else until
+            )
+        return feeders, watch, history
+
+    sources, (_, upkeep, meter), history = run()
     if meter:
         passes = [each.lowering.model.passes(each.stream.batch)[:1] for each in tenants]
         meter.finish(history.ledger, history.makespan_ps, passes)

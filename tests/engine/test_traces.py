@@ -36,17 +36,21 @@ def trace(timeline, stop_ps):
 @given(studies())
 @settings(max_examples=150)
 def test_the_model_and_the_kernel_agree(study):
-    follow, plans = model.follow, []
+    plans = []
 
-    def compare(queues, times, running, limit_ps, is_last):
-        stop_ps = planned_end_ps(queues.timeline, is_last)
-        predicted = trace(queues.timeline, stop_ps)
-        assert follow(queues, times, running, limit_ps, is_last) == stop_ps
-        assert trace(queues.timeline, stop_ps) == predicted
-        plans.append(stop_ps)
-        return stop_ps
+    class Compared(model.Machine):
+        def __init__(self, queues, times, running, limit_ps, is_last):
+            self.timeline, self.stop_ps = queues.timeline, planned_end_ps(queues.timeline, is_last)
+            self.predicted = trace(self.timeline, self.stop_ps)
+            super().__init__(queues, times, running, limit_ps, is_last)
 
-    with patch.object(model, "follow", compare):
+        def stop_at(self, now_ps):
+            assert super().stop_at(now_ps) == self.stop_ps
+            assert trace(self.timeline, self.stop_ps) == self.predicted
+            plans.append(self.stop_ps)
+            return self.stop_ps
+
+    with patch.object(model, "Machine", Compared):
         stepped = npusim.run({**study, "stepping": True})
     passed = npusim.run(study)
     assert plans and passed.summary == stepped.summary
