@@ -1,7 +1,5 @@
 """Small studies whose numbers can be worked out by hand: 1 kB takes 1 µs to fetch."""
 
-from typing import ClassVar
-
 import npusim
 from npusim.compiler.plan import Guard, Purpose
 from npusim.networks.layer import Layer, Network
@@ -25,7 +23,6 @@ class Checked(npusim.Protection):
     """Runs each layer `copies` times and checks it, with the odds of an alarm as given."""
 
     kind: str = "checked"
-    stage: ClassVar[int] = 1
     unsettled: tuple[float, ...]
     copies: int = 1
 

@@ -50,7 +50,7 @@ class Campaign:
     workers: Workers | None = None
 
     def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
-        """Run with and without these prepared protections, which come sorted by stage."""
+        """Run with and without these prepared protections, which come in order of precedence."""
         protections = with_ecc(protections, self.target)
         if self.settings.trials:
             return self.compare(named_sets(protections), exposure)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from npusim.accuracy.inject.upsets import Upset, UpsetSite
 from npusim.compiler.plan import Target
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Precedence, Protection
 from npusim.hardware.codes import code_of
 from npusim.hardware.formats import FORMATS
 
@@ -34,8 +34,9 @@ def upsets_to_try(target: Target, protections: Sequence[Protection], uses: int) 
             own_uses = uses if lasts and not storage.model.generates else 1
             found += [Upset(kind, each, lasts, own_uses) for each in widths]
     if npu.vector.fit:
-        hooks = [x.numerics() for x in protections if x.stage == 1]
-        votes, checks = any(x and x.votes for x in hooks), any(x.stage > 1 for x in protections)
+        hooks = [x.numerics() for x in protections if x.precedence == Precedence.REPEAT]
+        votes = any(x and x.votes for x in hooks)
+        checks = any(x.precedence >= Precedence.CHECK for x in protections)
         found += [Upset("activations"), *[Upset("vote")] * votes, *[Upset("check")] * checks]
     return list(dict.fromkeys(found))
 

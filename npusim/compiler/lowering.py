@@ -85,11 +85,11 @@ class Lowering:
         target = self.target
         plan = target.plan(layer)
         covering = [each for each in self.protections if each.covers(layer, decoding)]
-        for protection in (each for each in covering if each.stage <= 0):
+        for protection in (each for each in covering if each.moves_work):
             plan = protection.rewrite(plan, target, decoding)
         if target.npu.faults and plan.placement:  # now that the work is on its PEs
             plan = plan._replace(guard=unprotected_guard(plan, target))
-        for protection in (each for each in covering if each.stage > 0):
+        for protection in (each for each in covering if not each.moves_work):
             plan = protection.rewrite(plan, target, decoding)
         return plan
 

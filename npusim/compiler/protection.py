@@ -1,8 +1,9 @@
 """The interface of a protection."""
 
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import BeforeValidator
 
@@ -17,6 +18,19 @@ if TYPE_CHECKING:
     from npusim.accuracy.hooks import Evaluator, Numerics
 
 
+class Precedence(IntEnum):
+    """What a protection does to a layer. Those that share a layer apply in this order."""
+
+    RETIRE = -1
+    """It leaves PEs out of use."""
+    MOVE = 0
+    """It moves work between PEs."""
+    REPEAT = 1
+    """It repeats the work, or adds to it."""
+    CHECK = 2
+    """It checks stored outputs."""
+
+
 class Protection(Plugin):
     """Scheduled work that guards layers against faults.
 
@@ -25,15 +39,41 @@ class Protection(Plugin):
     """
 
     family: ClassVar[str] = "protections"
-    stage: ClassVar[int] = 1
-    """Protections apply by stage: 0 moves work between PEs, 1 repeats it, 2 checks outputs."""
+    precedence: ClassVar[Precedence] = Precedence.REPEAT
+    """Its place among a layer's protections."""
+    stage: ClassVar[int] = precedence
+    """`precedence` as a number, which a class may give in its place."""
     executes: ClassVar[bool] = False
     """It decides how often a layer runs, and owns its retries. A layer can have only one such."""
+    shares_preparation: ClassVar[bool] = False
+    """Its `prepare` runs the network and reads nothing of the NPU's timing, so a sweep's points
+    may share what it found. A subclass must promise this again."""
+    ignores_timing: ClassVar[bool] = False
+    """Under standing faults, it gives the same values whatever the NPU's clock, buffer and
+    bandwidths, so a sweep's points may share a campaign. A subclass must promise this again."""
 
     layers: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
     """Names or patterns such as `layer4.*`; by default, every layer that it suits."""
     phase: Literal["all", "prompt", "decode"] = "all"
     """For a language model, the passes to guard."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        given = (vars(each).get(key) for each in cls.__mro__ for key in ("stage", "precedence"))
+        if cls.precedence != cls.stage:
+            cls.precedence = cls.stage = next(each for each in given if each is not None)
+        for promise in ("shares_preparation", "ignores_timing"):
+            setattr(cls, promise, vars(cls).get(promise, False))
+
+    @property
+    def moves_work(self) -> bool:
+        """Whether it decides which PEs do the work, and so differs from die to die."""
+        return self.precedence <= Precedence.MOVE
+
+    @property
+    def needs_samples(self) -> bool:
+        """Whether samples are set aside for `prepare`, to find a mapping or bounds on."""
+        return self.precedence in (Precedence.MOVE, Precedence.CHECK)
 
     def suits(self, layer: Layer) -> bool:
         """Whether it guards this layer when `layers` names none."""
@@ -58,6 +98,14 @@ class Protection(Plugin):
         """Its hook on real values, which may be itself. Only this may import torch."""
         has_hooks = any(hasattr(self, hook) for hook in ("place", "execute", "output"))
         return cast("Numerics", self) if has_hooks else None
+
+
+def in_order(protections: Iterable[Protection]) -> list[Protection]:
+    return sorted(protections, key=lambda each: each.precedence)
+
+
+def retirements(protections: Iterable[Protection]) -> list[Protection]:
+    return [each for each in protections if each.precedence <= Precedence.RETIRE]
 
 
 def is_chosen(layer: Layer, patterns: Iterable[str]) -> bool:

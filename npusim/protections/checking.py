@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from npusim.compiler.plan import LayerPlan, Purpose, Target
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Precedence, Protection
 from npusim.hardware.formats import size_bytes
 from npusim.networks.operators import operations
 from npusim.spec import Positive
@@ -21,7 +21,7 @@ Scale = Annotated[Positive, Field(ge=1, le=10**6)]
 class OutputCheck(Protection):
     """Goes over each guarded layer's output on the vector engine."""
 
-    stage: ClassVar[int] = 2
+    precedence: ClassVar[Precedence] = Precedence.CHECK
 
     fused: bool = False
     """The array checks its results as they leave, which costs energy but no time."""

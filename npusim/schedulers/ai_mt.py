@@ -30,6 +30,7 @@ class AiMt(Scheduler):
     """Two thresholds steer between long and short layers; otherwise the streams alternate."""
 
     kind: str = "ai-mt"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines", "priorities")
     backlog: Fraction = 0.3
     """Below this much fetched compute, as a share of the time to fill the buffer, it fetches a

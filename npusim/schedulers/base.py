@@ -1,7 +1,7 @@
 """The interface of a scheduler."""
 
 from collections import defaultdict
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -28,18 +28,19 @@ class Scheduler(StatefulPlugin):
     """Whether an arrival may overtake tasks whose bytes are already fetched."""
     ignores: ClassVar[tuple[str, ...]] = ()
     """Any of `deadlines` and `priorities`. The summary says so where a study has them."""
+    is_steady: ClassVar[bool] = False
+    """Whether it treats every block of a lone request alike, so that the engine may skip them.
+    A subclass with a `plan` of its own must promise this again."""
 
     planning_time: Annotated[Seconds, Field(le=1)] = written("0 s")
     """The host's time to plan one layer. A layer's fetch waits for it."""
     window: Annotated[Count, Field(ge=4, le=1_000_000)] = DEFAULT_WINDOW
     """Tasks planned at a time, which also bounds how many are fetched ahead."""
 
-    @property
-    def is_steady(self) -> bool:
-        """Whether it is known to treat every block of a lone request alike."""
-        return type(self).plan is not Scheduler.plan and type(self).plan.__module__.startswith(
-            "npusim."
-        )
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        planner = next(each for each in cls.__mro__ if vars(each).keys() & {"plan", "is_steady"})
+        cls.is_steady = vars(planner).get("is_steady", False)
 
     def choose(self, snapshot: Snapshot) -> Request:
         """The one of `snapshot.ready` whose next task comes next."""

@@ -19,6 +19,7 @@ class DoubleBuffer(Scheduler):
     """Whole requests with equal time; the next layer's fetch overlaps only this layer's compute."""
 
     kind: str = "double-buffer"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines", "priorities")
     interleaves: ClassVar[bool] = False
 

@@ -26,6 +26,7 @@ class Edf(Scheduler):
     """The highest priority, then the earliest deadline, preempts at the end of any task."""
 
     kind: str = "edf"
+    is_steady: ClassVar[bool] = True
     preempts: ClassVar[bool] = True
 
     def plan(self, queues: Queues) -> None:

@@ -20,6 +20,7 @@ class Fair(Scheduler):
     """One request at a time, nothing fetched early for the next, and equal time for each stream."""
 
     kind: str = "fair"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines", "priorities")
     interleaves: ClassVar[bool] = False
 

@@ -29,6 +29,7 @@ class Fifo(Scheduler):
     """Whole requests in order of arrival, each fetched while the one before it computes."""
 
     kind: str = "fifo"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines", "priorities")
     interleaves: ClassVar[bool] = False
 

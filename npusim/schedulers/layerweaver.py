@@ -32,6 +32,7 @@ class Layerweaver(Scheduler):
     """Takes the layer that leaves the array and DRAM idle for the least time."""
 
     kind: str = "layerweaver"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines", "priorities")
 
     def plan(self, queues: Queues) -> None:

@@ -30,6 +30,7 @@ class Lookahead(Scheduler):
     """A beam search for the order that idles least, keeps deadlines and honours weights."""
 
     kind: str = "lookahead"
+    is_steady: ClassVar[bool] = True
     preempts: ClassVar[bool] = True
     width: Annotated[Count, Field(le=256)] = 24
     """Partial plans kept at each step, with two streams. With more streams, fewer are kept."""

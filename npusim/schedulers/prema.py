@@ -31,6 +31,7 @@ class Prema(Scheduler):
     """
 
     kind: str = "prema"
+    is_steady: ClassVar[bool] = True
     ignores: ClassVar[tuple[str, ...]] = ("deadlines",)
     preempts: ClassVar[bool] = True
 

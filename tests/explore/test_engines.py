@@ -12,7 +12,7 @@ import pytest
 from sweep_studies import PLUGIN_FILE, TRACE, logged, python, runs, split_onnx, sweep, wait_for
 
 import npusim
-from npusim.explore.execution.evaluation import PointRun, Workshop
+from npusim.explore.execution.evaluation import PointRun, PointRunner
 from npusim.explore.execution.identity import Identities
 from npusim.explore.execution.shipping import Packer, run_packed
 from npusim.spec import validate
@@ -98,7 +98,7 @@ def test_a_worker_needs_no_shared_disk(tmp_path, monkeypatch):
     study = validate(npusim.Study, {"npu": npu, "streams": [trace], "requests": 1})
     packer = Packer(identities := Identities(), carries_files=True)
     run = PointRun(study, identities.names(study), {})
-    expected, packed = Workshop().run(run), packer.pack([run])[0]
+    expected, packed = PointRunner().run(run), packer.pack([run])[0]
     trace.unlink()
     rates.unlink()
     monkeypatch.setenv("NPUSIM_QUIET", "1")

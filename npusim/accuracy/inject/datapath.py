@@ -17,7 +17,7 @@ from npusim.accuracy.inject.stored_faults import StoredFaults
 from npusim.compiler.odds import all_flaws_on, reaching
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Protection, in_order
 from npusim.errors import InputError
 from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS
@@ -214,7 +214,7 @@ def _differing(at: np.ndarray, values: np.ndarray, clean: np.ndarray) -> Errors:
 
 
 def hooks_of(protections: Sequence[Protection]) -> list[Hook]:
-    pairs = ((each, each.numerics()) for each in sorted(protections, key=lambda each: each.stage))
+    pairs = ((each, each.numerics()) for each in in_order(protections))
     return [(protection, numerics) for protection, numerics in pairs if numerics is not None]
 
 

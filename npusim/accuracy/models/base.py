@@ -36,7 +36,7 @@ class Experiment(NamedTuple):
     """Single faults of one model, the same ones under each set of protections."""
 
     protections: NamedProtections
-    """Prepared, and sorted by stage. The first set is empty."""
+    """Prepared, and in order of precedence. The first set is empty."""
     fault_model: FaultModel | Upset
     exposure: Exposure
     batch: int

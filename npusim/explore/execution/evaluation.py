@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from npusim.accuracy.campaign import Assessment
+from npusim.compiler.protection import in_order
 from npusim.errors import InputError, under_key
 from npusim.explore.execution.identity import Names, hub_revision
 from npusim.explore.execution.inputs import Input
@@ -23,8 +24,6 @@ from npusim.study.tenants import Tenant, check_tenants, protect, read_model
 ERROR = "error"
 _KEPT_MODELS = 16
 _KEPT_SEARCHES = 256
-# Their `prepare` runs the network, and reads nothing that a campaign's name leaves out.
-_SEARCHING = ("faws", "ranger")
 
 Row = dict[str, Any]
 Finding = dict[int, Row]
@@ -66,7 +65,7 @@ class Recent(OrderedDict[Any, Any]):
         return self[key]
 
 
-class Workshop:
+class PointRunner:
     """One process's share of one sweep."""
 
     def __init__(self) -> None:
@@ -131,15 +130,16 @@ class Workshop:
         """A search may hold samples out of its campaign, so one that is still to run repeats it."""
         given, key = tenant.stream.protections, (campaign, tenant.target.chip)
         if is_known and key in self._searched:
-            others = protect(tenant, [each for each in given if each.kind not in _SEARCHING])
+            others = protect(tenant, [each for each in given if not each.shares_preparation])
             prepared, kept = iter(others.protections), iter(self._searched[key])
-            ordered = sorted(given, key=lambda each: each.stage)
-            merged = [next(kept if each.kind in _SEARCHING else prepared) for each in ordered]
+            merged = [
+                next(kept if each.shares_preparation else prepared) for each in in_order(given)
+            ]
             return replace(tenant, protections=merged)
         tenant = protect(tenant, given)
         if campaign:
             self._searched.fetch(
-                key, lambda: [x for x in tenant.protections if x.kind in _SEARCHING]
+                key, lambda: [x for x in tenant.protections if x.shares_preparation]
             )
         return tenant
 

@@ -21,13 +21,11 @@ from npusim.serving.service import Service
 from npusim.spec import Spec
 from npusim.study.schema import Stream, Study
 
-# Under standing faults, these protections give the same values whatever these keys of the NPU are.
-# Any other may read any key: ABFT's blocks, for one, follow the buffer.
-_BLIND_TO_TIMING = ("faws", "retire", "ranger", "ft2", "ft2-plus", "dmr", "tmr")
+# The keys of the NPU that a protection which `ignores_timing` doesn't read. Any other may read any
+# key: ABFT's blocks, for one, follow the buffer.
 _TIMING_ONLY = {"name", "sources", "clock", "vector", "buffer", "dram", "launch", "energy", "area"}
 _TIMING_ONLY |= {"flash", "call", "silicon"}
 _SERVICE_ONLY = {*Service.model_fields, "name"}
-_SEARCHING_STAGES = (0, 2)
 
 
 class Names(NamedTuple):
@@ -125,7 +123,7 @@ def _is_cached(kind: type, name: str) -> bool:
 def _model_facts(study: Mapping[str, Any], stream: Stream, facts: Mapping[str, Any]) -> list[Any]:
     own = [facts[key] for key in ("model", "reader", "seq", "new_tokens", "accuracy")]
     if stream.accuracy:  # a model keeps one set of clean passes at a time, and these decide it
-        searches = any(each.stage in _SEARCHING_STAGES for each in stream.protections)
+        searches = any(each.needs_samples for each in stream.protections)
         own += [study["npu"]["formats"], facts["formats"], searches]
     return own
 
@@ -142,7 +140,7 @@ def _campaign_name(study: Mapping[str, Any], stream: Stream, index: int) -> str 
     # What a memory holds, and so what its faults meet, follows from its size and its ECC.
     if stream.accuracy.trials or any(each["site"] != "pe" for each in npu["faults"]):
         own.append(facts)
-    elif all(is_ours(type(x)) and x.kind in _BLIND_TO_TIMING for x in stream.protections):
+    elif all(each.ignores_timing for each in stream.protections):
         own += [npu[part] and npu[part]["model"] for part in ("vector", "buffer", "dram", "flash")]
         npu = {key: value for key, value in npu.items() if key not in _TIMING_ONLY}
     own += [study["system"]["npus"]] if study["chips"] else []  # it numbers each draw's dies

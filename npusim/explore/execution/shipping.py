@@ -20,7 +20,7 @@ import cloudpickle
 
 from npusim import plugin_files, registry
 from npusim.errors import InputError
-from npusim.explore.execution.evaluation import ERROR, Outcome, PointRun, Workshop, failure
+from npusim.explore.execution.evaluation import ERROR, Outcome, PointRun, PointRunner, failure
 from npusim.explore.execution.fingerprints import is_importable, is_ours, source_digest
 from npusim.explore.execution.identity import Identities
 from npusim.explore.execution.inputs import Carried, data_path
@@ -101,7 +101,7 @@ class Receiver:
     """A worker's end of one sweep. It unpickles only what the sweep's own process has sent."""
 
     def __init__(self) -> None:
-        self._workshop, self._opened = Workshop(), dict[str, Any]()
+        self._runner, self._opened = PointRunner(), dict[str, Any]()
         self._copies: dict[Path, TemporaryDirectory[str]] = {}
         self.parcels: dict[str, bytes] = {}
 
@@ -114,7 +114,7 @@ class Receiver:
             return failure(f"a worker can't load this point: {error}")
         for reader in readers:
             registry.register(reader)
-        outcome = self._workshop.run(run)
+        outcome = self._runner.run(run)
         for origin, copy in self._copies.items() if ERROR in outcome.row else ():
             there = str(Path(copy.name, origin.name))
             outcome.row[ERROR] = outcome.row[ERROR].replace(there, str(origin))

@@ -16,7 +16,7 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from npusim.errors import InputError, require
-from npusim.explore.execution.evaluation import Outcome, PointRun, Workshop
+from npusim.explore.execution.evaluation import Outcome, PointRun, PointRunner
 from npusim.explore.execution.shipping import Packer, run_packed
 from npusim.progress import announce
 
@@ -47,11 +47,11 @@ class Workers(ABC):
 
 class InProcess(Workers):
     def __init__(self) -> None:
-        self._workshop = Workshop()
+        self._runner = PointRunner()
 
     def submit(self, runs: Sequence[PointRun]) -> Any:
         task = Future[Any]()
-        task.set_result(([self._workshop.run(runs[0])], float("inf")))
+        task.set_result(([self._runner.run(runs[0])], float("inf")))
         return task
 
 

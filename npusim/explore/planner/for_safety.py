@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from npusim.accuracy.campaign import Assessment
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Protection, retirements
 from npusim.errors import InputError
 from npusim.explore.planner.goal import NOTHING, Plan, cost_of, lengthened
 from npusim.explore.planner.memories import memory_choices
@@ -36,7 +36,7 @@ class SafetyPlanner:
             raise InputError("this goal needs a `fit` for some part of the NPU", key=("plan",))
         self._goal, self._index, self._models = goal, index, read_models(study)
         self._study, self._choices = study, memory_choices(study.npu, goal)
-        self._kept = [each for each in study.streams[index].protections if each.stage < 0]
+        self._kept = retirements(study.streams[index].protections)
 
     def run(self) -> ProtectionPlan:
         options = {
@@ -50,7 +50,7 @@ class SafetyPlanner:
         for name, option in with_progress("Trying options", list(options.items())):
             if not option:
                 tried += self._try(name, option)
-            elif any(each.stage > 0 for each in option):  # soft errors strike all PEs alike
+            elif not all(each.moves_work for each in option):  # soft errors strike all PEs alike
                 with suppress(InputError):  # it doesn't fit the chip
                     tried += self._try(name, option)
         passing = [each for each in tried if self._meets(each.summary["safety"])]

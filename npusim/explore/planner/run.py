@@ -11,7 +11,7 @@ import numpy as np
 
 from npusim.accuracy.campaign import open_campaign
 from npusim.accuracy.settings import Accuracy
-from npusim.compiler.protection import Protection, check_protections
+from npusim.compiler.protection import Protection, check_protections, in_order, retirements
 from npusim.errors import InputError, check_limit, under_key
 from npusim.explore.planner.assignment import Assignment, Chooser
 from npusim.explore.planner.for_safety import SafetyPlanner
@@ -117,7 +117,7 @@ class _Planner:
         self._goal, self._index = goal, _planned_stream(study, goal)
         self._options: list[Sequence[Protection]] = [(), *goal.options]
         self._names = [NOTHING, *goal.option_names]
-        self._kept = [each for each in study.streams[self._index].protections if each.stage < 0]
+        self._kept = retirements(study.streams[self._index].protections)
         self._prepared, self._timing = cache(self._prepare), cache(self._time)
         self._study = study
         self._open()
@@ -159,7 +159,7 @@ class _Planner:
             for protection in self._options[option]:
                 names.setdefault(protection, []).append(layer.name)
         chosen = [each.model_copy(update={"layers": tuple(its)}) for each, its in names.items()]
-        return sorted([*self._kept, *chosen], key=lambda each: each.stage)
+        return in_order([*self._kept, *chosen])
 
     def _prepare(self, spec: Protection) -> Protection:
         return protect(self._tenant, [spec]).protections[0]

@@ -13,6 +13,7 @@ class Dmr(Voting):
     """
 
     kind: str = "dmr"
+    ignores_timing: ClassVar[bool] = True
     replicas: ClassVar[int] = 2
 
     def attempt(self, number: int) -> Attempt:

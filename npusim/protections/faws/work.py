@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
-from npusim.compiler.protection import Protection, is_chosen
+from npusim.compiler.protection import Precedence, Protection, is_chosen
 from npusim.compiler.region import Seating
 from npusim.errors import InputError, require
 from npusim.hardware.formats import size_bytes
@@ -33,7 +33,9 @@ class Faws(Protection):
     """Reorders the rows of each weight matrix, so that the sensitive ones get reliable PEs."""
 
     kind: str = "faws"
-    stage: ClassVar[int] = 0
+    precedence: ClassVar[Precedence] = Precedence.MOVE
+    shares_preparation: ClassVar[bool] = True
+    ignores_timing: ClassVar[bool] = True
 
     search: Literal["match", "ga", "random"] = "match"
     """Match measured sensitivities to the PEs, run the paper's genetic algorithm, or shuffle."""

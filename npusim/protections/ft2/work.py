@@ -1,6 +1,6 @@
 """FT2's vector tasks."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.errors import InputError
@@ -21,6 +21,7 @@ class Ft2(BoundsCheck):
     """
 
     kind: str = "ft2"
+    ignores_timing: ClassVar[bool] = True
     scale: Scale = 2
     """The bounds are the first token's least and greatest outputs, times this."""
 

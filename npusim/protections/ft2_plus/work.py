@@ -1,7 +1,7 @@
 """FT2 plus's vector tasks."""
 
 from math import ceil
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import Field
 
@@ -25,6 +25,7 @@ class Ft2Plus(OutputCheck):
     """
 
     kind: str = "ft2-plus"
+    ignores_timing: ClassVar[bool] = True
     tolerance: Annotated[float, Field(ge=0, le=10**6)] = 1
     """Multiplies the difference that rounding is allowed. Below 1, it raises false alarms."""
 

@@ -1,6 +1,6 @@
 """Ranger's profiling and vector tasks."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.networks.model import Model
@@ -17,6 +17,8 @@ class Ranger(BoundsCheck):
     """
 
     kind: str = "ranger"
+    shares_preparation: ClassVar[bool] = True
+    ignores_timing: ClassVar[bool] = True
     scale: Scale = 1
     """The bounds are the least and greatest outputs seen, times this."""
     ranges: tuple[tuple[str, float, float], ...] | None = None

@@ -9,7 +9,7 @@ from pydantic import PrivateAttr
 from npusim.accuracy.hooks import Evaluator, Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Precedence, Protection
 from npusim.compiler.region import Region
 from npusim.errors import InputError
 from npusim.hardware.die import Die
@@ -27,7 +27,8 @@ class Retire(Protection):
     """
 
     kind: str = "retire"
-    stage: ClassVar[int] = -1
+    precedence: ClassVar[Precedence] = Precedence.RETIRE
+    ignores_timing: ClassVar[bool] = True
 
     rows: Whole | None = None
     """Rows to retire in each unit."""

@@ -13,6 +13,7 @@ class Tmr(Voting):
     """
 
     kind: str = "tmr"
+    ignores_timing: ClassVar[bool] = True
     replicas: ClassVar[int] = 3
 
     retry: Literal["unsettled", "whole"] = "unsettled"

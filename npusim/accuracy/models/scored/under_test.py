@@ -38,7 +38,7 @@ from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 
 MAX_HITS = 10**11
-_SEARCHING_STAGES = (0, 2)  # mappings and bounds; retiring and repeating need no samples
+
 _WATCHED_SAMPLES = 16
 _FIRST_ROUND = 256
 """Trials before the first look at the intervals. Each later round adds half as many again."""
@@ -59,7 +59,7 @@ class ScoredModelUnderTest(ModelUnderTest):
                 raise InputError(
                     "this is for a language model that answers prompts", key=("accuracy", name)
                 )
-        searches = any(each.stage in _SEARCHING_STAGES for each in protections)
+        searches = any(each.needs_samples for each in protections)
         key = id(settings), target.formats, searches  # the set keeps the settings' id taken
         if _evaluation_sets.get(model, (None,))[0] != key:
             _evaluation_sets[model] = key, EvaluationSet(model, settings, target.formats, searches)
