@@ -1,7 +1,6 @@
 """Every write goes through here, so that a reader sees a whole file or the old one."""
 
 import atexit
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +9,13 @@ from functools import cache, partial
 from itertools import takewhile
 from os import environ
 from pathlib import Path
-from uuid import uuid4
 
 from platformdirs import user_cache_path
 
+from npusim import drafts
 from npusim.errors import InputError
 from npusim.progress import announce
 
-_SCRATCH_NAME = re.compile(r"\.npusim-[0-9a-f]{12}")
 _SIGNED_WITHIN_BYTES = 65_536
 
 
@@ -90,25 +88,23 @@ def refuse_foreign(path: str | Path, signature: bytes | None = None) -> None:
             raise InputError("npusim didn't write this, so won't replace it; name another", path)
 
 
-def is_scratch(path: Path) -> bool:
-    return bool(_SCRATCH_NAME.fullmatch(path.name))
-
-
 @contextmanager
 def staging(folder: Path, target: Path) -> Iterator[Path]:
-    """A scratch folder inside `folder`, where a rename is atomic. Errors name `target`."""
-    scratch = folder / f".npusim-{uuid4().hex[:12]}"
+    """An empty folder inside `folder`, where a rename is atomic. Errors name `target`."""
+    drafts.clear_abandoned(folder)
+    scratch, draft = drafts.new_scratch(folder), None
     made: list[Path] = []
     try:
         made += takewhile(lambda each: not each.exists(), scratch.parents)
-        scratch.mkdir(parents=True)
-        yield scratch
+        with drafts.claimed(scratch) as draft:
+            yield draft
         made.clear()
     except OSError as error:
         raise InputError(f"can't write it: {error.strerror or error}", target) from error
     except InputError as error:  # from a write inside this one
-        if error.file and (draft := Path(error.file).resolve()).is_relative_to(scratch.resolve()):
-            error.file = folder / draft.relative_to(scratch.resolve())
+        file = Path(error.file).resolve() if error.file else None
+        if draft and file and file.is_relative_to(draft.resolve()):
+            error.file = folder / file.relative_to(draft.resolve())
         raise
     finally:
         _to_the_end(partial(_remove, scratch, made))
@@ -155,14 +151,5 @@ def atomic_files(folder: Path, obsolete: Sequence[str] = (), mark: str = "") -> 
     """
     with staging(folder, folder) as draft:
         yield draft
-        new = sorted((each.name for each in draft.iterdir()), key=lambda name: name == mark)
-
-        def move_in() -> None:
-            for name in (mark, *obsolete):
-                if name and (name not in new or (name == mark and (draft / mark).exists())):
-                    (folder / name).unlink(missing_ok=True)
-            for name in new:
-                if (draft / name).exists():
-                    (draft / name).replace(folder / name)
-
-        _to_the_end(move_in)
+        drafts.promise_moves(draft, obsolete, mark)
+        _to_the_end(partial(drafts.make_moves, draft.parent))

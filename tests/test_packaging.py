@@ -2,14 +2,18 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from configparser import ConfigParser
 from pathlib import Path
 
 import pandas
 import pytest
+
+from npusim.versions import LIBRARIES
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = ["torch", "transformers", "onnx", "ai_edge_litert", "dask", "optuna", "sklearn", "pymoo"]
@@ -54,6 +58,16 @@ def test_the_first_example_needs_no_extra_no_cache_and_no_write_to_the_install(i
     assert json.loads(printed)["stp"] > 1.3
     assert "<svg" in (tmp_path / "out" / "report.html").read_text("utf-8")
     assert not list(installed.rglob("*.nbi"))
+
+
+def test_every_library_that_can_change_a_result_is_part_of_its_identity():
+    (setup := ConfigParser()).read(ROOT / "setup.cfg")
+    extras = [each for name, each in setup["options.extras_require"].items() if name != "dev"]
+    lines = "\n".join([setup["options"]["install_requires"], *extras])
+    needed = set(re.findall(r"^[\w.-]+", lines, re.MULTILINE))
+    # These fetch, carry, choose or show results, and compute none.
+    plumbing = "cloudpickle dask filelock huggingface_hub loky matplotlib optuna platformdirs pooch"
+    assert needed - set(LIBRARIES) == {*plumbing.split(), "rich", "typer"}
 
 
 def test_python_started_in_a_clone_finds_the_presets():

@@ -9,13 +9,12 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npusim import __version__
 from npusim.storage import atomic_file, cache_folder, caching
+from npusim.versions import digest, simulator_digest
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-JOURNAL_VERSION = 3
 _WORTH_KEEPING_S = 5
 _DIGEST_BYTES = 32
 
@@ -40,10 +39,6 @@ def cached_bytes(path: Path, make: Callable[[], bytes]) -> bytes:
     return content
 
 
-def digest_of(facts: object) -> str:
-    return sha256(repr((JOURNAL_VERSION, __version__, facts)).encode()).hexdigest()[:32]
-
-
 class Journal:
     """Finished lots of a campaign, kept until it ends so that a killed one can resume.
 
@@ -52,17 +47,17 @@ class Journal:
     """
 
     def __init__(self, label: object, identity: Callable[[], object]) -> None:
-        self._prefix, self._identity = f"{digest_of(label)}-", identity
+        self._prefix, self._identity = f"{digest(label)}-", identity
         self._started_s, self._unsaved = time.monotonic(), list[tuple[object, "DataFrame"]]()
         self._files, self._folder = list[Path](), cache_folder("trials")
         self._may_resume = any(self._folder.glob(f"{self._prefix}*"))
 
     @cached_property
     def _digest(self) -> str:
-        return digest_of(self._identity())
+        return digest((simulator_digest(), self._identity()))
 
     def _file(self, lot: object) -> Path:
-        self._files.append(self._folder / (self._prefix + digest_of((self._digest, lot))))
+        self._files.append(self._folder / (self._prefix + digest((self._digest, lot))))
         return self._files[-1]
 
     def finished(self, lot: object) -> "DataFrame | None":

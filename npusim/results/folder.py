@@ -10,8 +10,9 @@ from typing import Any
 
 from npusim import __version__
 from npusim.documents import json_errors, read_document
+from npusim.drafts import clear_abandoned, is_scratch
 from npusim.errors import InputError
-from npusim.storage import atomic_file, atomic_files, is_scratch, read_text, refuse_foreign
+from npusim.storage import atomic_file, atomic_files, read_text, refuse_foreign
 
 FORMAT_VERSION = 1
 MANIFEST, STUDY, SUMMARY = "manifest.json", "study.yaml", "summary.json"
@@ -71,6 +72,7 @@ def commands_of(folder: Path) -> list[str]:
 
 
 def refuse_other_commands(folder: Path, command: str) -> None:
+    clear_killed_runs(folder)
     if (commands := commands_of(folder)) and command not in commands:
         cause = f"this folder holds the results of `npusim {commands[0]}`; name another"
         raise InputError(cause, folder)
@@ -117,8 +119,15 @@ def read_run(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return study, summary
 
 
+def clear_killed_runs(folder: Path) -> None:
+    """A new folder is drafted beside its place, and new files for an old one inside it."""
+    clear_abandoned(folder.absolute().parent)
+    clear_abandoned(folder)
+
+
 def check_writable(folder: Path) -> list[str]:
     """Refuses a folder that can't be made or written, before any long work. Returns its names."""
+    clear_killed_runs(folder)
     try:
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         if not nearest.is_dir():
@@ -155,6 +164,9 @@ def fresh_folder() -> Iterator[Path]:
     """Claims the first free `npusim-results[-N]` here, and gives it up if nothing is written."""
     for attempt in count(1):
         folder = Path(DEFAULT_NAME if attempt == 1 else f"{DEFAULT_NAME}-{attempt}")
+        if clear_abandoned(folder):
+            with suppress(OSError):  # unless it holds results
+                folder.rmdir()
         try:
             folder.mkdir()
             break

@@ -9,6 +9,8 @@ import pytest
 from sweep_studies import TRACE, logged, runs, split_onnx, sweep
 
 import npusim
+from npusim import versions
+from npusim.accuracy.cache import Journal
 from npusim.explore.execution import identity
 from npusim.explore.execution.fingerprints import object_digest
 from npusim.explore.execution.inputs import Input
@@ -18,6 +20,18 @@ from npusim.networks.readers.hub.config import find_config
 
 def numbers(log):
     return [number for number, _ in runs(log)]
+
+
+@pytest.fixture
+def upgrade(tmp_path, monkeypatch):
+    def install(library):
+        (folder := tmp_path / "site" / f"{library}-999.dist-info").mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: {library}\nVersion: 999\n")
+        monkeypatch.syspath_prepend(folder.parent)
+        versions._version.cache_clear()
+
+    yield install
+    versions._version.cache_clear()
 
 
 def test_a_widened_sweep_runs_only_its_new_points(tmp_path, log):
@@ -35,6 +49,23 @@ def test_another_simulator_runs_everything_again(tmp_path, log, monkeypatch):
     monkeypatch.setattr(identity, "simulator_digest", lambda: "edited")
     sweep(logged(2), out=tmp_path / "out")
     assert numbers(log) == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("library", ["onnxruntime", "ai_edge_litert", "torchmetrics", "pytest"])
+def test_an_upgraded_library_runs_everything_again(library, tmp_path, log, upgrade):
+    sweep(logged(1), out=tmp_path / "out")
+    upgrade(library)
+    sweep(logged(1), out=tmp_path / "out")
+    assert numbers(log) == ([0] if library == "pytest" else [0, 0])
+
+
+def test_an_upgraded_library_starts_a_campaign_again(tmp_path, monkeypatch, upgrade):
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path))
+    monkeypatch.setattr("npusim.accuracy.cache._WORTH_KEEPING_S", 0)
+    Journal("study", tuple).keep("lot", pd.DataFrame({"wrong": [1]}))
+    assert Journal("study", tuple).finished("lot") is not None
+    upgrade("onnxruntime")
+    assert Journal("study", tuple).finished("lot") is None
 
 
 FILES = {

@@ -1,13 +1,12 @@
-"""Digests of source files and of a user's Python objects, the same in every process."""
+"""Digests of a user's Python objects and their sources, the same in every process."""
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dis import get_instructions
 from functools import cache, cached_property
-from hashlib import file_digest, sha256
-from importlib.metadata import PackageNotFoundError, version
+from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -17,51 +16,14 @@ from uuid import uuid4
 import numpy as np
 
 import npusim
-from npusim.errors import InputError
 from npusim.plugin_files import MODULE_PREFIX, is_in_a_library
-from npusim.storage import bundled
+from npusim.versions import digest, files_digest
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
-_LIBRARIES = ("numpy", "scipy", "torch", "transformers", "onnx", "pymoo", "scikit-learn")
-_KNOWN_OTHERWISE = {*_LIBRARIES, *sys.stdlib_module_names, "sklearn", "npusim", "__main__", ""}
+# These are known by their versions, and are too large to read.
+_LARGE = ("numpy", "scipy", "torch", "transformers", "onnx", "pymoo", "sklearn")
+_KNOWN_OTHERWISE = {*_LARGE, *sys.stdlib_module_names, "npusim", "__main__", ""}
 _BOOKKEEPING = ("__pydantic", "_abc", "__signature", "__hash__", "__annotate", "model_config")
-
-
-def digest(facts: object) -> str:
-    return sha256(repr(facts).encode(errors="backslashreplace")).hexdigest()[:32]
-
-
-def content_digest(file: Path) -> str:
-    try:
-        with file.open("rb") as opened:
-            return file_digest(opened, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"can't read it: {error.strerror}", file) from None
-
-
-def _files_digest(files: Iterable[Path]) -> str:
-    return digest(sorted((file.name, content_digest(file)) for file in files))
-
-
-def _digest_on_disk() -> str:
-    data = (file for each in ("networks", "npus") for file in bundled(each).rglob("*.*"))
-    return _files_digest([*Path(npusim.__file__).parent.rglob("*.py"), *data])
-
-
-source_digest = cache(_digest_on_disk)
-"""Of npusim's code and bundled data, so that an edit counts even without a new version."""
-
-
-def simulator_digest() -> str:
-    """After an edit, a process may run the old code, the new or both, so both digests count."""
-    return digest([source_digest(), _digest_on_disk(), *map(_version, _LIBRARIES)])
-
-
-@cache
-def _version(library: str) -> str | None:
-    with suppress(PackageNotFoundError):
-        return version(library)
-    return None
 
 
 def is_ours(thing: Any) -> bool:
@@ -119,7 +81,7 @@ def object_digest(thing: Any) -> str:
 class _Walk:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}
-        self._package = cache(lambda name: _files_digest(with_imports(_sources(name))))
+        self._package = cache(lambda name: files_digest(with_imports(_sources(name))))
 
     def facts(self, thing: Any) -> Any:
         if type(thing) in PLAIN:

@@ -8,18 +8,13 @@ from typing import Any, NamedTuple
 
 from npusim import plugin_files, registry
 from npusim.errors import InputError
-from npusim.explore.execution.fingerprints import (
-    PLAIN,
-    digest,
-    is_ours,
-    object_digest,
-    simulator_digest,
-)
+from npusim.explore.execution.fingerprints import PLAIN, is_ours, object_digest
 from npusim.explore.execution.inputs import Input, data_path
 from npusim.networks.readers.hub.config import find_config, is_hub_name
 from npusim.serving.service import Service
 from npusim.spec import Spec
 from npusim.study.schema import Stream, Study
+from npusim.versions import digest, simulator_digest
 
 # The keys of the NPU that a protection which `ignores_timing` doesn't read. Any other may read any
 # key: ABFT's blocks, for one, follow the buffer.

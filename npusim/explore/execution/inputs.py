@@ -10,8 +10,9 @@ from pathlib import Path
 from npusim import plugin_files
 from npusim.accuracy.settings import Accuracy
 from npusim.errors import InputError
-from npusim.explore.execution.fingerprints import content_digest, digest, with_imports
+from npusim.explore.execution.fingerprints import with_imports
 from npusim.networks.readers.onnx.external import external_files
+from npusim.versions import content_digest, digest
 
 # A larger input is known by its files' sizes and times, and reaches a cluster by a shared disk.
 MAX_CARRIED_BYTES = 200_000_000

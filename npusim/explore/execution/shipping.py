@@ -21,10 +21,11 @@ import cloudpickle
 from npusim import plugin_files, registry
 from npusim.errors import InputError
 from npusim.explore.execution.evaluation import ERROR, Outcome, PointRun, PointRunner, failure
-from npusim.explore.execution.fingerprints import is_importable, is_ours, source_digest
+from npusim.explore.execution.fingerprints import is_importable, is_ours
 from npusim.explore.execution.identity import Identities
 from npusim.explore.execution.inputs import Carried, data_path
 from npusim.spec import Spec
+from npusim.versions import source_digest
 
 
 @dataclass

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from os import W_OK, access
 from pathlib import Path
-from shutil import rmtree
 from typing import Any
 from zlib import crc32
 
@@ -17,7 +16,6 @@ from npusim.explore.execution.evaluation import ERROR, Row
 from npusim.explore.execution.inputs import Input
 from npusim.progress import announce
 from npusim.results.sweep_folder import STORE_FILES
-from npusim.storage import is_scratch
 
 _LOCK = ".points.sqlite.lock"
 # Long enough for a killed sweep's workers to notice, and let go.
@@ -124,8 +122,6 @@ def locked(folder: Path) -> Iterator[None]:
             raise InputError(cause, folder) from None
         except OSError as error:
             raise InputError(f"can't write there: {error.strerror}", folder) from None
-        for draft in filter(is_scratch, folder.iterdir()):  # of a sweep that was killed
-            rmtree(draft, ignore_errors=True)
         yield
 
 

@@ -4,7 +4,6 @@ from collections import OrderedDict
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import partial
-from hashlib import sha256
 from math import ceil
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from npusim.errors import InputError
 from npusim.networks.zoo.trainable import CLASSES, RECIPES, Recipe
 from npusim.progress import progress
 from npusim.storage import cache_folder
+from npusim.versions import digest
 
 FORMAT_VERSION = 2
 _TRAINING_SEED = 2022
@@ -57,8 +57,8 @@ def build(recipe: Recipe) -> nn.Sequential:
 def trained(name: str, training: Samples) -> nn.Sequential:
     """From the cache, if it was trained on these very samples before."""
     recipe = RECIPES[name]
-    digest = sha256(f"{FORMAT_VERSION} {recipe!r} {training.fingerprint()}".encode()).hexdigest()
-    path = cache_folder("models") / f"{name}-{digest[:16]}.weights"
+    facts = FORMAT_VERSION, recipe, training.fingerprint(), torch.__version__, np.__version__
+    path = cache_folder("models") / f"{name}-{digest(facts)[:16]}.weights"
     with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(_TRAINING_SEED)
         module = build(recipe)
