@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import STORED, Flips, Requests
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.inject.products import Dense
+from npusim.compiler.hooks import STORED, Flips, Requests
 from npusim.compiler.plan import Target
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.layer import Layer

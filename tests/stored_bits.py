@@ -4,9 +4,9 @@ import torch
 from torch import nn
 
 import npusim
-from npusim.accuracy.hooks import Requests
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.tasks.base import main_of
+from npusim.compiler.hooks import Requests
 from npusim.spec import validate
 from npusim.study.tenants import prepare_tenants
 

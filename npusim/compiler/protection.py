@@ -1,21 +1,22 @@
 """The interface of a protection."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
+import numpy as np
 from pydantic import BeforeValidator
 
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.errors import InputError, under_key, unknown_name
+from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.registry import Plugin
 from npusim.spec import as_list
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Evaluator, Numerics
 
 
 class Precedence(IntEnum):
@@ -94,10 +95,33 @@ class Protection(Plugin):
         """Change the work of a layer that it covers, and the odds in its guard."""
         return plan
 
-    def numerics(self) -> "Numerics | None":
+    def numerics(self) -> Numerics | None:
         """Its hook on real values, which may be itself. Only this may import torch."""
         has_hooks = any(hasattr(self, hook) for hook in ("place", "execute", "output"))
-        return cast("Numerics", self) if has_hooks else None
+        return cast(Numerics, self) if has_hooks else None
+
+
+class Evaluator(ABC):
+    """Runs the real network for `Protection.prepare`, on samples that are never scored."""
+
+    @abstractmethod
+    def observe(self, protection: Protection, numerics: Numerics) -> None:
+        """Run without faults, with `numerics` on the layers that `protection` covers."""
+
+    def watch(self, protection: Protection, numerics: Numerics) -> None:  # noqa: B027
+        """Like `observe`, on a few scored samples, for estimates that don't affect accuracy."""
+
+    def weights_fingerprint(self) -> str | None:
+        """Tells retrained weights apart, where what a search finds depends on them."""
+        return None
+
+    def accuracy(self, protections: Sequence[Protection]) -> list[float]:
+        """Under the die's standing faults, with each of these prepared protections in turn."""
+        raise InputError("a search for accuracy can't be made on a model that answers prompts")
+
+    def sensitivities(self, wanted: Sequence[tuple[Layer, Flaw]]) -> list[np.ndarray] | None:
+        """For each layer and flaw, the harm that one hit is expected to do in each of N rows."""
+        return None
 
 
 def in_order(protections: Iterable[Protection]) -> list[Protection]:

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 import npusim
-from npusim.accuracy.hooks import STORED, Flips, Requests
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.stand_ins import max_pool
 from npusim.accuracy.models.scored.training import build
 from npusim.accuracy.models.traced import faulty_pass, runner
 from npusim.accuracy.tasks.classes import Top1
+from npusim.compiler.hooks import STORED, Flips, Requests
 from npusim.compiler.odds import die_of
 from npusim.compiler.placement import place
 from npusim.errors import InputError

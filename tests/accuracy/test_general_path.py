@@ -12,10 +12,10 @@ from torch import nn
 
 import npusim
 from benchmarks.language_setup import Setup
-from npusim.accuracy.hooks import Flips
 from npusim.accuracy.inject import replay
 from npusim.accuracy.inject.packed import PackedLinear
 from npusim.accuracy.models.language.weights import load_pretrained
+from npusim.compiler.hooks import Flips
 
 X = torch.randn(12, 6, 8, generator=torch.Generator().manual_seed(0))
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from one_layer import dense, run_layer, small_npu, target_of
 
 import npusim
-from npusim.accuracy.hooks import STORED, Flips, Requests
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.inject.products import Convolution, Dense
 from npusim.accuracy.models.language.limits import row_ranges
+from npusim.compiler.hooks import STORED, Flips, Requests
 from npusim.compiler.plan import Engine, Purpose, Target
 from npusim.errors import InputError
 from npusim.hardware.presets import resolve_npu

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from one_layer import FP32, dense, gemm, plan_of, run_layer, small_npu, target_of
 
 import npusim
-from npusim.accuracy.hooks import Errors, Requests
 from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.precision import Precision
+from npusim.compiler.hooks import Errors, Requests
 from npusim.protections.tmr.work import Tmr
 from npusim.registry import build
 

@@ -1,19 +1,19 @@
 """Runs one matrix layer as a die would: in its formats, with its faults, under protections."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import NO_ERRORS, STORED, AlarmSite, Errors, Flips, Numerics, Requests
 from npusim.accuracy.inject import injector, kernels, replay
 from npusim.accuracy.inject.bits import flip_bits, round_to
 from npusim.accuracy.inject.ecc import ErrorCorrection
 from npusim.accuracy.inject.precision import Computed, Likeness, Precision
 from npusim.accuracy.inject.products import Product
+from npusim.accuracy.inject.rows import differs, rows_of
 from npusim.accuracy.inject.stored_faults import StoredFaults
+from npusim.compiler.hooks import NO_ERRORS, STORED, Errors, Flips, LayerRun, Numerics, Requests
 from npusim.compiler.odds import all_flaws_on, reaching
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
@@ -24,40 +24,13 @@ from npusim.hardware.formats import FORMATS
 from npusim.networks.layer import Layer
 
 Hook = tuple[Protection, Numerics]
-_TOKEN_BITS = 24
 
 
 @dataclass(frozen=True, eq=False)
-class LayerRun:
-    """One layer for the rows of one batch, as a protection's `Numerics` sees it."""
+class InjectedRun(LayerRun):
+    """Works out what faults do to the layer's sums."""
 
     computed: Computed
-    target: Target
-    flaws: tuple[Flaw, ...]
-    requests: Requests
-    sources: np.ndarray
-    """Each row's place in `computed`, where several rows may share one clean sample."""
-    flips: Flips | None = None
-    intensity: float = 1.0
-    """Multiplies the flaws' hazards."""
-    operand_deltas: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
-    """Once it has run: where wrong stored operands changed its sums, and by how much."""
-    check: int = 0
-    """Which of the layer's checks is looking at it: see `AlarmSite`."""
-
-    @property
-    def streams(self) -> np.ndarray:
-        """Each fixes its row's hits."""
-        return ((self.requests.ids << _TOKEN_BITS) + self.requests.tokens).astype(np.uint64)
-
-    @property
-    def layer(self) -> Layer:
-        return self.computed.layer
-
-    @cached_property
-    def row_size(self) -> int:
-        """Output elements of one request."""
-        return self.computed.product.output_strides[0]
 
     def execute(
         self,
@@ -66,12 +39,6 @@ class LayerRun:
         rows: np.ndarray | None = None,
         only: np.ndarray | None = None,
     ) -> Errors:
-        """One run on these PEs, for all rows or some. Each `attempt` has its own hits.
-
-        Attempt 0 is the unprotected run's, and carries a trial's single fault. With `only`, which
-        are sorted positions in sorted `rows`, faults are worked out there alone, and their
-        hits are those that `touched` gives.
-        """
         rows = np.arange(len(self.requests)) if rows is None else np.asarray(rows, np.int64)
         if only is not None and not len(only):
             return NO_ERRORS
@@ -83,14 +50,12 @@ class LayerRun:
         return self._flipped(errors, at[is_wanted], flips.take(is_wanted), placement)
 
     def touched(self, placement: Placement, attempt: int, rows: np.ndarray) -> np.ndarray:
-        """The positions that faults hit in one run, which is far quicker than values."""
         at = self._drawn(placement, attempt, rows, NO_ERRORS.at)[0]
         if self.flips is None or attempt:
             return at
         return np.union1d(at, self._flips_in(self.flips, rows)[0])
 
     def clean(self, at: np.ndarray) -> np.ndarray:
-        """The fault-free accumulators at these flat positions."""
         rows, within = np.divmod(at, self.row_size)
         positions, sums = self.sources[rows] * self.row_size + within, self.computed.accumulators
         if sums.is_cpu:
@@ -98,7 +63,6 @@ class LayerRun:
         return sums.take(torch.from_numpy(positions).to(sums.device)).cpu().numpy()
 
     def before_and_after(self, flips: Flips, errors: Errors) -> np.ndarray:
-        """For each single fault, its element as it is stored without and with these errors."""
         at = self._flips_in(flips, flips.rows)[0]
         values = np.stack([self.clean(at)] * 2, axis=1)
         _, hit, places = np.intersect1d(at, errors.at, return_indices=True)
@@ -106,24 +70,7 @@ class LayerRun:
         stored = self.computed.stored(torch.from_numpy(values), self.target.formats.activations)
         return stored.numpy()
 
-    def coordinates(self, at: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The row, group, m and n of flat positions."""
-        sizes = len(self.requests), *self.computed.product.shape[:3]
-        strides = self.computed.product.output_strides
-        return tuple(at // stride % size for stride, size in zip(strides, sizes, strict=True))
-
-    def count(self, event: str, rows: np.ndarray, amounts: np.ndarray | int = 1) -> None:
-        """Add to the requests' tally, once for each time that a row is named."""
-        if not len(rows):
-            return
-        tally, slots = self.requests.tally, self.requests.slots[rows]
-        np.add.at(tally[event], slots, amounts)
-        if event == "detected":
-            run = self.computed.instance, self.computed.part, self.requests.pass_index
-            np.add.at(tally.alarms[AlarmSite(self.layer.name, *run, self.check)], slots, amounts)
-
     def with_added(self, errors: Errors, at: np.ndarray, deltas: np.ndarray) -> Errors:
-        """These errors, and on top of them so much added to the sums at these positions."""
         sums, (_, twice, standing) = (
             self.clean(at),
             np.intersect1d(at, errors.at, True, True) if len(errors.at) else [NO_ERRORS.at] * 3,
@@ -290,7 +237,7 @@ class Datapath:
         computed = computed._replace(layer=computed.layer._replace(groups=groups, m=m, n=n, k=k))
         is_upset = flips is not None and bool((flips.writes < STORED).any())
         route = self.route(computed.layer, requests.decoding, is_upset)
-        return LayerRun(computed, self.target, route.flaws, requests, sources, flips), route
+        return InjectedRun(computed, self.target, route.flaws, requests, sources, flips), route
 
     def finish(
         self, run: LayerRun, route: Route, accumulators: torch.Tensor, errors: Errors
@@ -337,3 +284,22 @@ class Datapath:
         if is_later:
             return replace(route, executor=stored, late=stored)
         return replace(route, executor=stored, checks=route.checks and (*route.checks, stored))
+
+
+def wrong_outputs(
+    datapath: Datapath, run: LayerRun, route: Route, errors: Errors
+) -> tuple[np.ndarray, torch.Tensor]:
+    """Of requests whose inputs are clean: those that the layer may get wrong, and their outputs."""
+    computed = run.computed
+    if route.checks:  # which see every row, and may change a clean one
+        sums = rows_of(computed.accumulators, run.sources)
+        before = datapath.precision.stored_output(computed, sums.clone())
+        output = datapath.finish(run, route, sums, errors)
+        changed = np.flatnonzero(differs(output, before))
+        return changed, rows_of(output, changed)
+    row, within = np.divmod(errors.at, run.row_size)
+    is_hit = np.bincount(row) > 0
+    errors = Errors((np.cumsum(is_hit) - 1)[row] * run.row_size + within, errors.values)
+    hit = np.flatnonzero(is_hit)
+    sums = rows_of(computed.accumulators, run.sources[hit])
+    return hit, datapath.finish(run, route, sums, errors) if len(hit) else sums

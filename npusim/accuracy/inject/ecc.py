@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npusim.accuracy.hooks import Numerics
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 

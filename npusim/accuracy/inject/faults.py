@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.accuracy.hooks import STORED
 from npusim.accuracy.inject.upsets import UPSET_SITES, Upset
 from npusim.accuracy.settings import FaultModel
+from npusim.compiler.hooks import STORED
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import is_chosen

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from npusim.accuracy.hooks import Numerics
+from npusim.compiler.hooks import LayerRun, Numerics
 from npusim.networks.layer import Layer
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from npusim.accuracy.inject.datapath import LayerRun
 
 Action = Literal["clip", "zero"]
 
@@ -34,7 +33,7 @@ def count_outside(values: "Tensor", low: Any, high: Any) -> np.ndarray:
     return (~((values >= low) & (values <= high))).flatten(1).sum(1).cpu().numpy()
 
 
-def raise_alarms(run: "LayerRun", values: "Tensor", low: Any, high: Any) -> None:
+def raise_alarms(run: LayerRun, values: "Tensor", low: Any, high: Any) -> None:
     counts = count_outside(values, low, high)
     run.count("detected", np.flatnonzero(counts), counts[counts > 0])
 
@@ -63,7 +62,7 @@ class Profile(Numerics):
         old_low, old_high = self.ranges.get(site, (0.0, 0.0))
         self.ranges[site] = min(old_low, low), max(old_high, high)
 
-    def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
+    def output(self, run: LayerRun, output: "Tensor") -> "Tensor":
         low, high = output.nan_to_num(0, 0, 0).aminmax()
         self.widen(site_name(run.layer, run.computed.instance), float(low), float(high))
         return output

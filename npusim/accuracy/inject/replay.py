@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.accuracy.hooks import Flips
 from npusim.accuracy.inject import injector, kernels
 from npusim.accuracy.inject.bits import TORCH_TYPES, round_to
 from npusim.accuracy.inject.precision import Computed
+from npusim.compiler.hooks import Flips
 from npusim.compiler.placement import Placement
 from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS, FormatName

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import Errors, Numerics
 from npusim.accuracy.inject.precision import Computed
 from npusim.accuracy.inject.stored_operands import (
     NO_DELTAS,
@@ -31,6 +29,7 @@ from npusim.compiler.cell_errors import (
     in_every_row,
     named_faults,
 )
+from npusim.compiler.hooks import Errors, LayerRun, Numerics
 from npusim.compiler.memory_odds import broken_lanes
 from npusim.compiler.placement import Placement, operand_formats
 from npusim.compiler.stored_tensor import Operand, StoredTensor
@@ -38,9 +37,6 @@ from npusim.hardware.codes import code_of
 from npusim.hardware.die import Flaw
 from npusim.hardware.faults import bit_numbers
 from npusim.hardware.formats import FORMATS
-
-if TYPE_CHECKING:
-    from npusim.accuracy.inject.datapath import LayerRun
 
 _HITS_AT_ONCE = 2**16
 _WIDEST = max(each.bits for each in FORMATS.values())
@@ -59,7 +55,7 @@ class StoredFaults(Numerics):
     is_checked: bool
     """Range checks follow, after which `output` must be called."""
 
-    def execute(self, run: "LayerRun", placement: Placement) -> Errors:
+    def execute(self, run: LayerRun, placement: Placement) -> Errors:
         own = run if run.flips is None or run.flips.writes[0] > HELD else replace(run, flips=None)
         errors = self.executor.execute(own, placement)
         from_inputs, from_weights = map(joined, zip(*self._in_parts(run), strict=True))
@@ -74,14 +70,14 @@ class StoredFaults(Numerics):
             errors = self._flipped_sums(run, errors, stage)
         return errors
 
-    def output(self, run: "LayerRun", output: torch.Tensor) -> torch.Tensor:
+    def output(self, run: LayerRun, output: torch.Tensor) -> torch.Tensor:
         stored = _outputs(run, output, np.arange(len(output)))
         if wrong := self._wrong_outputs(run, stored, CHECKED):
             at = torch.from_numpy(wrong.rows * stored.size + wrong.elements).to(output.device)
             output.put_(at, torch.from_numpy(stored.flipped(wrong)[1]).to(output))
         return output
 
-    def _flipped_sums(self, run: "LayerRun", errors: Errors, stage: int) -> Errors:
+    def _flipped_sums(self, run: LayerRun, errors: Errors, stage: int) -> Errors:
         plain = _outputs(run, run.computed.accumulators, run.sources)
         stored = _WithErrors(**vars(plain), errors=errors, computed=run.computed)
         if not (wrong := self._wrong_outputs(run, stored, stage)):
@@ -90,7 +86,7 @@ class StoredFaults(Numerics):
         others = (each[~np.isin(errors.at, at)] for each in errors)
         return Errors(*map(np.append, others, (at, stored.flipped(wrong)[1])))
 
-    def _wrong_outputs(self, run: "LayerRun", stored: StoredValues, stage: int) -> WrongBits | None:
+    def _wrong_outputs(self, run: LayerRun, stored: StoredValues, stage: int) -> WrongBits | None:
         found: list[_Bits] = []
         if self.executor.votes if stage == VOTED else self.is_checked:
             found += self._from_vector(run, stored, f"{stage} of {run.layer.name}", True)
@@ -98,7 +94,7 @@ class StoredFaults(Numerics):
             found += self._read(run, stored, "output")
         return _merged(run, stored, found, stage)
 
-    def _in_parts(self, run: "LayerRun") -> Iterator[tuple[Deltas, ...]]:
+    def _in_parts(self, run: LayerRun) -> Iterator[tuple[Deltas, ...]]:
         """A few rows at a time, where their wrong bits would outgrow the cache."""
         groups, m, n, k = run.computed.product.shape
         hits = sum(float(each.rates) for each in self.flaws) * _WIDEST * groups * (m + n) * k
@@ -114,7 +110,7 @@ class StoredFaults(Numerics):
             found = self._operand_deltas(some)
             yield tuple(Deltas(each.at + first * run.row_size, each.amounts) for each in found)
 
-    def _operand_deltas(self, run: "LayerRun") -> tuple[Deltas, Deltas]:
+    def _operand_deltas(self, run: LayerRun) -> tuple[Deltas, Deltas]:
         """Of the wrong inputs, and of the wrong weights."""
         computed, (streamed, held) = run.computed, operand_formats(run.layer, run.target.formats)
         storage = run.target.storage
@@ -137,7 +133,7 @@ class StoredFaults(Numerics):
             )
         return from_inputs, joined(from_weights)
 
-    def _read(self, run: "LayerRun", stored: StoredValues, operand: Operand) -> Iterator[_Bits]:
+    def _read(self, run: LayerRun, stored: StoredValues, operand: Operand) -> Iterator[_Bits]:
         """The bits that are wrong once the tensor has come through its memories."""
         storage = run.target.storage
         for tensor in (
@@ -157,7 +153,7 @@ class StoredFaults(Numerics):
                     yield from _from_memory(run, stored, copy)
 
     def _from_vector(
-        self, run: "LayerRun", stored: StoredValues, name: str, counts: bool
+        self, run: LayerRun, stored: StoredValues, name: str, counts: bool
     ) -> Iterator[_Bits]:
         """Element i is the work of lane i, counting round and round."""
         target, width = run.target, FORMATS[stored.format].bits
@@ -184,7 +180,7 @@ class StoredFaults(Numerics):
             yield rows, places
 
 
-def _output_size(run: "LayerRun", sums: int) -> int:
+def _output_size(run: LayerRun, sums: int) -> int:
     """A transposed convolution stores its patches only once they are added up, so as many of its
     sums, evenly spread, take the hits."""
     assert run.target.storage
@@ -194,7 +190,7 @@ def _output_size(run: "LayerRun", sums: int) -> int:
     return max(1, sums * timed.output_elements // made) if is_added_up else sums
 
 
-def _from_memory(run: "LayerRun", stored: StoredValues, copy: TensorCopy) -> Iterator[_Bits]:
+def _from_memory(run: LayerRun, stored: StoredValues, copy: TensorCopy) -> Iterator[_Bits]:
     def spread(places: np.ndarray) -> np.ndarray:
         if copy.tensor.elements == stored.size:
             return places
@@ -223,7 +219,7 @@ def _from_memory(run: "LayerRun", stored: StoredValues, copy: TensorCopy) -> Ite
         run.count(event, np.flatnonzero(amounts), amounts[amounts > 0])
 
 
-def _loads(run: "LayerRun", tensor: StoredTensor) -> list[tuple[np.ndarray, float, float]]:
+def _loads(run: LayerRun, tensor: StoredTensor) -> list[tuple[np.ndarray, float, float]]:
     """What seeds each range of its bits. A generation's tokens all read the same kept weights."""
     assert run.target.storage
     edge = tensor.kept * tensor.elements * tensor.width * run.target.storage.model.generates
@@ -231,12 +227,12 @@ def _loads(run: "LayerRun", tensor: StoredTensor) -> list[tuple[np.ndarray, floa
     return kept if edge and tensor.kept == 1 else [*kept, (run.streams, edge, np.inf)]
 
 
-def _codes(run: "LayerRun", *wanted: int) -> list[int]:
+def _codes(run: LayerRun, *wanted: int) -> list[int]:
     return [code for code in wanted if run.flips is not None and code in run.flips.writes[:1]]
 
 
 def _merged(
-    run: "LayerRun", stored: StoredValues, found: list[_Bits], *codes: int
+    run: LayerRun, stored: StoredValues, found: list[_Bits], *codes: int
 ) -> WrongBits | None:
     """With a trial's single faults, if they are of one of these kinds."""
     width = FORMATS[stored.format].bits
@@ -251,7 +247,7 @@ def _merged(
     return wrong if len(wrong.rows) else None
 
 
-def _outputs(run: "LayerRun", tensor: torch.Tensor, sources: np.ndarray) -> StoredValues:
+def _outputs(run: LayerRun, tensor: torch.Tensor, sources: np.ndarray) -> StoredValues:
     grid = run.computed.output_scale, run.computed.output_offset
     return StoredValues(tensor, sources, run.target.formats.activations, *grid)
 

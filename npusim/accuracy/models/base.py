@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from npusim.accuracy.hooks import Evaluator
 from npusim.accuracy.inject.faults import Timeline
 from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.settings import FaultModel
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Evaluator, Protection
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group

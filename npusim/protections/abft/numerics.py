@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.weak import WeakIdKeyDictionary
 
-from npusim.accuracy.hooks import NO_ERRORS, Errors
-from npusim.accuracy.inject.datapath import LayerRun
+from npusim.compiler.hooks import NO_ERRORS, Errors, LayerRun
 from npusim.compiler.placement import Placement
 from npusim.protections.abft.blocks import blocks_of, with_checksums
 from npusim.protections.abft.encoding import Checks, Encoded, Side

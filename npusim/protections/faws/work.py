@@ -7,10 +7,10 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from npusim.accuracy.hooks import Evaluator, Numerics
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
-from npusim.compiler.protection import Precedence, Protection, is_chosen
+from npusim.compiler.protection import Evaluator, Precedence, Protection, is_chosen
 from npusim.compiler.region import Seating
 from npusim.errors import InputError, require
 from npusim.hardware.formats import size_bytes

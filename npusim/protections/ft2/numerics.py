@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from npusim.accuracy.inject.ranges import Action, RangeCheck, raise_alarms, restrict
+from npusim.compiler.hooks import LayerRun
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from npusim.accuracy.inject.datapath import LayerRun
 
 
 class FirstTokenBounds(RangeCheck):
@@ -25,7 +24,7 @@ class FirstTokenBounds(RangeCheck):
     def bounds(self, sites: Sequence[str], first: np.ndarray) -> np.ndarray:
         return first * self._scale
 
-    def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
+    def output(self, run: LayerRun, output: "Tensor") -> "Tensor":
         requests, rows = run.requests, output.view(len(output), -1)
         site = self, run.layer.name, run.computed.instance
         if not requests.decoding:

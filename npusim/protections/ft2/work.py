@@ -1,16 +1,15 @@
 """FT2's vector tasks."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
+from npusim.compiler.protection import Evaluator
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.networks.readers.hub.decoder import Decoder
 from npusim.protections.checking import FIND_RANGE, RESTRICT, BoundsCheck, Scale
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Evaluator, Numerics
 
 
 class Ft2(BoundsCheck):
@@ -25,7 +24,7 @@ class Ft2(BoundsCheck):
     scale: Scale = 2
     """The bounds are the first token's least and greatest outputs, times this."""
 
-    def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> "Ft2":
+    def prepare(self, model: Model, target: Target, evaluator: Evaluator | None) -> "Ft2":
         if not isinstance(model, Decoder):
             raise InputError(
                 f"ft2 takes its bounds from a language model's first token, and {model.name} "
@@ -47,7 +46,7 @@ class Ft2(BoundsCheck):
     def rewrite(self, plan: LayerPlan, target: Target, decoding: bool) -> LayerPlan:
         return self.scanned(plan, target, RESTRICT if decoding else FIND_RANGE, writes=decoding)
 
-    def numerics(self) -> "Numerics":
+    def numerics(self) -> Numerics:
         from npusim.protections.ft2.numerics import FirstTokenBounds
 
         return FirstTokenBounds(self.action, self.scale)

@@ -1,18 +1,14 @@
 """What FT2 plus does to values."""
 
 from math import sqrt
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from npusim.accuracy.hooks import Numerics
 from npusim.accuracy.inject.ranges import Repair
+from npusim.compiler.hooks import LayerRun, Numerics
 from npusim.hardware.formats import FORMATS
-
-if TYPE_CHECKING:
-    from npusim.accuracy.inject.datapath import LayerRun
 
 _TERMS_AT_ONCE = 2**20
 
@@ -21,7 +17,7 @@ class ConfirmedExtremes(Numerics):
     def __init__(self, tolerance: float) -> None:
         self._tolerance = tolerance
 
-    def output(self, run: "LayerRun", output: torch.Tensor) -> torch.Tensor:
+    def output(self, run: LayerRun, output: torch.Tensor) -> torch.Tensor:
         product = run.computed.product
         sizes, strides = (len(run.requests), *product.shape[:3]), product.output_strides
         grid = output.as_strided(sizes, strides)
@@ -35,7 +31,7 @@ class ConfirmedExtremes(Numerics):
             searched = grid[tuple(rows)]
         return output
 
-    def _replace_wrong(self, run: "LayerRun", output: torch.Tensor, at: np.ndarray) -> np.ndarray:
+    def _replace_wrong(self, run: LayerRun, output: torch.Tensor, at: np.ndarray) -> np.ndarray:
         """Computes these elements again, and says which were wrong."""
         parts = np.array_split(at, -(-len(at) * run.layer.k // _TERMS_AT_ONCE))
         again, allowed = torch.cat([_recomputed(run, each) for each in parts if len(each)], 1)
@@ -53,7 +49,7 @@ class TolerantExtremes(ConfirmedExtremes, Repair):
     """Its tolerance covers what the order of a sum can change."""
 
 
-def _recomputed(run: "LayerRun", at: np.ndarray) -> torch.Tensor:
+def _recomputed(run: LayerRun, at: np.ndarray) -> torch.Tensor:
     """The stored values as the vector engine finds them, and how far rounding may move each."""
     computed, formats = run.computed, run.target.formats
     row, group, m, n = run.coordinates(at)

@@ -1,19 +1,17 @@
 """FT2 plus's vector tasks."""
 
 from math import ceil
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import LayerPlan, Purpose, Target
 from npusim.hardware.formats import size_bytes
 from npusim.networks.operators import operations
 from npusim.protections.checking import FIND_RANGE, OutputCheck
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Numerics
 
 
 class Ft2Plus(OutputCheck):
@@ -42,7 +40,7 @@ class Ft2Plus(OutputCheck):
         recompute = target.vector_step(work, sram_bytes, Purpose.CHECK)
         return plan._replace(steps=(*plan.steps, recompute))
 
-    def numerics(self) -> "Numerics":
+    def numerics(self) -> Numerics:
         from npusim.protections.ft2_plus.numerics import ConfirmedExtremes, TolerantExtremes
 
         return (TolerantExtremes if self.tolerance >= 1 else ConfirmedExtremes)(self.tolerance)

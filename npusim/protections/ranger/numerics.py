@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from npusim.accuracy.inject.ranges import Action, RangeCheck, raise_alarms, restrict, site_name
+from npusim.compiler.hooks import LayerRun
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from npusim.accuracy.inject.datapath import LayerRun
 
 _UNBOUNDED = -np.inf, np.inf
 
@@ -23,7 +23,7 @@ class ProfiledBounds(RangeCheck):
     def bounds(self, sites: Sequence[str], first: np.ndarray) -> np.ndarray:
         return np.array([self._bounds.get(site, _UNBOUNDED) for site in sites])
 
-    def output(self, run: "LayerRun", output: "Tensor") -> "Tensor":
+    def output(self, run: LayerRun, output: "Tensor") -> "Tensor":
         low, high = self._bounds.get(site_name(run.layer, run.computed.instance), _UNBOUNDED)
         raise_alarms(run, output, low, high)
         return restrict(output, low, high, self.action)

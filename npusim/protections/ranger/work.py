@@ -1,13 +1,12 @@
 """Ranger's profiling and vector tasks."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
+from npusim.compiler.protection import Evaluator
 from npusim.networks.model import Model
 from npusim.protections.checking import RESTRICT, BoundsCheck, Scale
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Evaluator, Numerics
 
 
 class Ranger(BoundsCheck):
@@ -24,7 +23,7 @@ class Ranger(BoundsCheck):
     ranges: tuple[tuple[str, float, float], ...] | None = None
     """Each guarded layer's name, least and greatest output; profiled if not given."""
 
-    def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> "Ranger":
+    def prepare(self, model: Model, target: Target, evaluator: Evaluator | None) -> "Ranger":
         if evaluator is None or self.ranges is not None:
             return self
         from npusim.accuracy.inject.ranges import Profile
@@ -36,7 +35,7 @@ class Ranger(BoundsCheck):
     def rewrite(self, plan: LayerPlan, target: Target, decoding: bool) -> LayerPlan:
         return self.scanned(plan, target, RESTRICT, writes=True)
 
-    def numerics(self) -> "Numerics":
+    def numerics(self) -> Numerics:
         from npusim.protections.ranger.numerics import ProfiledBounds
 
         scaled = {site: (a * self.scale, b * self.scale) for site, a, b in self.ranges or ()}

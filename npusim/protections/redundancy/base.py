@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from math import expm1
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr
 
 from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import Guard, LayerPlan, Purpose, Step, Target
-from npusim.compiler.protection import Protection
+from npusim.compiler.protection import Evaluator, Protection
 from npusim.errors import InputError
 from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS, size_bytes
@@ -20,9 +20,6 @@ from npusim.protections.redundancy.typical import typical_visibility
 from npusim.protections.redundancy.visibility import Probe, Visible
 from npusim.spec import Whole
 from npusim.units import pretty, to_ps
-
-if TYPE_CHECKING:
-    from npusim.accuracy.hooks import Evaluator
 
 MAX_RETRIES = 100
 NEGLIGIBLE = 1e-12
@@ -42,7 +39,7 @@ class Redundancy(Protection, ABC):
     """By layer, where real values were at hand."""
     _sees_every_hit: bool = PrivateAttr(False)
 
-    def prepare(self, model: Model, target: Target, evaluator: "Evaluator | None") -> Self:
+    def prepare(self, model: Model, target: Target, evaluator: Evaluator | None) -> Self:
         """Refuses what doesn't fit and, where there are real values, sees which hits show."""
         for layer in model.network(model.passes(1)[0]).layers:
             if self.covers(layer) or self.covers(layer, decoding=model.generates):

@@ -2,20 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from npusim.accuracy.hooks import NO_ERRORS, Errors, Numerics
+from npusim.compiler.hooks import NO_ERRORS, Errors, LayerRun, Numerics
 from npusim.compiler.placement import Placement
-
-if TYPE_CHECKING:
-    from npusim.accuracy.inject.datapath import LayerRun
 
 
 class Checker(Numerics, ABC):
     @abstractmethod
-    def exposed(self, run: "LayerRun", placement: Placement) -> tuple[Placement, int]:
+    def exposed(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
         """Runs the layer once. Gives what it placed, and how many errors its check could see."""
 
 
@@ -23,13 +19,13 @@ def are_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first == second) | (np.isnan(first) & np.isnan(second))
 
 
-def running_rows(run: "LayerRun") -> np.ndarray:
+def running_rows(run: LayerRun) -> np.ndarray:
     """A request that has failed runs no further."""
     return np.flatnonzero(run.requests.tally["failed"][run.requests.slots] == 0)
 
 
 def conclude(
-    run: "LayerRun", kept: Sequence[Errors], noticed: np.ndarray, failed: np.ndarray
+    run: LayerRun, kept: Sequence[Errors], noticed: np.ndarray, failed: np.ndarray
 ) -> Errors:
     """Counts the rows in which an error was noticed. Gives what stays wrong in those that go on."""
     run.count("detected", noticed)

@@ -5,18 +5,15 @@ one, and a tolerance lets small errors pass.
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from npusim.accuracy.hooks import NO_ERRORS, Errors, Numerics, Requests
+from npusim.compiler.hooks import NO_ERRORS, Errors, LayerRun, Numerics, Requests
 from npusim.compiler.odds import Odds, element_odds, flaws_on
 from npusim.compiler.placement import Placement
 from npusim.hardware.die import hazards_of
 from npusim.protections.redundancy.execution import Checker
-
-if TYPE_CHECKING:
-    from npusim.accuracy.inject.datapath import LayerRun
 
 _HITS = 500
 """In a round. Rounds go on until the share's relative standard error is within `_PRECISION`."""
@@ -54,7 +51,7 @@ class Probe(Numerics):
         self._checker = checker
         self.found: dict[str, Visible] = {}
 
-    def execute(self, run: "LayerRun", placement: Placement) -> Errors:
+    def execute(self, run: LayerRun, placement: Placement) -> Errors:
         flaws = flaws_on(run.layer, run.target)
         if flaws and run.layer.name not in self.found:
             odds = element_odds(run.layer, [placement], run.target)
@@ -66,7 +63,7 @@ class Probe(Numerics):
             )
         return NO_ERRORS
 
-    def _transient(self, run: "LayerRun", placement: Placement, odds: Odds) -> float:
+    def _transient(self, run: LayerRun, placement: Placement, odds: Odds) -> float:
         """At whatever multiple of the die's rates gives enough hits to count."""
         hazards = hazards_of(odds.transient[0])
         if not (hits_per_row := odds.counts @ hazards):
@@ -84,7 +81,7 @@ class Probe(Numerics):
                 break
         return float(min(1, seen / elements)) if elements else 1.0
 
-    def _permanent(self, run: "LayerRun", placement: Placement, odds: Odds) -> float:
+    def _permanent(self, run: LayerRun, placement: Placement, odds: Odds) -> float:
         if not odds.broken.any():
             return 1.0
         placed, seen = self._checker.exposed(run, placement)

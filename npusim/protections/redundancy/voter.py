@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from npusim.accuracy.hooks import NO_ERRORS, Errors
+from npusim.compiler.hooks import NO_ERRORS, Errors, LayerRun
 from npusim.compiler.placement import Placement
 from npusim.protections.redundancy.execution import Checker, are_equal, conclude, running_rows
 from npusim.protections.redundancy.replicas import Replicas
 from npusim.protections.redundancy.vote_odds import Attempt
-
-if TYPE_CHECKING:
-    from npusim.accuracy.inject.datapath import LayerRun
 
 
 class VoteRules(Protocol):
@@ -31,7 +28,7 @@ class VoteRules(Protocol):
     def agree(self, first: np.ndarray, second: np.ndarray) -> np.ndarray: ...
 
 
-def rows_of(run: "LayerRun", at: np.ndarray) -> np.ndarray:
+def rows_of(run: LayerRun, at: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.bincount(at // run.row_size))
 
 
@@ -41,7 +38,7 @@ class Voter(Checker):
     def __init__(self, voting: VoteRules) -> None:
         self._voting = voting
 
-    def execute(self, run: "LayerRun", placement: Placement) -> Errors:
+    def execute(self, run: LayerRun, placement: Placement) -> Errors:
         if not run.flaws and run.flips is None:
             return NO_ERRORS
         voting, placements = self._voting, self._voting.placements(placement)
@@ -68,7 +65,7 @@ class Voter(Checker):
         return conclude(run, kept, noticed, rows)
 
     def _first_votes(
-        self, run: "LayerRun", placements: Replicas, attempt: Attempt, rows: np.ndarray
+        self, run: LayerRun, placements: Replicas, attempt: Attempt, rows: np.ndarray
     ) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
         """The positions that need a vote, each run's values there, and those that need none.
 
@@ -83,7 +80,7 @@ class Voter(Checker):
         clean = run.clean(at)
         return at, [_values_at(at, clean, each) for each in replicas], at[:0]
 
-    def exposed(self, run: "LayerRun", placement: Placement) -> tuple[Placement, int]:
+    def exposed(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
         first = self._voting.placements(placement)[0]
         errors = run.execute(first)
         return first, int(np.count_nonzero(~self.agree(errors.values, run.clean(errors.at))))
@@ -109,7 +106,7 @@ class Voter(Checker):
 
 
 def _votes(
-    run: "LayerRun", placements: Replicas, attempt: Attempt, at: np.ndarray
+    run: LayerRun, placements: Replicas, attempt: Attempt, at: np.ndarray
 ) -> list[np.ndarray]:
     """Each of an attempt's runs' accumulators at these sorted positions."""
     clean, rows = run.clean(at), rows_of(run, at)

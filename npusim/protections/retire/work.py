@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 from pydantic import PrivateAttr
 
-from npusim.accuracy.hooks import Evaluator, Numerics
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
-from npusim.compiler.protection import Precedence, Protection
+from npusim.compiler.protection import Evaluator, Precedence, Protection
 from npusim.compiler.region import Region
 from npusim.errors import InputError
 from npusim.hardware.die import Die

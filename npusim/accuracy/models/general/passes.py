@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from npusim.accuracy.hooks import STORED, Errors, Flips, Requests
-from npusim.accuracy.inject.datapath import Datapath, LayerRun, Route
+from npusim.accuracy.inject.datapath import Datapath, Route, wrong_outputs
 from npusim.accuracy.inject.precision import Computed, Likeness, Precision
 from npusim.accuracy.inject.products import Batched, Convolution, Product
-from npusim.accuracy.inject.rows import among, differs, rows_of, wrong_outputs
+from npusim.accuracy.inject.rows import among, differs, rows_of
 from npusim.accuracy.models.general.copies import FaultyCopies
 from npusim.accuracy.models.general.names import LayerNames, ProductRun
 from npusim.accuracy.models.general.walk import ProductWalk, as_operator, aten
+from npusim.compiler.hooks import STORED, Errors, Flips, LayerRun, Requests
 from npusim.errors import InputError
 from npusim.networks.readers.torch.values import tensors_in
 from npusim.networks.readers.torch.walk import ModulePaths

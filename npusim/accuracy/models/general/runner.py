@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from npusim.accuracy.data.samples import Inputs
-from npusim.accuracy.hooks import Flips, Requests, Tally
 from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.precision import Computed, LayerScales, Precision
 from npusim.accuracy.inject.rows import among
@@ -28,6 +27,7 @@ from npusim.accuracy.models.general.passes import (
 )
 from npusim.accuracy.models.general.walk import ProductWalk, named_outputs
 from npusim.accuracy.tasks.base import Outputs, stacked
+from npusim.compiler.hooks import Flips, Requests, Tally
 from npusim.errors import InputError
 from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer

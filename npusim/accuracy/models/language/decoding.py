@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from npusim.accuracy.hooks import Requests
 from npusim.accuracy.models.language.attention import KvTensors
 from npusim.accuracy.models.language.limits import Limits, Notebook, Ranges
 from npusim.accuracy.models.language.transformer import (
@@ -18,6 +17,7 @@ from npusim.accuracy.models.language.transformer import (
     TokenSpan,
     Transformer,
 )
+from npusim.compiler.hooks import Requests
 
 _BATCH_ROWS = 512
 

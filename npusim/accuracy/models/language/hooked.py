@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from npusim.accuracy.data.samples import Inputs
-from npusim.accuracy.hooks import STORED, Flips, Numerics, Requests
 from npusim.accuracy.inject.datapath import Datapath, Hook
 from npusim.accuracy.inject.faults import Fault, Timeline
 from npusim.accuracy.inject.precision import Precision
@@ -36,6 +35,7 @@ from npusim.accuracy.models.language.generator import (
 from npusim.accuracy.models.language.layer_names import BlockMap, DecoderNames
 from npusim.accuracy.models.language.runner import Backend, Runs, Trial, TrialResult
 from npusim.accuracy.models.language.weights import DTYPES, check_runnable, load_pretrained
+from npusim.compiler.hooks import STORED, Flips, Numerics, Requests
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from copy import copy
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,12 +10,10 @@ from torch import Tensor
 
 from npusim.accuracy.inject.ranges import RangeCheck, count_outside, restrict, site_name
 from npusim.accuracy.models.language.transformer import TokenRows
+from npusim.compiler.protection import Protection
 from npusim.jit import njit
 from npusim.networks.model import Group
 from npusim.networks.readers.hub.decoder import Decoder
-
-if TYPE_CHECKING:
-    from npusim.compiler.protection import Protection
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32}
 
@@ -127,7 +124,7 @@ class Limits:
     """Some protections' range checks, in order."""
 
     def __init__(
-        self, sites: Sites, checks: Sequence[tuple["Protection", RangeCheck]], dtype: torch.dtype
+        self, sites: Sites, checks: Sequence[tuple[Protection, RangeCheck]], dtype: torch.dtype
     ) -> None:
         self.sites, self._dtype = sites, dtype
         self.needs_first = any(check.needs_first for _, check in checks)

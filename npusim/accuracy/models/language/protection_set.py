@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npusim.accuracy.hooks import STORED, Flips, Numerics, Requests
-from npusim.accuracy.inject.datapath import Datapath, Hook, LayerRun
+from npusim.accuracy.inject.datapath import Datapath, Hook
 from npusim.accuracy.inject.faults import Fault
 from npusim.accuracy.inject.precision import Computed, Precision
 from npusim.accuracy.inject.ranges import RangeCheck, Repair
@@ -18,6 +17,7 @@ from npusim.accuracy.models.language.decoding import Moment
 from npusim.accuracy.models.language.limits import Limits, Sites
 from npusim.accuracy.models.language.transformer import Gemm
 from npusim.accuracy.models.language.weights import DTYPES
+from npusim.compiler.hooks import STORED, Flips, LayerRun, Numerics, Requests
 from npusim.compiler.plan import Target
 from npusim.networks.layer import Layer
 

@@ -7,7 +7,6 @@ from functools import partial
 from math import nan
 from typing import Any, NamedTuple
 
-from npusim.accuracy.hooks import STORED, Numerics, Requests
 from npusim.accuracy.inject.datapath import Hook
 from npusim.accuracy.inject.faults import Fault, Timeline
 from npusim.accuracy.inject.ranges import Profile
@@ -17,6 +16,7 @@ from npusim.accuracy.models.language.decoding import Generation, Moment
 from npusim.accuracy.models.language.generator import Generator, Wording
 from npusim.accuracy.models.language.protection_set import ProtectionSet, are_same, locate, store
 from npusim.accuracy.models.language.transformer import Gemm
+from npusim.compiler.hooks import STORED, Numerics, Requests
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection

@@ -10,7 +10,6 @@ import numpy as np
 from pandas import DataFrame
 
 from npusim.accuracy.data.prompts import Prompt, read_prompts
-from npusim.accuracy.hooks import Numerics
 from npusim.accuracy.inject.datapath import hooks_of
 from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, Timeline, live_share
@@ -40,6 +39,7 @@ from npusim.accuracy.models.language.weights import PATHS, check_runnable
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.statistics import wilson
 from npusim.accuracy.threads import torch_device
+from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, is_chosen
 from npusim.errors import InputError, under_key

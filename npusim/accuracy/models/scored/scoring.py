@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import Flips, Requests
 from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.rows import among
 from npusim.accuracy.metrics import Answers
@@ -16,6 +15,7 @@ from npusim.accuracy.models.traced.runner import TracedRunner
 from npusim.accuracy.tasks.base import Outputs, Task, taken
 from npusim.accuracy.tasks.classes import NO_ANSWER, Top1
 from npusim.accuracy.threads import side_by_side
+from npusim.compiler.hooks import Flips, Requests
 
 _OUTPUT_ELEMENTS = 2**25  # that are held at once
 

@@ -11,12 +11,12 @@ from operator import methodcaller
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import Errors, Numerics, Requests
-from npusim.accuracy.inject.datapath import Datapath, LayerRun
+from npusim.accuracy.inject.datapath import Datapath, InjectedRun
 from npusim.accuracy.models.scored.evaluation_set import EvaluationSet
 from npusim.accuracy.models.scored.scoring import Chunk
 from npusim.accuracy.tasks.base import taken
 from npusim.accuracy.threads import side_by_side
+from npusim.compiler.hooks import Errors, LayerRun, Numerics, Requests
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
@@ -56,7 +56,7 @@ class _Gauge:
         computed = self.samples.runner.computed(chunk.clean, self.layer.name)
         assert computed
         probe = replace(self.flaw, rates=np.full_like(self.flaw.rates, rate), picks=None)
-        run = LayerRun(computed, self.target, (probe,), requests, sources)
+        run = InjectedRun(computed, self.target, (probe,), requests, sources)
         return run, run.execute(place(run.layer, self.target.npu.array, self.target.formats))
 
     def follow(self, chunk: Chunk, plant: Numerics, sources: np.ndarray) -> np.ndarray:

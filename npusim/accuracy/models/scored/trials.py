@@ -8,7 +8,6 @@ from threading import Lock
 import numpy as np
 import pandas as pd
 
-from npusim.accuracy.hooks import Flips, Requests, Tally
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, live_share
 from npusim.accuracy.metrics import outcome_columns
@@ -19,6 +18,7 @@ from npusim.accuracy.models.scored.detection import DetectionDelays
 from npusim.accuracy.models.scored.evaluation_set import EvaluationSet
 from npusim.accuracy.models.scored.scoring import Chunk
 from npusim.accuracy.tasks.classes import Top1
+from npusim.compiler.hooks import Flips, Requests, Tally
 from npusim.compiler.plan import Target
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group

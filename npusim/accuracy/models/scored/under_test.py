@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pandas as pd
 
-from npusim.accuracy.hooks import Numerics, Requests
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts, with_ecc
 from npusim.accuracy.metrics import CASES, Answers, accuracy_summary, is_share
@@ -29,6 +28,7 @@ from npusim.accuracy.models.scored.vulnerability import Vulnerability
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.statistics import jackknife, rate_with_interval, wilson
 from npusim.accuracy.threads import one_thread, side_by_side
+from npusim.compiler.hooks import Numerics, Requests
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, is_chosen

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from npusim.accuracy.hooks import Errors, Flips, Requests
 from npusim.accuracy.inject.changed_pixels import ChangedPixels, CleanImages, united
-from npusim.accuracy.inject.datapath import Datapath, LayerRun
-from npusim.accuracy.inject.rows import among, differs, rows_of, wrong_outputs
+from npusim.accuracy.inject.datapath import Datapath, wrong_outputs
+from npusim.accuracy.inject.rows import among, differs, rows_of
 from npusim.accuracy.models.traced.operator_trace import Slot, Values
 from npusim.accuracy.models.traced.segments import CleanPass, SegmentedModel
+from npusim.compiler.hooks import Errors, Flips, LayerRun, Requests
 
 PixelsBySlot = dict[Slot, ChangedPixels]
 """A tensor that is missing is clean in every row."""

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from npusim.accuracy.data.samples import Inputs
-from npusim.accuracy.hooks import Flips, Requests
 from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.precision import Computed
 from npusim.accuracy.inject.rows import rows_of
@@ -16,6 +15,7 @@ from npusim.accuracy.models.traced.faulty_pass import FaultyPass
 from npusim.accuracy.models.traced.segments import CleanPass, SegmentedModel
 from npusim.accuracy.tasks.base import Outputs
 from npusim.accuracy.threads import side_by_side
+from npusim.compiler.hooks import Flips, Requests
 from npusim.networks.layer import Layer
 
 _BATCH_ELEMENTS = 2**23
