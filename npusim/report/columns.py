@@ -9,37 +9,14 @@ import pandas as pd
 
 from npusim.accuracy.metrics import is_share
 from npusim.hardware.npu import Npu
-from npusim.report.words import is_missing, number, unit_of
+from npusim.report.words import is_missing, number
+from npusim.results.labels import label_of, unit_of
 from npusim.schedulers.base import Scheduler
 from npusim.serving.service import Service
 from npusim.units import Seconds, unit_at
 
+# For the keys of a study that don't read well when they are spelled out.
 _WORDS = {
-    "deadline_miss_rate": "deadlines missed",
-    "goodput_per_s": "on-time requests per second",
-    "time_to_first_token_s": "time to first token",
-    "time_to_first_token_p99_s": "p99 time to first token",
-    "time_per_token_s": "time per token",
-    "time_per_token_p99_s": "p99 time per token",
-    "energy_per_token_j": "energy per token",
-    "throughput_per_s": "requests per second",
-    "samples_per_s": "samples per second",
-    "tokens_per_s": "tokens per second",
-    "latency_mean_s": "mean latency",
-    "latency_p99_s": "p99 latency",
-    "stp": "system throughput (STP)",
-    "antt": "mean slowdown (ANTT)",
-    "power_w": "power",
-    "area_mm2": "area (mm²)",
-    "mac_utilization": "MAC utilization",
-    "dram_busy": "DRAM busy",
-    "matrix_busy": "array busy",
-    "accuracy.protected": "accuracy",
-    "accuracy.unharmed_protected": "samples unharmed",
-    "accuracy.unprotected": "accuracy, unprotected",
-    "accuracy.sdc_protected": "SDC rate",
-    "accuracy.sdc_unprotected": "SDC rate, unprotected",
-    "chips.yield": "yield",
     "npu": "NPU",
     "npu.buffer.weights": "weight buffer",
     "npu.buffer.activations": "activation buffer",
@@ -47,19 +24,12 @@ _WORDS = {
     "npu.array.units": "arrays",
     "npu.array.dataflow": "dataflow",
     "system.npus": "chips",
-    "npus": "chips",
-    "tokens_per_s_per_chip": "tokens per second for each chip",
-    "tokens_per_s_per_user": "tokens per second for each user",
     **{f"parallel.{x}": f"{x} parallelism" for x in ("data", "pipeline", "expert", "tensor")},
-    "batch": "samples per request",
     "batching": "batch size",
     "batching.size": "batch size",
     "seq": "input tokens",
     "arrivals.rate": "arrival rate",
 }
-_SPELLINGS = {"cols": "columns", "faults": "fault", "formats": "format of", "mm2": "(mm²)"}
-_SPELLINGS |= {each.lower(): each for each in ("DRAM", "SRAM", "KV", "ECC", "FIT", "SDC", "STP")}
-_UNIT_ENDING = re.compile(r"(?<!_per)_[sjw]$")
 # The specs that a study's keys start from.
 _ROOTS: dict[str, Any] = {
     "npu": Npu,
@@ -68,10 +38,6 @@ _ROOTS: dict[str, Any] = {
     "scheduler": Scheduler,
     "duration": Seconds,
 }
-_FRACTION = re.compile(
-    r"^idle\.|(_busy|utilization|miss_rate|_share|coverage|accuracy\.(clean|detected)"
-    r"|(?<!per_day_)(?<!per_day_un)protected|unharmed_clean|hit_rate|false_alarms|\.yield|\.floor)$"
-)
 # These have the unit of the figure that they describe.
 _OF_A_FIGURE = re.compile(r"(_low|_high|_ci95|\.(min|median|max|mean|std))+$")
 _A_METRIC = re.compile(r"(?:chips\.)?streams\.(\d+)\.(?:accuracy\.)?(clean|unprotected|protected)")
@@ -84,11 +50,6 @@ _HEADLINES = (
     *("throughput_per_s", "latency_p99_s", "power_w", "mac_utilization", "dram_busy", "area_mm2"),
 )
 _COUNTS = ("npus", "tasks")
-_DEADLINES = {
-    "latency_": "deadline_s",
-    "time_to_first_token": "first_token_deadline_s",
-    "time_per_token": "token_deadline_s",
-}
 _NOT_SPEED = ("npu.faults", "npu.name", "npu.sources", "npu.energy", "npu.area", "npu.fit")
 CHIPS_DIFFER = (
     "The chips differ. STP and slowdown are measured against each chip's own standalone times, so "
@@ -120,8 +81,8 @@ def measures_of(points: pd.DataFrame, name: str) -> list[str]:
 def unit_of_column(name: str, key_units: Mapping[str, str | None]) -> str:
     if name in key_units:
         return key_units[name] or ""
-    figure = _OF_A_FIGURE.sub("", name)
-    return "%" if _FRACTION.search(figure) else _unit_of_key(name) or unit_of(figure)
+    unit = label_of(_OF_A_STREAM.sub(r"\2", _OF_A_FIGURE.sub("", name))).unit
+    return unit if unit == "%" else _unit_of_key(name) or unit
 
 
 @lru_cache(maxsize=1024)
@@ -153,9 +114,7 @@ def title_of(name: str, stream_names: Mapping[int, str]) -> str:
 
 
 def _in_words(name: str) -> str:
-    bare = _UNIT_ENDING.sub("", name.removeprefix("npu.").removeprefix("system."))
-    words = re.split(r"[._]", bare.replace("_per_s", " per second"))
-    return _WORDS.get(name) or " ".join(_SPELLINGS.get(each, each) for each in words)
+    return _WORDS.get(name) or label_of(name.removeprefix("npu.").removeprefix("system.")).words
 
 
 def headline_columns(points: pd.DataFrame) -> list[str]:
@@ -182,10 +141,3 @@ def _as_share(name: str, points: pd.DataFrame) -> str:
 def is_cost(name: str) -> bool:
     """Whether less of this headline figure is better."""
     return name.endswith(("miss_rate", "sdc_protected", "_mm2")) or unit_of(name) in ("s", "J", "W")
-
-
-def deadline_column(name: str) -> str | None:
-    """The column with the deadline that this figure is held to."""
-    stream, _, figure = name.rpartition(".")
-    found = (key for start, key in _DEADLINES.items() if figure.startswith(start))
-    return next((f"{stream}.{key}" for key in found), None)

@@ -5,57 +5,31 @@ from typing import Any
 
 from npusim.accuracy.metrics import CASES, is_share
 from npusim.report.system_words import fleet_rows
-from npusim.report.words import count, number, rate
+from npusim.report.words import cells, count, number, rate
+from npusim.results.labels import LABELS
 
 Row = dict[str, str]
-# Each column's key in a stream's summary, heading and unit.
-_COUNTS = (("failed", "failed", ""), ("dropped", "dropped", ""), ("retries", "retries", ""))
-_BATCHED = (("batch", "samples in each", ""), ("samples_per_s", "samples/s", ""))
-_SPEED = (
-    ("stp", "STP", ""),
-    ("standalone_s", "alone", "s"),
-    ("latency_mean_s", "mean latency", "s"),
-    ("latency_p99_s", "p99", "s"),
-)
 _TOPICS = (
     (
-        ("deadline_s", "deadline", "s"),
-        ("first_token_deadline_s", "first-token deadline", "s"),
-        ("token_deadline_s", "per-token deadline", "s"),
-        ("deadline_misses", "misses", ""),
-        ("deadline_miss_rate", "miss rate", "%"),
-        ("goodput_per_s", "on-time requests/s", ""),
-        ("blocking_max_s", "longest blocking", "s"),
+        *("deadline_s", "first_token_deadline_s", "token_deadline_s", "deadline_misses"),
+        *("deadline_miss_rate", "goodput_per_s", "blocking_max_s"),
     ),
     (
-        ("time_to_first_token_s", "first token", "s"),
-        ("time_to_first_token_p99_s", "p99 first token", "s"),
-        ("time_per_token_s", "per token", "s"),
-        ("time_per_token_p99_s", "p99 per token", "s"),
-        ("tokens_per_s", "tokens/s", ""),
-        ("energy_per_token_j", "energy a token", "J"),
+        *("time_to_first_token_s", "time_to_first_token_p99_s", "time_per_token_s"),
+        *("time_per_token_p99_s", "tokens_per_s", "energy_per_token_j"),
     ),
     (
-        ("kv_cache_peak_bytes", "KV cache at most", "B"),
-        ("evictions", "evictions", ""),
-        ("recomputed_tokens", "tokens read again", ""),
-        ("prefix_hit_rate", "prompts cached", "%"),
-        ("tokens_per_round", "tokens a round", ""),
+        *("kv_cache_peak_bytes", "evictions", "recomputed_tokens", "prefix_hit_rate"),
+        "tokens_per_round",
     ),
 )
-_RATES = {
-    "clean": "clean",
-    "unprotected": "unprotected",
-    "protected": "protected",
-    "sdc_unprotected": "SDC unprotected",
-    "sdc_protected": "SDC protected",
-}
+_RATES = ("clean", "unprotected", "protected", "sdc_unprotected", "sdc_protected")
 
 
 def stream_tables(summary: dict[str, Any]) -> Iterator[list[Row]]:
     """Deadlines, tokens and accuracy, for the streams that have them; then speed and outcomes."""
     streams = summary["streams"]
-    tables = [[_row(each, columns) for each in streams] for columns in _TOPICS]
+    tables = [[{"stream": x["name"], **cells(x, keys)} for x in streams] for keys in _TOPICS]
     tables += [[_accuracy(each, size) for each in streams] for size in ("samples", "trials")]
     tables += [_speed_rows(streams), [_outcomes(each) for each in streams], fleet_rows(summary)]
     for rows in tables:
@@ -65,25 +39,19 @@ def stream_tables(summary: dict[str, Any]) -> Iterator[list[Row]]:
 
 def _speed_rows(streams: list[dict[str, Any]]) -> list[Row]:
     """Counts that are zero for every stream are left out."""
-    columns = [("completed", "completed", "")]
-    columns += [column for column in _COUNTS if any(each[column[0]] for each in streams)]
-    columns += [("throughput_per_s", "requests/s", "")]
-    columns += _BATCHED if any(each["batch"] > 1 for each in streams) else ()
-    return [_row(each, [*columns, *_SPEED]) for each in streams]
-
-
-def _row(stream: dict[str, Any], columns: Any) -> Row:
-    cells = {heading: number(stream[key], unit) for key, heading, unit in columns if key in stream}
-    return {"stream": stream["name"], **cells}
+    counts = (x for x in ("failed", "dropped", "retries") if any(each[x] for each in streams))
+    keys = ["completed", *counts, "throughput_per_s"]
+    keys += ("batch", "samples_per_s") if any(each["batch"] > 1 for each in streams) else ()
+    keys += "stp", "standalone_s", "latency_mean_s", "latency_p99_s"
+    return [{"stream": each["name"], **cells(each, keys)} for each in streams]
 
 
 def _outcomes(stream: dict[str, Any]) -> Row:
     counts = stream.get("estimated_outcomes", {})
-    cells = {outcome: number(amount) for outcome, amount in counts.items()}
-    cells |= {key: number(stream[key]) for key in ("corrections", "refetches") if key in stream}
+    row = cells(counts, counts) | cells(stream, ("corrections", "refetches"))
     if "retries_upper_bound" in stream:
-        cells["retries at most"] = number(round(stream["retries_upper_bound"]))
-    return {"estimated outcomes": stream["name"], **cells}
+        row["retries at most"] = number(round(stream["retries_upper_bound"]))
+    return {"estimated outcomes": stream["name"], **row}
 
 
 def _accuracy(stream: dict[str, Any], size: str) -> Row:
@@ -91,7 +59,7 @@ def _accuracy(stream: dict[str, Any], size: str) -> Row:
     if size not in accuracy or (size == "samples" and "trials" in accuracy):
         return {}
     measure = accuracy.get("measure", "accuracy") if size == "samples" else "single faults"
-    rates = {heading: rate(accuracy, key) for key, heading in _RATES.items() if key in accuracy}
+    rates = {LABELS[f"accuracy.{x}"].heading: rate(accuracy, x) for x in _RATES if x in accuracy}
     if not is_share(accuracy.get("measure", "accuracy")):
         rates |= {case: _with_interval(accuracy, case) for case in CASES if case in rates}
     if size == "trials" and "clean" in rates:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from npusim.report.words import number, shortened
+from npusim.report.words import cells, number, shortened
 
 Lead = tuple[str, str, str]
 """A name, a value and a remark."""
@@ -35,17 +35,17 @@ def _deadlines(streams: list[dict[str, Any]]) -> Iterator[Lead]:
 
 def _tokens(stream: dict[str, Any], is_named: bool) -> Iterator[Lead]:
     of = f" of {shortened(stream['name'], 24)}" * is_named
-    for name, key in (("First token", "time_to_first_token"), ("Per token", "time_per_token")):
+    for key in ("time_to_first_token", "time_per_token"):
         tail_s = stream.get(f"{key}_p99_s")
         remark = f"mean; p99 {number(tail_s, 's')}" if tail_s else "mean"
-        yield name + of, number(stream[f"{key}_s"], "s"), _unless_overloaded(stream, remark)
+        yield *_named(stream, f"{key}_s", of), _unless_overloaded(stream, remark)
     each_s = stream["time_per_token_s"]
     remark = f"in all; {number(1 / each_s)} for one sequence" if each_s else "in all"
     yield f"Tokens a second{of}", number(stream["tokens_per_s"]), remark
     if "parallel" in stream:
         yield f"For each chip{of}", number(stream["tokens_per_s_per_chip"]), "tokens a second"
     if "energy_per_token_j" in stream:  # 0.1.0 saved none
-        yield f"Energy a token{of}", number(stream["energy_per_token_j"], "J"), "with idle power"
+        yield *_named(stream, "energy_per_token_j", of), "with idle power"
 
 
 def _speed(stream: dict[str, Any], summary: dict[str, Any]) -> Iterator[Lead]:
@@ -56,6 +56,11 @@ def _speed(stream: dict[str, Any], summary: dict[str, Any]) -> Iterator[Lead]:
     yield "Samples a second", number(rate * batch), remark
     each_j = summary["power_w"] / rate / batch if rate else None
     yield "Energy a sample", number(each_j, "J"), "with idle power"
+
+
+def _named(stream: dict[str, Any], key: str, of: str) -> tuple[str, str]:
+    ((heading, text),) = cells(stream, [key]).items()
+    return heading.capitalize() + of, text
 
 
 def _unless_overloaded(stream: dict[str, Any], remark: str) -> str:

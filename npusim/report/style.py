@@ -266,6 +266,8 @@ def quantity_axis(axis: Axis, unit: str) -> None:
         axis.set_major_locator(_RoomyLocator())
     if unit == "%":
         axis.set_major_formatter(lambda value, _: f"{value * 100:.6g}%")
+    elif unit == "×":
+        axis.set_major_formatter("{x:g}×")
     else:
         axis.set_major_formatter(ticker.EngFormatter(unit, useMathText=False))
 

@@ -12,7 +12,6 @@ import pandas as pd
 from matplotlib import colors
 
 from npusim.errors import InputError
-from npusim.report.columns import deadline_column
 from npusim.report.fitting import Inlay
 from npusim.report.plotting.sweep_axes import (
     MOST_MARKED,
@@ -48,6 +47,7 @@ from npusim.report.sweep_analysis import (
     levels_of,
     means,
 )
+from npusim.results.labels import deadline_of
 
 _MOST_WRITTEN = 10
 _MOST_NAMES = 36
@@ -69,7 +69,7 @@ def plot_curves(
                 _curve(
                     axes, rows, key, figure, levels_of(points, key), line(index) | {"label": name}
                 )
-            deadlines_s = points.get(deadline_column(figure), pd.Series()).dropna().unique()
+            deadlines_s = points.get(deadline_of(figure), pd.Series()).dropna().unique()
             if len(deadlines_s) == 1:
                 deadline_line(axes.yaxis, deadlines_s[0])
             key_axis(axes, points, key)

@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from npusim.results.labels import label_of
 from npusim.units import pretty
 
 MISSING = "–"
-_UNITS_BY_ENDING = {"_per_s": "", "_s": "s", "_j": "J", "_w": "W", "bytes": "B"}
 PART_LABELS = {"dram": "DRAM", "flash": "flash"}
 
 
@@ -36,9 +37,10 @@ def number(value: Any, unit: str = "") -> str:
     return f"{amount:#.3g}{unit}" if amount else f"0{unit}"
 
 
-def unit_of(key: str) -> str:
-    """The base unit that a key such as `latency_s` names."""
-    return next((unit for end, unit in _UNITS_BY_ENDING.items() if key.endswith(end)), "")
+def cells(figures: Mapping[str, Any], keys: Iterable[str]) -> dict[str, str]:
+    """Those of these figures that are there, as text, under their headings."""
+    labels = {key: label_of(key) for key in keys if key in figures}
+    return {own.heading: number(figures[key], own.unit) for key, own in labels.items()}
 
 
 def rate(figures: dict[str, Any], key: str) -> str:

@@ -121,7 +121,7 @@ def test_a_small_difference_gets_little_contrast():
         ("streams.0.batching.size", 8, "a: batch size", "8"),
         ("streams.0.kv_cache.size", 8e9, "a: KV cache size", "8 GB"),
         ("streams.*.deadline", 0.004, "deadline", "4 ms"),
-        ("streams.0.latency_p90_s", 0.004, "a: latency p90", "4 ms"),
+        ("streams.0.latency_p90_s", 0.004, "a: p90 latency", "4 ms"),
         ("system.link.latency", 1e-6, "link latency", "1 µs"),
         ("duration", 0.1, "duration", "100 ms"),
     ],

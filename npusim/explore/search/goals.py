@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from npusim import units
 from npusim.errors import InputError, under_key
-from npusim.report.words import unit_of
+from npusim.results.labels import unit_of
 from npusim.spec import Count, Spec, Whole, as_list
 
 MAX_SEARCH_POINTS = 10_000

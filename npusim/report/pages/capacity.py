@@ -19,14 +19,11 @@ from npusim.report.style import (
     subplots,
 )
 from npusim.results import capacity_folder
+from npusim.results.labels import LABELS, deadline_of
 from npusim.storage import write_text
 
 _MOST_STREAMS, _MOST_ACROSS = 6, 3
-_TAILS = {
-    "latency_p99_s": ("deadline_s", "p99 latency"),
-    "time_to_first_token_p99_s": ("first_token_deadline_s", "p99 first token"),
-    "time_per_token_p99_s": ("token_deadline_s", "p99 per token"),
-}
+_TAILS = ("latency_p99_s", "time_to_first_token_p99_s", "time_per_token_p99_s")
 
 
 def plot_load_curves(summary: dict[str, Any], points: pd.DataFrame) -> Figure:
@@ -52,7 +49,7 @@ def plot_load_curves(summary: dict[str, Any], points: pd.DataFrame) -> Figure:
             if deadline_s:
                 deadline_line(latency.yaxis, deadline_s)
                 latency.set_ylim(0, 2 * deadline_s)
-            latency.set_ylabel(_TAILS[tail][1])
+            latency.set_ylabel(LABELS[tail].words)
             latency.set_title(label(name))
             latency.set_ylim(bottom=0)
             goodput.set(xlabel="load", xlim=(0, None), ylim=(0, None))
@@ -61,7 +58,7 @@ def plot_load_curves(summary: dict[str, Any], points: pd.DataFrame) -> Figure:
             goodput.grid(axis="y")
             goodput.tick_params(labelbottom=True)
         for _, goodput in pairs[::across]:
-            goodput.set_ylabel("on-time requests/s")
+            goodput.set_ylabel(LABELS["goodput_per_s"].heading)
         figure.may_wrap(pairs[: len(streams)])
         legend(figure)
     return figure
@@ -69,8 +66,8 @@ def plot_load_curves(summary: dict[str, Any], points: pd.DataFrame) -> Figure:
 
 def _tail_of(rows: pd.DataFrame) -> tuple[str, float]:
     """The first of a stream's times that has a deadline, and that deadline."""
-    for tail, (key, _) in _TAILS.items():
-        if key in rows and rows[key].notna().any():
+    for tail in _TAILS:
+        if (key := deadline_of(tail)) in rows and rows[key].notna().any():
             return tail, rows[key].max()
     return "latency_p99_s", 0
 

@@ -12,7 +12,6 @@ from npusim.report.columns import (
     CHIPS_DIFFER,
     cell_text,
     changes_speed,
-    deadline_column,
     headline_columns,
     title_of,
     unit_of_column,
@@ -23,6 +22,7 @@ from npusim.report.style import Figure, fill, label, labels, subplots
 from npusim.report.words import MISSING, count
 from npusim.results.flat import flattened, summary_row
 from npusim.results.folder import read_run
+from npusim.results.labels import deadline_of
 from npusim.results.sweep_folder import DESCRIPTION
 from npusim.storage import write_text
 
@@ -104,7 +104,7 @@ def _bars(runs: Runs, titles: Mapping[str, str]) -> Figure:
             axes.annotate(cell_text(value, column, {}), (end, at), fontsize=8, **beside)
         axes.set_yticks(range(len(runs)), labels(runs))
         widest = max(run.get(f"{column}_high") or run.get(column) or 0 for run in runs.values())
-        deadlines_s = {run.get(deadline_column(column) or "") for run in runs.values()}
+        deadlines_s = {run.get(deadline_of(column) or "") for run in runs.values()}
         if len(deadlines_s) == 1 and (deadline_s := deadlines_s.pop()):
             title += f"\n(deadline {cell_text(deadline_s, column, {})})"
         axes.set(xlim=(0, 1.6 * widest or 1), ylim=(len(runs) - 0.5, -0.5), xticks=[])

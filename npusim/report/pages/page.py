@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 
 from npusim import __version__
 from npusim.report.style import styled
-from npusim.report.words import number, shortened, unit_of
+from npusim.report.words import number, shortened
+from npusim.results.labels import unit_of
 
 
 @dataclass

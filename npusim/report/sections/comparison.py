@@ -9,20 +9,12 @@ from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.plotting.streams import stream_series
 from npusim.report.style import GREY, Figure, legend, name_rows, subplots, write_beside
-from npusim.report.words import is_missing, number
+from npusim.report.words import cells, is_missing, number
 from npusim.results.result import ResultData
 
 _ALIKE = 0.01
 _MOST_STREAM_COLUMNS = 4
-_COLUMNS = {
-    "run": "run",
-    "stp": "STP",
-    "stp_bound": "bound",
-    "antt": "ANTT",
-    "matrix_busy": "matrix busy",
-    "dram_busy": "DRAM busy",
-    "power_w": "power",
-}
+_COLUMNS = ("stp", "stp_bound", "antt", "matrix_busy", "dram_busy", "power_w")
 
 
 def _rows(result: ResultData) -> pd.DataFrame:
@@ -84,7 +76,7 @@ def comparison(result: ResultData) -> Iterator[Block]:
             "The bounds differ because the work does: a scheduler changes how requests are "
             "batched, and one that interleaves them must divide the buffer among their activations."
         )
-    yield Table(runs[list(_COLUMNS)], {"matrix_busy": "%", "dram_busy": "%"}, _COLUMNS)
+    yield Table([{"run": x["run"], **cells(x, _COLUMNS)} for x in runs.to_dict("records")])
     if not has_deadlines:
         yield from _tail_blocks(result)
 

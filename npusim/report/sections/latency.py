@@ -21,21 +21,17 @@ from npusim.report.style import (
     quantity_axis,
     subplots,
 )
+from npusim.report.words import cells
+from npusim.results.labels import LABELS
 from npusim.results.result import ResultData
 from npusim.units import parse
 
 _MOST_STEPS = 400
 _ALIKE, _WIDE_RANGE = 1.02, 20
-_COLUMNS = {
-    "name": "stream",
-    "standalone_s": "alone",
-    "latency_mean_s": "mean",
-    "latency_p50_s": "median",
-    "latency_p90_s": "p90",
-    "latency_p99_s": "p99",
-    "latency_max_s": "longest",
-    "slowdown": "slowdown",
-}
+_COLUMNS = (
+    *("standalone_s", "latency_mean_s", "latency_p50_s", "latency_p90_s", "latency_p99_s"),
+    *("latency_max_s", "slowdown"),
+)
 _MARKS = {
     "standalone_s": {"marker": "o", "markerfacecolor": "white", "markersize": 6},
     "latency_p50_s": {"marker": "|", "markersize": 11, "markeredgewidth": 1.4},
@@ -105,7 +101,7 @@ def plot_latency(result: ResultData) -> Figure:
             ranges.plot([deadline_s] * 2, [row - 0.4, row + 0.4], **look)
     for key, mark in _MARKS.items():
         times_s = [stream[key] for stream in streams.values()]
-        look = {"linestyle": "", "color": INK, "label": _COLUMNS[key], **mark}
+        look = {"linestyle": "", "color": INK, "label": LABELS[key].heading, **mark}
         keys += ranges.plot(times_s, range(len(streams)), **look)
     name_rows(ranges, [series[index].label for index in streams], most=None)
     ranges.set_xlabel("latency, shortest to longest")
@@ -162,5 +158,4 @@ def _blocks(result: ResultData) -> Iterator[Block]:
         yield plot_token_times(result)
     if len(timed) > 1 or varies or any("deadline_s" in each for each in timed):
         yield plot_latency(result)
-    rows = [{key: stream[key] for key in _COLUMNS} for stream in streams]
-    yield Table(rows, {"slowdown": "×"}, _COLUMNS)
+    yield Table([{"stream": each["name"], **cells(each, _COLUMNS)} for each in streams])

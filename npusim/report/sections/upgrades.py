@@ -7,7 +7,7 @@ from npusim.report.advice import Row, ranked
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.style import COLOURS, INK, Figure, name_rows, quantity_axis, subplots
-from npusim.report.words import number
+from npusim.report.words import cells
 from npusim.results.result import ResultData
 
 _GAINS = {
@@ -16,13 +16,7 @@ _GAINS = {
     "deadline_miss_rate": "fewer missed deadlines",
 }
 _CHANGES = {"work": "work a second", "latency": "mean latency"}
-_VALUES = {
-    "deadline_miss_rate": ("deadlines missed", "%"),
-    "time_to_first_token_s": ("first token", "s"),
-    "time_per_token_s": ("per token", "s"),
-    "power_w": ("power", "W"),
-    "area_mm2": ("area (mm²)", ""),
-}
+_VALUES = ("deadline_miss_rate", "time_to_first_token_s", "time_per_token_s", "power_w", "area_mm2")
 
 
 @plot("upgrades")
@@ -45,11 +39,11 @@ def plot_upgrades(result: ResultData) -> Figure:
 
 def _cells(row: Row, base: Row) -> dict[str, Any]:
     setting = "" if row is base else f"{row['key']}: {row['value']}"
-    cells = {"a quarter more": row["resource"], "setting": setting}
+    changes = {"a quarter more": row["resource"], "setting": setting}
     for key, heading in _CHANGES.items():
         if key in row and (key != "work" or base["has_backlog"]):
-            cells[heading] = "" if row is base else f"{round(row[key] - 1, 3) + 0.0:+.1%}"
-    return cells | {name: number(row[x], unit) for x, (name, unit) in _VALUES.items() if x in row}
+            changes[heading] = "" if row is base else f"{round(row[key] - 1, 3) + 0.0:+.1%}"
+    return changes | cells(row, _VALUES)
 
 
 @section("What to change next", order=20, needs=["upgrades"])
