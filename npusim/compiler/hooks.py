@@ -95,11 +95,11 @@ class Tally:
     def __getitem__(self, event: str) -> np.ndarray:
         return self.counts[event]
 
-    def take_over(self, other: "Tally", rows: np.ndarray, slots: np.ndarray) -> None:
+    def take_over(self, other: "Tally", rows: np.ndarray, places: np.ndarray) -> None:
         """Adds what befell some of another tally's requests to these places."""
         for own, theirs in ((self.counts, other.counts), (self.alarms, other.alarms)):
             for key, counts in theirs.items():
-                own[key][slots] += counts[rows]
+                own[key][places] += counts[rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ class Requests:
     ids: np.ndarray
     """With the seed and the token, an id fixes a request's hits, in any batch."""
     tally: Tally
-    slots: np.ndarray
+    places: np.ndarray
     """Each row's place in the tally."""
     decoding: bool = False
     tokens: np.ndarray | int = 0
@@ -126,7 +126,7 @@ class Requests:
     def take(self, rows: np.ndarray) -> "Requests":
         """Some of the rows, still counted in the same tally."""
         tokens = self.tokens[rows] if isinstance(self.tokens, np.ndarray) else self.tokens
-        return replace(self, ids=self.ids[rows], slots=self.slots[rows], tokens=tokens)
+        return replace(self, ids=self.ids[rows], places=self.places[rows], tokens=tokens)
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,11 +203,11 @@ class LayerRun(ABC):
         """Add to the requests' tally, once for each time that a row is named."""
         if not len(rows):
             return
-        tally, slots = self.requests.tally, self.requests.slots[rows]
-        np.add.at(tally[event], slots, amounts)
+        tally, places = self.requests.tally, self.requests.places[rows]
+        np.add.at(tally[event], places, amounts)
         if event == "detected":
             run = self.computed.instance, self.computed.part, self.requests.pass_index
-            np.add.at(tally.alarms[AlarmSite(self.layer.name, *run, self.check)], slots, amounts)
+            np.add.at(tally.alarms[AlarmSite(self.layer.name, *run, self.check)], places, amounts)
 
 
 class Numerics:

@@ -54,7 +54,7 @@ def pass_ps(loads: Any, order: Any, room_ps: float) -> float:
     return total_ps
 
 
-class Room(NamedTuple):
+class FetchPool(NamedTuple):
     """The part of the weight buffer that fetches pass through."""
 
     size_bytes: int
@@ -63,7 +63,7 @@ class Room(NamedTuple):
 
 
 @kernel
-def choose_tiles(loads: Any, order: Any, room: Room, tile_bytes: int) -> None:
+def choose_tiles(loads: Any, order: Any, room: FetchPool, tile_bytes: int) -> None:
     """Gives each layer the `tiles` that bring the pass near its least time.
 
     A tile can't start until all of it is in, and keeps its room until it ends. That costs nothing
@@ -88,7 +88,7 @@ def choose_tiles(loads: Any, order: Any, room: Room, tile_bytes: int) -> None:
 
 
 @kernel
-def _tile_size(loads: Any, order: Any, room: Room, most_bytes: int, goal_ps: float) -> Any:
+def _tile_size(loads: Any, order: Any, room: FetchPool, most_bytes: int, goal_ps: float) -> Any:
     """The largest that leaves fetches the room that they need, beside one tile that loads and one
     that computes. Also says whether they ever wait for room, so that any layer may be critical."""
     size_bytes = total_bytes = 0.0

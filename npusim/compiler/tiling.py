@@ -10,7 +10,7 @@ import numpy as np
 
 from npusim.compiler.buffers import Budget
 from npusim.compiler.packed import fields
-from npusim.compiler.pipeline import Room, choose_tiles, fetched_bytes
+from npusim.compiler.pipeline import FetchPool, choose_tiles, fetched_bytes
 from npusim.compiler.plan import Purpose
 from npusim.compiler.program import ACCESS, COMPUTE, FETCH, MAX_LAYER_BYTES, OPS, SPILL, Demand
 from npusim.hardware.npu import MOST_PARTS, Npu
@@ -159,7 +159,7 @@ def _map(layers: Any, steps: Any, moves: Any, order: Any, cut: Cutting, loads: A
         load.tiles, stall_ps = 1, _whole(max(load.held_ps, load.fetch_ps - room_ps) - own_ps)
     if cut.is_fine:
         ps_per_byte = cut.ps_per_byte[cut.weights_part] * cut.pace[cut.weights_part]
-        room = Room(cut.whole_bytes, ps_per_byte, cut.latency_ps)
+        room = FetchPool(cut.whole_bytes, ps_per_byte, cut.latency_ps)
         choose_tiles(loads, order, room, cut.tile_bytes)
 
 

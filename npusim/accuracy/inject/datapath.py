@@ -171,7 +171,7 @@ def _overriding(hooks: Sequence[Hook], method: str) -> list[Hook]:
 
 
 @dataclass(frozen=True)
-class Route:
+class LayerSetup:
     """What the protections make of one layer."""
 
     flaws: tuple[Flaw, ...]
@@ -205,7 +205,7 @@ class Datapath:
     ) -> None:
         self._checked_later = checked_later
         self.precision, self.target, self.hooks, self.standing = precision, target, hooks, standing
-        self._routes: dict[tuple[Layer, bool, bool], Route] = {}
+        self._setups: dict[tuple[Layer, bool, bool], LayerSetup] = {}
 
     def run(
         self,
@@ -219,35 +219,35 @@ class Datapath:
         """The layer's stored output. `layer` gives the name, kind and role, and `product` the
         shape: each row is placed on the PEs as a request of its own."""
         computed = self.precision.compute(layer, product, instance, like)
-        run, route = self.start(computed, requests, np.arange(len(requests)), flips)
-        errors = route.executor.execute(run, route.placement)
+        run, setup = self.start(computed, requests, np.arange(len(requests)), flips)
+        errors = setup.executor.execute(run, setup.placement)
         sums = computed.accumulators  # which a check may still ask `run.clean` for
-        return self.finish(run, route, sums.clone() if route.checks else sums, errors)
+        return self.finish(run, setup, sums.clone() if setup.checks else sums, errors)
 
-    def route(self, layer: Layer, decoding: bool = False, is_upset: bool = False) -> Route:
+    def setup(self, layer: Layer, decoding: bool = False, is_upset: bool = False) -> LayerSetup:
         """`is_upset`: a trial's fault is in its operands, or comes from the vector engine."""
-        if (key := (layer, decoding, is_upset)) not in self._routes:
-            self._routes[key] = self._route(*key)
-        return self._routes[key]
+        if (key := (layer, decoding, is_upset)) not in self._setups:
+            self._setups[key] = self._setup(*key)
+        return self._setups[key]
 
     def start(
         self, computed: Computed, requests: Requests, sources: np.ndarray, flips: Flips | None
-    ) -> tuple[LayerRun, Route]:
+    ) -> tuple[LayerRun, LayerSetup]:
         groups, m, n, k = computed.product.shape
         computed = computed._replace(layer=computed.layer._replace(groups=groups, m=m, n=n, k=k))
         is_upset = flips is not None and bool((flips.writes < STORED).any())
-        route = self.route(computed.layer, requests.decoding, is_upset)
-        return InjectedRun(computed, self.target, route.flaws, requests, sources, flips), route
+        setup = self.setup(computed.layer, requests.decoding, is_upset)
+        return InjectedRun(computed, self.target, setup.flaws, requests, sources, flips), setup
 
     def finish(
-        self, run: LayerRun, route: Route, accumulators: torch.Tensor, errors: Errors
+        self, run: LayerRun, setup: LayerSetup, accumulators: torch.Tensor, errors: Errors
     ) -> torch.Tensor:
         """Writes the errors into `accumulators`, stores them, and lets the checks see them."""
         if len(errors.at):
             at, values = (torch.from_numpy(each).to(accumulators.device) for each in errors)
             accumulators.put_(at, values)
         output = self.precision.stored_output(run.computed, accumulators)
-        for number, check in enumerate(route.checks, 1):
+        for number, check in enumerate(setup.checks, 1):
             output = check.output(replace(run, check=number), output)
         return output
 
@@ -256,7 +256,7 @@ class Datapath:
             return all_flaws_on(layer, self.target) if self.standing else ()
         return reaching(self.standing, layer)
 
-    def _route(self, layer: Layer, decoding: bool, is_upset: bool) -> Route:
+    def _setup(self, layer: Layer, decoding: bool, is_upset: bool) -> LayerSetup:
         hooks = [hook for hook in self.hooks if hook[0].covers(layer, decoding)]
         placement = place(layer, self.target.npu.array, self.target.formats)
         for _, numerics in hooks:
@@ -266,35 +266,35 @@ class Datapath:
             kinds = " and ".join(protection.kind for protection, _ in executors)
             raise InputError(f"{kinds} both repeat layer {layer.name!r}; give each its own layers")
         flaws = self._flaws(layer)
-        route = Route(
+        setup = LayerSetup(
             tuple(each for each in flaws if each.profile.site == "pe"),
             placement,
             executors[0][1] if executors else Numerics(),
             tuple(numerics for _, numerics in _overriding(hooks, "output")),
         )
-        if not (is_upset or len(route.flaws) < len(flaws)):
-            return route
+        if not (is_upset or len(setup.flaws) < len(flaws)):
+            return setup
         is_later = self._checked_later(layer, decoding)
         stored = StoredFaults(
-            route.executor,
+            setup.executor,
             [each for each in flaws if each.profile.site != "pe"],
             any(isinstance(protection, ErrorCorrection) for protection, _ in self.hooks),
-            bool(route.checks) or is_later,
+            bool(setup.checks) or is_later,
         )
         if is_later:
-            return replace(route, executor=stored, late=stored)
-        return replace(route, executor=stored, checks=route.checks and (*route.checks, stored))
+            return replace(setup, executor=stored, late=stored)
+        return replace(setup, executor=stored, checks=setup.checks and (*setup.checks, stored))
 
 
 def wrong_outputs(
-    datapath: Datapath, run: LayerRun, route: Route, errors: Errors
+    datapath: Datapath, run: LayerRun, setup: LayerSetup, errors: Errors
 ) -> tuple[np.ndarray, torch.Tensor]:
     """Of requests whose inputs are clean: those that the layer may get wrong, and their outputs."""
     computed = run.computed
-    if route.checks:  # which see every row, and may change a clean one
+    if setup.checks:  # which see every row, and may change a clean one
         sums = rows_of(computed.accumulators, run.sources)
         before = datapath.precision.stored_output(computed, sums.clone())
-        output = datapath.finish(run, route, sums, errors)
+        output = datapath.finish(run, setup, sums, errors)
         changed = np.flatnonzero(differs(output, before))
         return changed, rows_of(output, changed)
     row, within = np.divmod(errors.at, run.row_size)
@@ -302,4 +302,4 @@ def wrong_outputs(
     errors = Errors((np.cumsum(is_hit) - 1)[row] * run.row_size + within, errors.values)
     hit = np.flatnonzero(is_hit)
     sums = rows_of(computed.accumulators, run.sources[hit])
-    return hit, datapath.finish(run, route, sums, errors) if len(hit) else sums
+    return hit, datapath.finish(run, setup, sums, errors) if len(hit) else sums

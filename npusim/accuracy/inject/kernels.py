@@ -249,7 +249,7 @@ def inject(
     streams: np.ndarray,
     sources: np.ndarray,
     log: np.ndarray,
-    picky: bool,
+    is_selective: bool,
     only: np.ndarray,
     rarity: float,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -259,8 +259,8 @@ def inject(
     the worth of an integer accumulator's lowest bit. The first hits are written to the rows of
     `log`: request, group, m, n, step, flaw and damage. All hazards are divided by `rarity`.
 
-    If `picky`, it replays `only` these sorted indices or, given none, lists the hit outputs. Each
-    output then draws apart from the rest, so that the choice changes no hit.
+    If `is_selective`, it replays `only` these sorted indices or, given none, lists the hit outputs.
+    Each output then draws apart from the rest, so that the choice changes no hit.
 
     The loops stay in one function because handing numba's arrays on costs more than a replay.
     """
@@ -292,7 +292,7 @@ def inject(
             m, n = firsts[kind, 1] + m * periods[1], firsts[kind, 2] + n * periods[2]
             at = row * y_strides[0] + group * y_strides[1] + m * y_strides[2] + n * y_strides[3]
             resumed = state + _GOLDEN
-            if picky:
+            if is_selective:
                 if low == high or only[_last_at_most(only, low, high, at)] != at:
                     if not len(only):
                         indices.append(at)
@@ -344,6 +344,6 @@ def inject(
             if delta != 0:
                 indices.append(at)
                 deltas.append(delta * unit)
-            if picky:
+            if is_selective:
                 state, gap = resumed, _gap(resumed, rarity)
     return np.array(indices), np.array(deltas), hits

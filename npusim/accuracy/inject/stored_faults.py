@@ -65,9 +65,9 @@ class StoredFaults(Numerics):
         if len(shared.at):
             run.operand_deltas.append(shared)
             errors = run.with_added(errors, *shared)
-        stages = [VOTED] * self.executor.votes + [CHECKED] * (not self.is_checked)
-        for stage in sorted({*stages, *_codes(run, VOTED)}, reverse=True):
-            errors = self._flipped_sums(run, errors, stage)
+        points = [VOTED] * self.executor.votes + [CHECKED] * (not self.is_checked)
+        for point in sorted({*points, *_codes(run, VOTED)}, reverse=True):
+            errors = self._flipped_sums(run, errors, point)
         return errors
 
     def output(self, run: LayerRun, output: torch.Tensor) -> torch.Tensor:
@@ -77,22 +77,22 @@ class StoredFaults(Numerics):
             output.put_(at, torch.from_numpy(stored.flipped(wrong)[1]).to(output))
         return output
 
-    def _flipped_sums(self, run: LayerRun, errors: Errors, stage: int) -> Errors:
+    def _flipped_sums(self, run: LayerRun, errors: Errors, point: int) -> Errors:
         plain = _outputs(run, run.computed.accumulators, run.sources)
         stored = _WithErrors(**vars(plain), errors=errors, computed=run.computed)
-        if not (wrong := self._wrong_outputs(run, stored, stage)):
+        if not (wrong := self._wrong_outputs(run, stored, point)):
             return errors
         at = wrong.rows * stored.size + wrong.elements
         others = (each[~np.isin(errors.at, at)] for each in errors)
         return Errors(*map(np.append, others, (at, stored.flipped(wrong)[1])))
 
-    def _wrong_outputs(self, run: LayerRun, stored: StoredValues, stage: int) -> WrongBits | None:
+    def _wrong_outputs(self, run: LayerRun, stored: StoredValues, point: int) -> WrongBits | None:
         found: list[_Bits] = []
-        if self.executor.votes if stage == VOTED else self.is_checked:
-            found += self._from_vector(run, stored, f"{stage} of {run.layer.name}", True)
-        if stage == CHECKED:
+        if self.executor.votes if point == VOTED else self.is_checked:
+            found += self._from_vector(run, stored, f"{point} of {run.layer.name}", True)
+        if point == CHECKED:
             found += self._read(run, stored, "output")
-        return _merged(run, stored, found, stage)
+        return _merged(run, stored, found, point)
 
     def _in_parts(self, run: LayerRun) -> Iterator[tuple[Deltas, ...]]:
         """A few rows at a time, where their wrong bits would outgrow the cache."""

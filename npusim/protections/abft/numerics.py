@@ -85,7 +85,7 @@ class Checksums(Checker):
         for event, amount in (("detected", 1), ("retries", self._retries), ("failed", 1)):
             run.count(event, failed, amount)
 
-    def exposed(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
+    def visible_errors(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
         layer = _CheckedLayer(run, placement, np.arange(len(run.requests)))
         wrong = layer.execute(0, np.ones(len(run.requests), bool))
         return layer.placement, int(layer.fails_alone(wrong).sum())

@@ -42,21 +42,21 @@ class _Problem:
         np.add.at(counts, (np.arange(len(counts))[:, None], shape.astype(int), by_col_fold), 1)
         return counts
 
-    def exposure(self, dealt: np.ndarray) -> np.ndarray:
+    def hit_rates(self, dealt: np.ndarray) -> np.ndarray:
         """By flaw and slot."""
         return np.einsum("jsu,fsuc->fjc", dealt, self.rates).reshape(len(self.rates), -1)
 
     def best_slots(self, dealt: np.ndarray) -> tuple[np.ndarray, float]:
-        exposure = self.exposure(dealt)
-        if len(exposure) == 1:  # the assignment's costs have rank one, so sorting solves it
+        hit_rates = self.hit_rates(dealt)
+        if len(hit_rates) == 1:  # the assignment's costs have rank one, so sorting solves it
             slots = np.empty(self.placement.n, int)
             keenest_first = np.argsort(-self.sensitivity[0], kind="stable")
-            slots[keenest_first] = np.argsort(exposure[0], kind="stable")[: len(slots)]
+            slots[keenest_first] = np.argsort(hit_rates[0], kind="stable")[: len(slots)]
         else:
             from scipy.optimize import linear_sum_assignment
 
-            slots = linear_sum_assignment(self.sensitivity.T @ exposure)[1]
-        return slots, float((self.sensitivity * exposure[:, slots]).sum())
+            slots = linear_sum_assignment(self.sensitivity.T @ hit_rates)[1]
+        return slots, float((self.sensitivity * hit_rates[:, slots]).sum())
 
     def best_units(self, slots: np.ndarray) -> np.ndarray:
         """A transport problem, in which no unit takes more folds than the busiest had."""

@@ -30,10 +30,10 @@ class FirstTokenBounds(RangeCheck):
         if not requests.decoding:
             first = requests.tally.state.setdefault(site, rows.new_zeros(len(requests.tally), 2))
             least, greatest = rows.nan_to_num(0, 0, 0).aminmax(dim=1)
-            first[requests.slots, 0] = first[requests.slots, 0].minimum(least)
-            first[requests.slots, 1] = first[requests.slots, 1].maximum(greatest)
+            first[requests.places, 0] = first[requests.places, 0].minimum(least)
+            first[requests.places, 1] = first[requests.places, 1].maximum(greatest)
         elif site in requests.tally.state:
-            low, high = (requests.tally.state[site][requests.slots] * self._scale).split(1, 1)
+            low, high = (requests.tally.state[site][requests.places] * self._scale).split(1, 1)
             raise_alarms(run, rows, low, high)
             restrict(rows, low, high, self.action)
         return output

@@ -11,7 +11,7 @@ from npusim.compiler.placement import Placement
 
 class Checker(Numerics, ABC):
     @abstractmethod
-    def exposed(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
+    def visible_errors(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
         """Runs the layer once. Gives what it placed, and how many errors its check could see."""
 
 
@@ -21,7 +21,7 @@ def are_equal(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def running_rows(run: LayerRun) -> np.ndarray:
     """A request that has failed runs no further."""
-    return np.flatnonzero(run.requests.tally["failed"][run.requests.slots] == 0)
+    return np.flatnonzero(run.requests.tally["failed"][run.requests.places] == 0)
 
 
 def conclude(

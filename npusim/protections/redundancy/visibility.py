@@ -75,7 +75,7 @@ class Probe(Numerics):
         for ids in np.arange(_MOST_ROUNDS * rows).reshape(-1, rows):
             sources, requests = run.sources[ids % len(run.sources)], Requests.new(ids)
             tried = replace(run, requests=requests, sources=sources, intensity=scale)
-            seen += self._checker.exposed(tried, placement)[1]
+            seen += self._checker.visible_errors(tried, placement)[1]
             elements += requests.tally["hits"].sum() * elements_per_hit
             if elements - seen < _PRECISION**2 * elements * seen:
                 break
@@ -84,7 +84,7 @@ class Probe(Numerics):
     def _permanent(self, run: LayerRun, placement: Placement, odds: Odds) -> float:
         if not odds.broken.any():
             return 1.0
-        placed, seen = self._checker.exposed(run, placement)
+        placed, seen = self._checker.visible_errors(run, placement)
         odds = element_odds(run.layer, [placed], run.target)
         elements = len(run.requests) * odds.counts @ (odds.broken[0] > 0)
         return float(seen / elements) if elements else 1.0

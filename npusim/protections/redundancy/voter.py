@@ -80,7 +80,7 @@ class Voter(Checker):
         clean = run.clean(at)
         return at, [_values_at(at, clean, each) for each in replicas], at[:0]
 
-    def exposed(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
+    def visible_errors(self, run: LayerRun, placement: Placement) -> tuple[Placement, int]:
         first = self._voting.placements(placement)[0]
         errors = run.execute(first)
         return first, int(np.count_nonzero(~self.agree(errors.values, run.clean(errors.at))))

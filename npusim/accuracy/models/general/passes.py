@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from npusim.accuracy.inject.datapath import Datapath, Route, wrong_outputs
+from npusim.accuracy.inject.datapath import Datapath, LayerSetup, wrong_outputs
 from npusim.accuracy.inject.precision import Computed, Likeness, Precision
 from npusim.accuracy.inject.products import Batched, Convolution, Product
 from npusim.accuracy.inject.rows import among, differs, rows_of
@@ -138,10 +138,10 @@ class FaultyWalk(CleanWalk):
     def _through(self, run: ProductRun, computed: Computed, rows: np.ndarray) -> Tensor:
         """The stored outputs of these requests, each of which has its own row of `computed`."""
 
-        def finish(started: LayerRun, route: Route, errors: Errors) -> Tensor:
+        def finish(started: LayerRun, setup: LayerSetup, errors: Errors) -> Tensor:
             sums = computed.accumulators  # which a check may still ask for
             return self._datapath.finish(
-                started, route, sums.clone() if route.checks else sums, errors
+                started, setup, sums.clone() if setup.checks else sums, errors
             )
 
         return self._executed(run, computed, rows, np.arange(len(rows)), finish)
@@ -162,11 +162,11 @@ class FaultyWalk(CleanWalk):
             # On a path that a fault has changed, a layer may be smaller than it was.
             sizes = zip(("group", "m", "n"), computed.product.shape, strict=False)
             flips = flips._replace(**{axis: getattr(flips, axis) % size for axis, size in sizes})
-        started, route = self._datapath.start(computed, requests, sources, flips)
-        errors = route.executor.execute(started, route.placement)
+        started, setup = self._datapath.start(computed, requests, sources, flips)
+        errors = setup.executor.execute(started, setup.placement)
         if flips and is_in_output:
             self.flipped[rows[flips.rows]] = started.before_and_after(flips, errors)
-        return finish(started, route, errors)
+        return finish(started, setup, errors)
 
 
 class CopyingWalk(FaultyWalk):
@@ -193,7 +193,7 @@ class CopyingWalk(FaultyWalk):
         if len(self.copies.lost) == len(self.requests):
             raise AllLost
         clean, output = self._clean(run, product)
-        is_idle = self._datapath.route(run.layer, run.token > 0).is_idle
+        is_idle = self._datapath.setup(run.layer, run.token > 0).is_idle
         advanced = self._advance(run, product, clean, is_idle)
         admitted = self._admit(run, clean, output, is_idle)
         if admitted is not None:

@@ -158,7 +158,7 @@ class GeneralRunner:
         self, clean: CleanSample, datapath: Datapath, requests: Requests, flips: Mapping[str, Flips]
     ) -> list[RequestOutput]:
         found = dict.fromkeys(range(len(requests)), RequestOutput(clean.output, (np.nan, np.nan)))
-        if not flips and all(datapath.route(x.layer, x.token > 0).is_idle for x in clean.runs):
+        if not flips and all(datapath.setup(x.layer, x.token > 0).is_idle for x in clean.runs):
             return list(found.values())
         for rows in self._batches(clean, len(requests), flips):
             done = self._batch(clean, datapath, requests, flips, rows)
@@ -189,7 +189,7 @@ class GeneralRunner:
         rows: np.ndarray,
     ) -> dict[int, RequestOutput]:
         """Leaves out those that left the clean path."""
-        own = replace(requests.take(rows), tally=Tally(len(rows)), slots=np.arange(len(rows)))
+        own = replace(requests.take(rows), tally=Tally(len(rows)), places=np.arange(len(rows)))
         flips = {key: found for key, each in flips.items() if (found := among(each, rows))}
         walks: list[Any] = []
 
@@ -209,7 +209,7 @@ class GeneralRunner:
             if len(rows) == 1:
                 own.tally["failed"][0], outputs = 1, {0: None}
         done = np.array(list(outputs), np.int64)
-        requests.tally.take_over(own.tally, done, requests.slots[rows[done]])
+        requests.tally.take_over(own.tally, done, requests.places[rows[done]])
         return {
             int(rows[at]): RequestOutput(each, tuple(walks[0].flipped[at]))
             for at, each in outputs.items()

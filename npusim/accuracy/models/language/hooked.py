@@ -254,7 +254,9 @@ class HookedTransformer(Backend):
         for at, outcome in enumerate(self._runner.outcomes(clean.sample, guard, requests, flips)):
             answered = Generation(clean.prompt, number=numbers[at])
             answered.answer = outcome.output[""].long().tolist() if outcome.output else []
-            answered.counted.tally.take_over(requests.tally, np.array([at]), answered.counted.slots)
+            answered.counted.tally.take_over(
+                requests.tally, np.array([at]), answered.counted.places
+            )
             found.append((answered, outcome))
         return found
 

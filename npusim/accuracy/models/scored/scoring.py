@@ -119,7 +119,7 @@ class Scorer:
         healthy: Outputs | None = None,
         records: bool = False,
     ) -> Scores:
-        counts = [requests.tally[x][requests.slots] for x in Scores._fields[3:-2]]
+        counts = [requests.tally[x][requests.places] for x in Scores._fields[3:-2]]
         task, truth, failed = self.task, chunk.truth[sources], counts[2] > 0
         for at in np.flatnonzero(failed).tolist():  # it delivered nothing
             for each in outputs.values():

@@ -8,11 +8,11 @@ import torch
 from npusim.accuracy.inject.changed_pixels import ChangedPixels, CleanImages, united
 from npusim.accuracy.inject.datapath import Datapath, wrong_outputs
 from npusim.accuracy.inject.rows import among, differs, rows_of
-from npusim.accuracy.models.traced.operator_trace import Slot, Values
+from npusim.accuracy.models.traced.operator_trace import TensorRef, Values
 from npusim.accuracy.models.traced.segments import CleanPass, SegmentedModel
 from npusim.compiler.hooks import Errors, Flips, LayerRun, Requests
 
-PixelsBySlot = dict[Slot, ChangedPixels]
+PixelsByRef = dict[TensorRef, ChangedPixels]
 """A tensor that is missing is clean in every row."""
 
 
@@ -35,39 +35,39 @@ class FaultyPass:
         self._requests, self._sources, self._flips = requests, sources, flips
         self.harmed, self._unharmed = np.arange(0), np.arange(len(requests))
         self._values: Values = {}
-        self._pixels: PixelsBySlot | None = None
+        self._pixels: PixelsByRef | None = None
 
     def run(self) -> torch.Tensor | None:
         """The outputs of the `harmed` rows, if there are any."""
         for number, layer in enumerate(self._model.layers):
-            route, flips = self._datapath.route(layer), self._flips.get(layer.name)
+            setup, flips = self._datapath.setup(layer), self._flips.get(layer.name)
             again = among(flips, self.harmed)
-            is_plain = not len(self.harmed) or (route.is_idle and again is None)
-            self._hold(number, self._model.is_local[number] and is_plain and not route.checks)
+            is_plain = not len(self.harmed) or (setup.is_idle and again is None)
+            self._hold(number, self._model.is_local[number] and is_plain and not setup.checks)
             if len(self.harmed):
                 self._advance(number, again)
             first = among(flips, self._unharmed)
-            if len(self._unharmed) and not (route.is_idle and first is None):
+            if len(self._unharmed) and not (setup.is_idle and first is None):
                 self._admit(number, first)
         return self._model.outputs(self._values, len(self.harmed)) if len(self.harmed) else None
 
     def _hold(self, number: int, as_pixels: bool) -> None:
         sources = self._sources[self.harmed]
-        slots = self._clean.waiting[number] if len(sources) else {}
+        refs = self._clean.waiting[number] if len(sources) else {}
         if as_pixels and self._pixels is None:
             self._pixels = {
-                slot: self._clean_images(number, slot, sources).changed_in(self._values.pop(slot))
-                for slot in slots
+                ref: self._clean_images(number, ref, sources).changed_in(self._values.pop(ref))
+                for ref in refs
             }
         elif not as_pixels and (wrong_pixels := self._pixels) is not None:
             self._values = {
-                slot: self._clean_images(number, slot, sources).whole(wrong_pixels.get(slot))
-                for slot in slots
+                ref: self._clean_images(number, ref, sources).whole(wrong_pixels.get(ref))
+                for ref in refs
             }
             self._pixels = None
 
-    def _clean_images(self, number: int, slot: Slot, sources: np.ndarray) -> CleanImages:
-        images = self._model.layout.restored(slot, self._clean.waiting[number][slot])
+    def _clean_images(self, number: int, ref: TensorRef, sources: np.ndarray) -> CleanImages:
+        images = self._model.layout.restored(ref, self._clean.waiting[number][ref])
         return CleanImages(images, sources)
 
     def _advance(self, number: int, flips: Flips | None) -> None:
@@ -84,8 +84,8 @@ class FaultyPass:
         self._pixels = self._go_on_pixels(number, self._pixels, made, sources[self.harmed])
 
     def _go_on_pixels(
-        self, number: int, wrong_pixels: PixelsBySlot, made: ChangedPixels, sources: np.ndarray
-    ) -> PixelsBySlot:
+        self, number: int, wrong_pixels: PixelsByRef, made: ChangedPixels, sources: np.ndarray
+    ) -> PixelsByRef:
         """Like `SegmentedModel.go_on`, with each changed pixel as an image of one pixel."""
         trace, (stop, next_stop) = self._model.trace, self._model.stops[number : number + 2]
         steps, (output,) = trace.steps[stop + 1 : next_stop], trace.steps[stop].makes
@@ -120,13 +120,13 @@ class FaultyPass:
         """
         rows, computed = self._unharmed, self._clean.computed[number]
         requests, sources = self._requests.take(rows), self._sources[rows]
-        run, route = self._datapath.start(computed, requests, sources, flips)
-        errors = route.executor.execute(run, route.placement)
-        if not len(errors.at) and not route.checks:
+        run, setup = self._datapath.start(computed, requests, sources, flips)
+        errors = setup.executor.execute(run, setup.placement)
+        if not len(errors.at) and not setup.checks:
             return
         if self._pixels is None:
             wrong = self._join_whole(
-                number, run, *wrong_outputs(self._datapath, run, route, errors)
+                number, run, *wrong_outputs(self._datapath, run, setup, errors)
             )
         else:
             wrong = self._join_pixels(number, run, errors, self._pixels)
@@ -139,28 +139,28 @@ class FaultyPass:
             return rows
         model, layout, sources = self._model, self._model.layout, run.sources[rows]
         values = {
-            slot: layout.restored(slot, rows_of(kept, sources))
-            for slot, kept in self._clean.waiting[number].items()
-            if model.trace.last_read[slot] > model.stops[number]
+            ref: layout.restored(ref, rows_of(kept, sources))
+            for ref, kept in self._clean.waiting[number].items()
+            if model.trace.last_read[ref] > model.stops[number]
         }
         model.go_on(number, values, output)
-        held = {slot: layout.by_request(slot, values, len(rows)) for slot in values}
+        held = {ref: layout.by_request(ref, values, len(rows)) for ref in values}
         if number + 1 < len(model.layers):
             changed = np.zeros(len(rows), bool)
-            for slot in held.keys() - self._clean.waiting[number].keys():
-                clean = rows_of(self._clean.waiting[number + 1][slot], sources)
-                changed |= differs(held[slot], clean)
+            for ref in held.keys() - self._clean.waiting[number].keys():
+                clean = rows_of(self._clean.waiting[number + 1][ref], sources)
+                changed |= differs(held[ref], clean)
             if not changed.all():
                 rows = rows[changed]
-                held = {slot: rows_of(each, np.flatnonzero(changed)) for slot, each in held.items()}
-        for slot, each in held.items() if len(rows) else ():
+                held = {ref: rows_of(each, np.flatnonzero(changed)) for ref, each in held.items()}
+        for ref, each in held.items() if len(rows) else ():
             if len(self.harmed):
-                each = torch.cat([layout.by_request(slot, self._values, len(self.harmed)), each])
-            self._values[slot] = layout.restored(slot, each)
+                each = torch.cat([layout.by_request(ref, self._values, len(self.harmed)), each])
+            self._values[ref] = layout.restored(ref, each)
         return rows
 
     def _join_pixels(
-        self, number: int, run: LayerRun, errors: Errors, wrong_pixels: PixelsBySlot
+        self, number: int, run: LayerRun, errors: Errors, wrong_pixels: PixelsByRef
     ) -> np.ndarray:
         clean_images = CleanImages(run.computed.accumulators, run.sources)
         row, _, pixel, channel = run.coordinates(errors.at)
@@ -169,15 +169,15 @@ class FaultyPass:
         sums.numpy()[place, channel] = errors.values
         made = ChangedPixels(at, self._datapath.precision.stored_output(run.computed, sums))
         new, changed = self._go_on_pixels(number, {}, made, run.sources), np.zeros(len(at), bool)
-        for slot, each in new.items():
+        for ref, each in new.items():
             changed |= differs(
-                each.values, self._clean_images(number + 1, slot, run.sources).clean(at)
+                each.values, self._clean_images(number + 1, ref, run.sources).clean(at)
             )
         row, pixel = np.divmod(at[changed], clean_images.pixels)
         rows, places = np.unique(row, return_inverse=True)
         at = (len(self.harmed) + places) * clean_images.pixels + pixel
-        for slot, each in new.items() if len(rows) else ():
+        for ref, each in new.items() if len(rows) else ():
             own = ChangedPixels(at, rows_of(each.values, np.flatnonzero(changed)))
-            old = wrong_pixels.get(slot)
-            wrong_pixels[slot] = own if old is None else old.joined(own)
+            old = wrong_pixels.get(ref)
+            wrong_pixels[ref] = own if old is None else old.joined(own)
         return rows

@@ -21,7 +21,7 @@ from npusim.networks.readers.torch.walk import ModulePaths
 
 aten = torch.ops.aten
 _LARGEST_KEPT = 2**16
-Values = dict["Slot", torch.Tensor]
+Values = dict["TensorRef", torch.Tensor]
 # Rows that were gathered may have other strides than the recorded ones, which a view refuses.
 _STAND_INS: dict[Any, Callable] = {
     aten.view.default: torch.reshape,
@@ -35,8 +35,8 @@ class Untraceable(Exception):
     """The module takes the general path."""
 
 
-class Slot(int):
-    """Names a tensor that an operator made. The first slots are the inputs."""
+class TensorRef(int):
+    """Names a tensor that an operator made. The first refs are the inputs."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class OperatorCall:
     operator: Any
     args: list[Any]
     kwargs: dict[str, Any]
-    makes: list[Slot]
+    makes: list[TensorRef]
     run: ProductRun | None = None
     """If it is a layer on the array."""
     border: tuple[int, ...] = ()
@@ -64,8 +64,8 @@ class OperatorCall:
         return list(_leaves([*self.args, *self.kwargs.values()]))
 
     @cached_property
-    def reads(self) -> list[Slot]:
-        return [each for each in self.given if isinstance(each, Slot)]
+    def reads(self) -> list[TensorRef]:
+        return [each for each in self.given if isinstance(each, TensorRef)]
 
 
 def _leaves(given: list[Any]) -> Iterator[Any]:
@@ -75,14 +75,16 @@ def _leaves(given: list[Any]) -> Iterator[Any]:
 
 def _filled(given: Any, values: Values, batch: int) -> Any:
     kind = type(given)
-    if kind is Slot:
+    if kind is TensorRef:
         return values[given]
     if kind is list:
         return [_filled(each, values, batch) for each in given]
     return given.fixed + given.per_request * batch if kind is Size else given
 
 
-def _results(step: OperatorCall, values: Values, batch: int) -> Iterable[tuple[Slot, torch.Tensor]]:
+def _results(
+    step: OperatorCall, values: Values, batch: int
+) -> Iterable[tuple[TensorRef, torch.Tensor]]:
     kwargs = {key: _filled(each, values, batch) for key, each in step.kwargs.items()}
     operator = _STAND_INS.get(step.operator, step.operator)
     made = operator(*_filled(step.args, values, batch), **kwargs)
@@ -98,40 +100,40 @@ def _first_image_convolved(images: torch.Tensor, *rest: Any) -> torch.Tensor:
 class _CallRecorder(ProductWalk):
     def __init__(self, program: Runnable, inputs: Inputs) -> None:
         super().__init__(ModulePaths(), program.names())
-        self.steps, self.slots = list[OperatorCall](), WeakIdKeyDictionary()
+        self.steps, self.refs = list[OperatorCall](), WeakIdKeyDictionary()
         self.values: Values = {}
         self.shapes: list[list[int]] = []
-        self._latest = WeakKeyDictionary[torch.UntypedStorage, Slot]()
-        """For a storage that was changed in place, the slot that it has held since."""
+        self._latest = WeakKeyDictionary[torch.UntypedStorage, TensorRef]()
+        """For a storage that was changed in place, the ref that it has held since."""
         module, inputs = program.module, program.own(inputs)
         self._batch = len(next(iter(inputs.values())))
-        self.inputs = {key: self._slot(each) for key, each in inputs.items()}
+        self.inputs = {key: self._ref(each) for key, each in inputs.items()}
         self.enliven(inputs)
         with self.paths.watch(module), program.context(module), HostReads(self), self:
             given = named_outputs(program.call(module, inputs, self))
         self.outputs = {name: self._named(x) for name, x in given.items() if self.is_live(x)}
-        self.values |= {slot: given[name] for name, slot in self.outputs.items()}
+        self.values |= {ref: given[name] for name, ref in self.outputs.items()}
         if self.depends_on_data or not self.outputs:
             raise Untraceable("its path depends on the values of its activations")
 
-    def _slot(self, made: Any) -> Slot:
-        slot = Slot(len(self.shapes))
+    def _ref(self, made: Any) -> TensorRef:
+        ref = TensorRef(len(self.shapes))
         # A large tensor with a row for each request is never looked at again.
         is_plain = isinstance(made, torch.Tensor) and made.numel() > _LARGEST_KEPT
-        self.values[slot] = made.to("meta") if is_plain and len(made) == self._batch else made
+        self.values[ref] = made.to("meta") if is_plain and len(made) == self._batch else made
         self.shapes.append(list(getattr(made, "shape", ())))
         if isinstance(made, torch.Tensor):
-            self.slots[made] = slot
-        return slot
+            self.refs[made] = ref
+        return ref
 
     def _named(self, given: Any) -> Any:
         if isinstance(given, list | tuple):
             return [self._named(each) for each in given]
-        if not isinstance(given, torch.Tensor) or given not in self.slots:
+        if not isinstance(given, torch.Tensor) or given not in self.refs:
             return given
-        if self.slots[given] < self._latest.get(given.untyped_storage(), 0):
+        if self.refs[given] < self._latest.get(given.untyped_storage(), 0):
             raise Untraceable("it changes a tensor through a view of it")
-        return self.slots[given]
+        return self.refs[given]
 
     def multiply(self, run: ProductRun, product: Product) -> torch.Tensor:
         made = self.operate(*as_operator(product), {})
@@ -146,7 +148,7 @@ class _CallRecorder(ProductWalk):
         )
         if is_in_place:
             name = func.overloadpacket.__name__
-            if is_in_place != (0,) or not name.endswith("_") or args[0] not in self.slots:
+            if is_in_place != (0,) or not name.endswith("_") or args[0] not in self.refs:
                 raise Untraceable("it keeps state")
             step = replace(step, operator=getattr(getattr(aten, name[:-1]), func._overloadname))
         is_stood_in = func in (aten.convolution.default, aten.max_pool2d.default)
@@ -154,7 +156,7 @@ class _CallRecorder(ProductWalk):
             made = _first_image_convolved(*args)
         else:
             made = (_STAND_INS[func] if is_stood_in else func)(*args, **kwargs)
-        step.makes.extend(map(self._slot, made if isinstance(made, tuple | list) else [made]))
+        step.makes.extend(map(self._ref, made if isinstance(made, tuple | list) else [made]))
         if is_in_place and torch.Tag.inplace_view not in func.tags:
             self._latest[made.untyped_storage()] = step.makes[0]
         if func.namespace != "prim":
@@ -188,10 +190,10 @@ class OperatorTrace:
         constants: Values = {}
         for step, other in zip(two.steps, three.steps, strict=True):
             self._add(step, other, constants)
-        last_read = {slot: at for at, step in enumerate(self.steps) for slot in step.reads}
+        last_read = {ref: at for at, step in enumerate(self.steps) for ref in step.reads}
         self.last_read = last_read | dict.fromkeys(self.outputs.values(), len(self.steps))
         self._done = [
-            [slot for slot in {*step.reads, *step.makes} if self.last_read.get(slot, at) == at]
+            [ref for ref in {*step.reads, *step.makes} if self.last_read.get(ref, at) == at]
             for at, step in enumerate(self.steps)
         ]
 
@@ -199,7 +201,9 @@ class OperatorTrace:
         def general(two: Any, three: Any) -> Any:
             if isinstance(two, list):
                 return [general(*pair) for pair in zip(two, three, strict=True)]
-            return constants.get(two, two) if isinstance(two, Slot) else _generalised(two, three)
+            return (
+                constants.get(two, two) if isinstance(two, TensorRef) else _generalised(two, three)
+            )
 
         kwargs = {key: general(each, other.kwargs[key]) for key, each in step.kwargs.items()}
         step = replace(step, args=general(step.args, other.args), kwargs=kwargs)
@@ -207,7 +211,7 @@ class OperatorTrace:
             step = OperatorCall(
                 aten.view.default, [step.args[0], self.shapes[step.makes[0]]], {}, step.makes
             )
-        if not any(isinstance(each, Slot | Size) for each in step.given):
+        if not any(isinstance(each, TensorRef | Size) for each in step.given):
             constants.update(_results(step, {}, 0))
             return
         if self.from_input.intersection(step.reads):
@@ -222,8 +226,8 @@ class OperatorTrace:
             digest.update(each.detach().cpu().float().numpy().tobytes())
         return digest.hexdigest()[:16]
 
-    def shape(self, slot: Slot, batch: int) -> list[int]:
-        return _filled(self.shapes[slot], {}, batch)
+    def shape(self, ref: TensorRef, batch: int) -> list[int]:
+        return _filled(self.shapes[ref], {}, batch)
 
     def play(self, values: Values, batch: int, start: int, stop: int) -> None:
         """Runs these steps. `values` holds what later steps read, and nothing else."""
@@ -232,5 +236,5 @@ class OperatorTrace:
             self.release(values, at)
 
     def release(self, values: Values, at: int) -> None:
-        for slot in self._done[at]:
-            values.pop(slot, None)
+        for ref in self._done[at]:
+            values.pop(ref, None)

@@ -17,7 +17,7 @@ from npusim.accuracy.models.traced.operator_trace import (
     OperatorCall,
     OperatorTrace,
     Size,
-    Slot,
+    TensorRef,
     Untraceable,
     Values,
     aten,
@@ -71,7 +71,7 @@ class SegmentedModel:
         ):
             raise Untraceable("its weights change with the input")
         self.layout, self._own = TensorLayout.of(trace, two), program.own
-        self._shapes = {name: trace.shape(slot, 1) for name, slot in trace.outputs.items()}
+        self._shapes = {name: trace.shape(ref, 1) for name, ref in trace.outputs.items()}
         self._tracks_pixels: list[bool] = []
         self.example = self._checked(sample, three)
         self.is_local = [*map(self._is_local, range(len(self.layers) - 1)), False]
@@ -87,9 +87,9 @@ class SegmentedModel:
         size = trace.shapes[trace.steps[stop].makes[0]][2:]
         return all(self._is_pixelwise(step, size) for step in trace.steps[stop + 1 : next_stop])
 
-    def _is_image(self, slot: Slot) -> bool:
-        shape = self.trace.shapes[slot]
-        return len(shape) == 4 and shape[0] == Size(0, 1) and slot in self.trace.from_input
+    def _is_image(self, ref: TensorRef) -> bool:
+        shape = self.trace.shapes[ref]
+        return len(shape) == 4 and shape[0] == Size(0, 1) and ref in self.trace.from_input
 
     def _is_pixelwise(self, step: OperatorCall, size: list[int]) -> bool:
         operator = step.operator
@@ -123,8 +123,8 @@ class SegmentedModel:
         return found
 
     def _started(self, inputs: Inputs) -> Values:
-        slots = ((self.trace.inputs[key], each) for key, each in self._own(inputs).items())
-        return {slot: each for slot, each in slots if slot in self.trace.last_read}
+        refs = ((self.trace.inputs[key], each) for key, each in self._own(inputs).items())
+        return {ref: each for ref, each in refs if ref in self.trace.last_read}
 
     @torch.inference_mode()
     def clean(self, precision: Precision, inputs: Inputs) -> CleanPass:
@@ -132,7 +132,7 @@ class SegmentedModel:
         batch = len(next(iter(inputs.values())))
         self.trace.play(values, batch, 0, self.stops[0])
         for number, layer in enumerate(self.layers):
-            waiting.append({slot: self.layout.by_request(slot, values, batch) for slot in values})
+            waiting.append({ref: self.layout.by_request(ref, values, batch) for ref in values})
             computed.append(precision.compute(layer, self.product(number, values, batch)))
             output = precision.stored_output(computed[-1], computed[-1].accumulators)
             self.go_on(number, values, output)
@@ -160,8 +160,8 @@ class SegmentedModel:
     def go_on(self, number: int, values: Values, output: torch.Tensor) -> None:
         """From this layer's output to the next layer's input."""
         at = self.stops[number]
-        (slot,) = self.trace.steps[at].makes
-        values[slot] = self.layout.restored(slot, output)
+        (ref,) = self.trace.steps[at].makes
+        values[ref] = self.layout.restored(ref, output)
         self.trace.release(values, at)
         self.trace.play(values, len(output), at + 1, self.stops[number + 1])
 
