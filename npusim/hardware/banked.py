@@ -31,6 +31,7 @@ class Banked(Component):
     """From one refresh to the next: tREFI."""
 
     _user: tuple[str, str] | None = None
+    _efficiency: float = 1
 
     @model_validator(mode="after")
     def _leaves_time(self) -> Self:
@@ -38,12 +39,20 @@ class Banked(Component):
             raise InputError("must be shorter than `refresh_interval`", key=("refresh",))
         return self
 
+    def at_efficiency(self, efficiency: float) -> Self:
+        """For a memory whose stock time already has losses, which it must not pay again."""
+        own = self.model_copy()
+        own._efficiency = efficiency
+        return own
+
     def serve(self, env: Any, op: Op) -> Generator[Any, Any, None]:
+        stock_ps = op.duration_ps
+        op = op._replace(duration_ps=round(stock_ps * self._efficiency))
         work_ps = op.duration_ps + self._misses_ps(op)
         if self._user not in (None, (op.stream, op.kind)):
             work_ps += to_ps(self.turnaround)
         self._user = op.stream, op.kind
-        yield env.timeout(self._around_refreshes_ps(env.now, work_ps))
+        yield env.timeout(max(stock_ps, self._around_refreshes_ps(env.now, work_ps)))
 
     def _misses_ps(self, op: Op) -> int:
         """The first row is a miss. Later ones hide behind the transfers of the other banks."""

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, WrapSerializer, field_validator, model_validator
 
 from npusim.errors import InputError, check_limit
-from npusim.hardware.component import AnyComponent
+from npusim.hardware.banked import Banked
+from npusim.hardware.component import AnyComponent, Component
 from npusim.hardware.ecc import EccOrNone
 from npusim.hardware.energy import DramKind
 from npusim.hardware.faults import MAX_BURST
@@ -125,6 +126,11 @@ class OffChipMemory(Memory):
         """A pass may wait for it once for each of its tasks."""
         check_limit("microseconds", to_ps(latency) / PS_PER_US, MAX_LATENCY_US)
         return latency
+
+    @property
+    def component(self) -> Component | None:
+        model = self.model
+        return model.at_efficiency(self.efficiency) if isinstance(model, Banked) else model
 
     @property
     def ps_per_byte(self) -> float:

@@ -34,10 +34,10 @@ def parts_of(npu: Npu) -> tuple[Part, ...]:
     ]
     dram, both = npu.dram, ("weights", "activations")
     speed = dram.ps_per_byte, to_ps(dram.latency)
-    parts.append(Part("dram", "spill", "fetch", dram.model, True, both, *speed))
+    parts.append(Part("dram", "spill", "fetch", dram.component, True, both, *speed))
     if flash := npu.flash:
         speed = flash.ps_per_byte, to_ps(flash.latency)
-        parts.append(Part("flash", "flash", "flash", flash.model, True, ("weights",), *speed))
+        parts.append(Part("flash", "flash", "flash", flash.component, True, ("weights",), *speed))
     if npu.buffer.bandwidth:
         port = Part("buffer", "buffer bandwidth", "", npu.buffer.model, False, ("operands",))
         bandwidth = npu.buffer.bandwidth * npu.buffer.data_share

@@ -8,6 +8,7 @@ from typing import Any
 
 from npusim.documents import MAX_BYTES, merged, read_document
 from npusim.errors import InputError, under_key, unknown_name
+from npusim.hardware.banked import Banked
 from npusim.hardware.energy import Energy
 from npusim.hardware.npu import Npu
 from npusim.spec import resolve_path, validate
@@ -16,6 +17,7 @@ from npusim.units import parse
 
 FIT_HEADING = "# An NPU fitted by npusim"
 _MAX_BASES = 16
+_BANKED = "A banked memory replaces this NPU's efficiency, and was never compared with silicon."
 
 
 @cache
@@ -57,6 +59,18 @@ def with_changes(base: Npu, changes: Mapping[str, Any]) -> Npu:
     npu = validate(Npu, merged(settings, changes))
     if npu.voltage and "clock" in changes and npu.clock != parse(changes["clock"], "Hz"):
         raise InputError("the table under `voltage` sets the clock", key=("clock",))
+    return _with_losses_once(npu, base, changes)
+
+
+def _with_losses_once(npu: Npu, base: Npu, changes: Mapping[str, Any]) -> Npu:
+    """A banked memory works out the losses that the base's `efficiency` stood for."""
+    for site in ("dram", "flash"):
+        memory, old, given = getattr(npu, site), getattr(base, site), changes.get(site)
+        is_new = memory and isinstance(memory.model, Banked) and not (old and old.model)
+        is_inherited = isinstance(given, Mapping) and "efficiency" not in given
+        if is_new and is_inherited and memory.efficiency < 1:
+            own = {site: memory.model_copy(update={"efficiency": 1.0})}
+            npu = npu.model_copy(update=own | {"silicon": changes.get("silicon", _BANKED)})
     return npu
 
 

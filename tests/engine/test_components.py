@@ -134,6 +134,20 @@ def test_a_broken_component_is_refused(serve, message):
         npusim.run(toy.study(toy.profiled("a", (1, 1))), {"npu.dram.model": broken()})
 
 
+def test_banked_dram_pays_its_losses_once():
+    def run(**dram):
+        npu = {"base": "tpu-v4", "dram": dram}
+        stream = {"model": "qwen2-1.5b", "seq": 1, "new_tokens": 1}
+        return npusim.run({"npu": npu, "streams": [stream], "requests": 1}).summary
+
+    fitted, banked = run(), run(model="banked")
+    assert banked["makespan_s"] == run(model="banked", efficiency=1)["makespan_s"]
+    assert "never compared" in banked["silicon"]
+    assert run(efficiency=1)["makespan_s"] < banked["makespan_s"] < fitted["makespan_s"]
+    halved_s = run(efficiency=0.5)["makespan_s"]
+    assert run(model="banked", efficiency=0.5)["makespan_s"] == pytest.approx(halved_s, rel=0.01)
+
+
 def banked_us(*streams, **options):
     calm = {"kind": "banked", "row": "1 kB", "row_miss": 0, "turnaround": 0, "refresh": 0}
     settings = {"npu.dram.model": calm | options, "scheduler": "fifo"}
