@@ -28,7 +28,7 @@ error. Sizes, times and rates need their unit, as in `225 GB/s`, `700 MHz`, `10 
 it, and then from the current folder.
 
 `--set KEY=VALUE`, and `settings` in Python, reach any key by its dotted path: `npu.dram.bandwidth`,
-`streams.0.batch`, or `streams.*.batch` for every stream.
+`streams.0.batch`, `streams.NAME.batch` for the stream of that name, or `streams.*.batch` for all.
 """
 
 

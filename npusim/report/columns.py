@@ -41,7 +41,7 @@ _ROOTS: dict[str, Any] = {
 # These have the unit of the figure that they describe.
 _OF_A_FIGURE = re.compile(r"(_low|_high|_ci95|\.(min|median|max|mean|std))+$")
 _A_METRIC = re.compile(r"(?:chips\.)?streams\.(\d+)\.(?:accuracy\.)?(clean|unprotected|protected)")
-_OF_A_STREAM = re.compile(r"streams\.(\d+|\*)\.(.+)")
+_OF_A_STREAM = re.compile(r"streams\.([^.]+)\.(.+)")
 # What a report plots where it varies, most telling first.
 _HEADLINES = (
     *("chips.yield", "accuracy.protected", "accuracy.sdc_protected"),
@@ -89,7 +89,7 @@ def unit_of_column(name: str, key_units: Mapping[str, str | None]) -> str:
 def _unit_of_key(name: str) -> str | None:
     """From the schema, for a table that was read without its sweep's description."""
     root, *rest = name.split(".")
-    rest = [each for each in rest if not (each.isdigit() or each == "*")]
+    rest = [each for each in rest[root == "streams" :] if not (each.isdigit() or each == "*")]
     return unit_at(_ROOTS.get(root), rest)
 
 
@@ -110,6 +110,8 @@ def title_of(name: str, stream_names: Mapping[int, str]) -> str:
         return _in_words(name)
     if match[1] == "*" or len(stream_names) == 1:
         return _in_words(match[2])
+    if not match[1].isdecimal():
+        return f"{match[1]}: {_in_words(match[2])}"
     return f"{stream_names.get(int(match[1]), f'stream {match[1]}')}: {_in_words(match[2])}"
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from npusim.documents import Document, parse_document, read_document
 from npusim.errors import InputError, Key, check_limit, under_key, unknown_name
-from npusim.spec import Spec
+from npusim.spec import Spec, as_list
 from npusim.storage import bundled
-from npusim.study.schema import DEFAULT_NPU, Study
+from npusim.study.schema import DEFAULT_NPU, Stream, Study
 
 FIRST_EXAMPLE = "weave"
 MAX_KEY_LENGTH = 500
@@ -19,6 +20,7 @@ StudySource = str | PathLike[str] | Mapping[str, Any] | Study | Document | None
 # What a bare name stands for, under each key, when a setting reaches inside it.
 _SHORT_FORMS = {"npu": "base", "streams": "model", "depth": "default"}
 _DEFAULTS = {"npu": DEFAULT_NPU}
+_NAME_AN_ITEM = "this is a list: name an item, as in {0}.0, or all, {0}.*"
 _ALTERNATIVES = {"duration": "requests", "requests": "duration"}
 
 
@@ -37,7 +39,8 @@ def open_study(source: StudySource, settings: Mapping[str, Any] | None = None) -
     for dotted in settings.keys() & _ALTERNATIVES.keys():
         if (_ALTERNATIVES[dotted],) not in document.overridden:
             data = {key: value for key, value in data.items() if key != _ALTERNATIVES[dotted]}
-    keys = [key_of(dotted) for dotted in settings]
+    streams = settings.get("streams", data.get("streams"))
+    keys = [key_by_place(dotted, streams) for dotted in settings]
     # Wider keys first, so that `npu` doesn't undo `npu.clock`, nor `streams.*` undo `streams.0`.
     pairs = zip(keys, settings.values(), strict=True)
     for key, value in sorted(pairs, key=lambda pair: (len(pair[0]), -pair[0].count("*"))):
@@ -60,6 +63,41 @@ def parse_settings(texts: Iterable[str]) -> dict[str, Any]:
 def key_of(dotted: str) -> Key:
     check_limit("characters in a key", len(str(dotted)), MAX_KEY_LENGTH)
     return tuple(int(part) if part.isdecimal() else part for part in str(dotted).split("."))
+
+
+def key_by_place(dotted: str, streams: Any) -> Key:
+    """With a stream's place among the study's `streams` for its name, as in `streams.det.batch`."""
+    head, name, *_ = (*(key := key_of(dotted)), 0)
+    if head != "streams" or isinstance(name, int) or name == "*":
+        return key
+    places, rest = _stream_places(streams), str(dotted).removeprefix("streams.")
+    if fitting := [each for each in places if f"{rest}.".startswith(f"{each}.")]:
+        name = max(fitting, key=len)  # a name may have dots
+        return key_of(f"streams.{places[name]}{rest.removeprefix(name)}")
+    if name in Stream.model_fields or not places:
+        raise InputError(_NAME_AN_ITEM.format("streams"), key=("streams",))
+    raise InputError(unknown_name("stream", name, places), key=("streams",))
+
+
+def _stream_places(streams: Any) -> dict[str, int]:
+    """A stream without a `name` goes by its model's, and a repeated name is numbered."""
+    places: dict[str, int] = {}
+    for at, stream in enumerate(as_list(streams) or ()):
+        given = dict(stream) if isinstance(stream, Mapping | Spec) else {"model": stream}
+        names = [given["name"]] if given.get("name") else _model_names(given.get("model"))
+        for name in dict.fromkeys(map(str, names)):
+            numbered = (f"{name} #{number}" if number > 1 else name for number in count(1))
+            places[next(each for each in numbered if each not in places)] = at
+    return places
+
+
+def _model_names(model: Any) -> list[str]:
+    if not isinstance(model, str | PathLike):
+        return []
+    path = Path(model)
+    if path.name == "config.json":
+        return [path.parent.name]
+    return [path.stem] if path.suffix[1:].isalpha() else [str(model), path.name]
 
 
 def _find(source: StudySource) -> Document:
@@ -103,7 +141,7 @@ def _as_mapping(data: Any, parent: str) -> Mapping[str, Any]:
         return data or {}
     if isinstance(data, list | tuple):
         if len(data) > 1 or parent in ("streams", "protections"):
-            raise InputError(f"this is a list: name an item, as in {parent}.0, or all, {parent}.*")
+            raise InputError(_NAME_AN_ITEM.format(parent))
         return _as_mapping(data[0] if data else None, parent)
     if isinstance(data, Spec) and parent != "npu":
         return data.as_written()

@@ -1,10 +1,11 @@
 """Refuses a search's objective or constraint that names no figure, as early as that is known."""
 
+import re
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from npusim import registry
-from npusim.errors import InputError, Key, unknown_name
+from npusim.errors import InputError, unknown_name
 from npusim.explore.search.goals import Search
 from npusim.explore.sweep.designs import Designs
 from npusim.explore.sweep.point_table import is_text_column
@@ -27,11 +28,7 @@ class FigureNames:
     def __init__(self, designs: Designs, goal: Search) -> None:
         self._known = {each.key for each in designs.keys if each.unit is not None}
         self._not_numbers = {each.key for each in designs.keys} - self._known
-        self._open: dict[str, Key] = {
-            name: ("search", section, name if section == "constraints" else at)
-            for section in ("minimize", "maximize", "constraints")
-            for at, name in enumerate(getattr(goal, section))
-        }
+        self._open = {designs.column_of(name, key): key for name, key in goal.figures.items()}
         self._later: set[str] = set()
         """How the names of figures begin that a moment doesn't show."""
         for place in designs.spread():
@@ -73,6 +70,15 @@ class FigureNames:
 
     def _refuse(self, names: Iterable[str]) -> None:
         for name in names:
-            known = sorted(self._known)
-            ending = [each for each in known if each.endswith(f".{name}")]
-            raise InputError(unknown_name("figure", name, ending or known), key=self._open[name])
+            raise InputError(self._unknown(name), key=self._open[name])
+
+    def _unknown(self, name: str) -> str:
+        """Likeness is judged without a stream's part of the names, which many of them share."""
+        known = sorted(self._known)
+        if ending := [each for each in known if each.endswith(f".{name}")]:
+            return f"unknown figure {name!r}; did you mean {ending[0]!r}?"
+        if not (match := re.match(r"streams\.\d+\.", name)):
+            return unknown_name("figure", name, known)
+        if not (own := [each[match.end() :] for each in known if each.startswith(match[0])]):
+            return f"unknown figure {name!r}; there is no such stream, counting from 0"
+        return unknown_name("figure", name[match.end() :], own)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from npusim import units
-from npusim.errors import InputError, under_key
+from npusim.errors import InputError, Key, under_key
 from npusim.results.labels import unit_of
 from npusim.spec import Count, Spec, Whole, as_list
 
@@ -67,6 +67,15 @@ class Search(Spec):
         if len(named) > MAX_OBJECTIVES:
             raise ValueError(f"{len(named)} objectives is past the limit of {MAX_OBJECTIVES}")
         return self
+
+    @property
+    def figures(self) -> dict[str, Key]:
+        """Each that it names, and where."""
+        return {
+            name: ("search", section, name if section == "constraints" else at)
+            for section in ("minimize", "maximize", "constraints")
+            for at, name in enumerate(getattr(self, section))
+        }
 
     @property
     def objectives(self) -> Sequence[Term]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,8 @@ class Findings(Exploration):
     command = "search"
     objectives: Sequence[Term] = ()
     limits: Sequence[Term] = ()
+    named: Mapping[str, str] = field(default_factory=dict)
+    """Figures that name their stream, with the columns that they repeat."""
 
     def score(self, row: Row) -> Score | None:
         figures: list[Any] = [row.get(term.column) for term in (*self.objectives, *self.limits)]
@@ -75,9 +77,12 @@ class Findings(Exploration):
 
         def rows() -> Iterator[Row]:
             for row, *flags in zip(runs.rows(), feasible.tolist(), pareto.tolist(), strict=True):
-                yield row | dict(zip(("feasible", "pareto"), flags, strict=True))
+                named = {name: row.get(column) for name, column in self.named.items()}
+                yield row | dict(zip(("feasible", "pareto"), flags, strict=True)) | named
 
-        return PointTable([*self.keys, "feasible", "pareto", *runs.columns[len(self.keys) :]], rows)
+        added = [name for name in self.named if name not in runs.columns]
+        first = *self.keys, "feasible", "pareto", *added
+        return PointTable([*first, *runs.columns[len(self.keys) :]], rows)
 
     def front(self) -> PointTable:
         """Best first, by the first objective."""
@@ -117,8 +122,12 @@ def searched(
     sample = Sample(points=goal.points, seed=goal.seed)
     proposer = Proposer(designs.axes, len(goal.objectives), [x.limit for x in limits], sample)
     folder = None if out is None else Path(out)
-    found = Findings(
-        document, designs, folder, total, report, objectives=goal.objectives, limits=limits
+    found = Findings(document, designs, folder, total, report)
+    columns = {name: designs.column_of(name, key) for name, key in goal.figures.items()}
+    found.named = {name: column for name, column in columns.items() if name != column}
+    found.objectives, found.limits = (
+        [term._replace(column=columns[term.column]) for term in terms]
+        for terms in (goal.objectives, limits)
     )
     with found.opened(jobs, dask, min(goal.round, total)):
         with found.running("Searching") as tick:

@@ -13,7 +13,7 @@ from npusim.documents import Document
 from npusim.errors import InputError, Key, unknown_name
 from npusim.explore.sweep.space import Axis, Place, Values, label_of, read_axes
 from npusim.spec import paths_relative_to, validate
-from npusim.study.loading import key_of, open_study
+from npusim.study.loading import key_by_place, key_of, open_study
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants
 
@@ -52,10 +52,29 @@ class Designs:
         self._folder = document.path.parent if document.path else Path()
         self.axes: list[Axis] = read_axes(given, where, self._is_whole)
         self.keys: list[Values] = [values for axis in self.axes for values in axis.keys]
-        for values in self.keys:
-            if key_of(values.key)[0] in EXPLORING_KEYS:
+        self._varied: dict[Key, str] = {}
+        """Each key with its stream's place, and as it is written."""
+        for values in sorted(self.keys, key=lambda each: len(key_of(each.key))):
+            varied = self._by_place(values.key, values.where)
+            if varied[0] in EXPLORING_KEYS:
                 raise InputError("this is not a key of the simulated run", key=values.where)
-            _refuse_undoing(values, document.overridden)
+            if self._varied.setdefault(varied, values.key) != values.key:
+                raise InputError("this key is given twice", key=values.where)
+            _refuse_undoing(varied, values.where, document.overridden)
+
+    def column_of(self, name: str, where: Key) -> str:
+        """The table's column for a figure or a key, whose stream may go by its name."""
+        key = self._by_place(name, where)
+        return self._varied.get(key) or (name if key == key_of(name) else ".".join(map(str, key)))
+
+    def _by_place(self, dotted: str, where: Key) -> Key:
+        try:
+            key = key_by_place(dotted, self._base.data.get("streams"))
+        except InputError as error:
+            raise InputError(error.cause, key=where) from None
+        if key != key_of(dotted) and ("streams",) in self._varied:
+            raise InputError("`streams` is varied, so give the stream's place, from 0", key=where)
+        return key
 
     def cells(self, place: Place) -> list[float | str]:
         return [values.at(at).cell for values, at in self._positions(place)]
@@ -124,24 +143,24 @@ class Designs:
         """The error at this point, on the line of the key that it is about."""
         error = self._error(place, True)
         assert error
-        related = [each for each in suspects if error.key and _overlap(each.key, error.key)]
+        keys = {written: key for key, written in self._varied.items()}
+        related = [each for each in suspects if error.key and _overlap(keys[each.key], error.key)]
         if not (blamed := related or (suspects if is_certain else ())):
             return error
         values = blamed[0]
-        is_same = error.file is None and error.key == key_of(values.key)[: len(error.key)]
+        is_same = error.file is None and error.key == keys[values.key][: len(error.key)]
         value = label_of(self.settings(place)[values.key])
         return InputError(error.cause if is_same else f"with {value}: {error}", key=values.where)
 
 
-def _refuse_undoing(values: Values, overridden: Sequence[Key]) -> None:
-    varied = key_of(values.key)
+def _refuse_undoing(varied: Key, where: Key, overridden: Sequence[Key]) -> None:
     if varied in overridden:
-        raise InputError("this key is both set and varied", key=values.where)
+        raise InputError("this key is both set and varied", key=where)
     for key in overridden:
-        if len(key) >= len(varied) and _overlap(values.key, key):
+        if len(key) >= len(varied) and _overlap(varied, key):
             dotted = ".".join(map(str, key))
             cause = f"its values would undo the setting of {dotted}; vary that too, over one value"
-            raise InputError(cause, key=values.where)
+            raise InputError(cause, key=where)
 
 
 def _to_check(axis: Axis) -> Iterator[tuple[float, bool]]:
@@ -156,8 +175,8 @@ def _to_check(axis: Axis) -> Iterator[tuple[float, bool]]:
     yield from ((at, at in ends or not is_numeric) for at in (ends if is_range else every))
 
 
-def _overlap(dotted: str, key: Key) -> bool:
-    return all(a in (b, "*") for a, b in zip(key_of(dotted), key, strict=False))
+def _overlap(varied: Key, key: Key) -> bool:
+    return all(a in (b, "*") for a, b in zip(varied, key, strict=False))
 
 
 def _refuse_outputs(study: Study) -> None:
