@@ -1,13 +1,17 @@
 """The error that bad input raises, and ways to say where and why."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from importlib import import_module
 from os import PathLike
 from types import ModuleType
 
 Key = tuple[str | int, ...]
+# Unrelated words that end alike, such as "resolution" and "speculation", come to about 0.6.
+_LEAST_LIKENESS = 0.75
+_MOST_LISTED = 40
 
 
 class InputError(ValueError):
@@ -41,14 +45,26 @@ def under_key(*key: str | int) -> Iterator[None]:
 
 
 def unknown_name(what: str, name: object, known: Iterable[str]) -> str:
-    """The cause to give for a misspelt name, with the nearest right one."""
+    """The cause to give for a misspelt name, with the right one if any is near."""
     by_lowercase = {each.lower(): each for each in known}
-    nearest = get_close_matches(str(name).lower()[:200], by_lowercase, n=1, cutoff=0.5)
-    if nearest:
-        return f"unknown {what} {name!r}; did you mean {by_lowercase[nearest[0]]!r}?"
+    given = str(name).lower()[:200]
+    for each in get_close_matches(given, by_lowercase, n=_MOST_LISTED, cutoff=0.3):
+        if _is_near(given, each):
+            return f"unknown {what} {name!r}; did you mean {by_lowercase[each]!r}?"
     names = list(by_lowercase.values())
-    more = ", …" if len(names) > 30 else ""
-    return f"unknown {what} {name!r}; choose from {', '.join(names[:30])}{more}"
+    more = ", …" if len(names) > _MOST_LISTED else ""
+    return f"unknown {what} {name!r}; choose from {', '.join(names[:_MOST_LISTED])}{more}"
+
+
+def _is_near(given: str, known: str) -> bool:
+    """A slip of the fingers, the start of a name, or some of its words."""
+    words, known_words = (set(re.findall("[a-z0-9]+", each)) for each in (given, known))
+    return (
+        SequenceMatcher(None, given, known).ratio() >= _LEAST_LIKENESS
+        or sorted(given) == sorted(known)
+        or (len(given) > 2 and (known.startswith(given) or (bool(words) and words <= known_words)))
+        or (len(known) > 3 and given.startswith(known))
+    )
 
 
 def check_limit(what: str, amount: float, limit: float) -> None:

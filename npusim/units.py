@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import lru_cache, partial
 from typing import Annotated, Any, get_args
 
@@ -103,6 +104,20 @@ _Shown.set_prefs(output_sf="EPTGMkmunpfa")  # a system moves petabytes
 def pretty(amount: float, unit: str) -> str:
     """Three significant digits with a prefix, for people."""
     return str(_Shown(amount, unit).render(prec=2)).replace(" u", " µ")
+
+
+def at_least(amount: float, unit: str) -> str:
+    """`pretty`, for an amount that a setting must reach."""
+    return pretty(_to_three_digits(amount, ROUND_CEILING), unit)
+
+
+def at_most(amount: float, unit: str) -> str:
+    """`pretty`, for an amount that a setting must not pass."""
+    return pretty(_to_three_digits(amount, ROUND_FLOOR), unit)
+
+
+def _to_three_digits(amount: float, rounding: str) -> float:
+    return float(Context(prec=3, rounding=rounding).create_decimal(f"{amount:.15g}"))
 
 
 def _whole_bytes(value: object) -> int:

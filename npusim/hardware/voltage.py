@@ -12,7 +12,7 @@ from npusim.errors import InputError, unknown_name
 from npusim.hardware.fault_rates import Rate
 from npusim.hardware.faults import SITES, FaultProfile
 from npusim.spec import Fraction, Spec, as_list, resolve_path, validate
-from npusim.units import Hertz, Volts, pretty
+from npusim.units import Hertz, Volts, exact
 
 MAX_OPERATING_POINTS = 10_000
 Supply = Annotated[Volts, Field(gt=0, le=100), AfterValidator(lambda v: round(v, 9))]
@@ -76,9 +76,9 @@ class Voltage(Spec):
     def _within_the_table(self) -> Self:
         low, high = self.table[0].supply, self.table[-1].supply
         if not low <= self.volts <= high:
-            cause = f"{self.volts:g} V is outside the table, which runs from {pretty(low, 'V')} to "
+            cause = f"{self.volts:g} V is outside the table, which runs from {exact(low, 'V')} to "
             raise InputError(
-                cause + pretty(high, "V"), key=("supply" if self.supply else "nominal",)
+                cause + exact(high, "V"), key=("supply" if self.supply else "nominal",)
             )
         return self
 

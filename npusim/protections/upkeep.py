@@ -17,7 +17,7 @@ from npusim.hardware.formats import Formats
 from npusim.hardware.npu import Call
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, OnePassModel
-from npusim.units import PS_PER_S, pretty, to_ps
+from npusim.units import PS_PER_S, at_least, to_ps
 
 SELF_TEST = "self-test"
 _MOST_BUSY = 0.5
@@ -50,7 +50,7 @@ class Upkeep:
         self.program.tasks["purpose"] = self.purpose
         self.duty = busy = self.program.demand.rough_ps / self.interval_ps
         if busy > _MOST_BUSY:
-            least = pretty(self.period_ps * busy / _MOST_BUSY / PS_PER_S, "s")
+            least = at_least(self.period_ps * busy / _MOST_BUSY / PS_PER_S, "s")
             raise InputError(
                 f"the {self.name} would take {busy:.0%} of the time, and the limit is "
                 f"{_MOST_BUSY:.0%}: give it a period of at least {least}"

@@ -52,8 +52,10 @@ def system_notes(run: Run) -> list[str]:
                 "`batch` or `concurrency`, or give it `arrivals`."
             )
         if at_once < layout.pipeline:
+            shares_requests = spread.in_step > 1 and stream.batch % layout.data == 0
+            clients = layout.pipeline * (1 if shares_requests else layout.data)
             notes.append(
                 f"{stream.name} has {layout.pipeline} stages and only {at_once} in flight to fill "
-                f"them with: raise `concurrency` to {layout.pipeline * spread.replicas}."
+                f"them with: raise `concurrency` to {clients}."
             )
     return notes

@@ -23,7 +23,7 @@ from npusim.serving.source import MAX_TASKS, Source
 from npusim.serving.speculation import Speculation
 from npusim.serving.tokens import TokenComposer
 from npusim.spec import Count, Positive, Spec, Whole
-from npusim.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, pretty, to_ps
+from npusim.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, at_least, at_most, to_ps
 
 MAX_CONCURRENCY = 1_000_000
 MAX_SLOTS = 64
@@ -196,10 +196,10 @@ class Service(Spec):
         room_bytes = least_bytes + supply.spare_dram_bytes
         if self.kv_cache and (size_bytes := self.kv_cache.size) is not None:
             if not least_bytes <= size_bytes <= room_bytes:
-                cause = f"the longest request needs {pretty(least_bytes / self._slots, 'B')}"
-                cause += f" in each of {self._slots} slots" * (self._slots > 1)
+                cause = f"the longest request needs {at_least(least_bytes, 'B')}"
+                cause += f", to be in all {self._slots} slots at once" * (self._slots > 1)
                 if size_bytes > room_bytes:
-                    cause = f"DRAM has only {pretty(room_bytes, 'B')} left for this stream's cache"
+                    cause = f"DRAM has only {at_most(room_bytes, 'B')} left for this stream's cache"
                 raise InputError(cause, key=("kv_cache", "size"))
             room_bytes = size_bytes
         return room_bytes / each_bytes / (self._slots * self.batch)

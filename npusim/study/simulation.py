@@ -22,7 +22,7 @@ from npusim.study.system_runs import simulate_system
 from npusim.study.tenants import Tenant, spare_dram_bytes
 from npusim.study.watching import Watch, watch_for, watches_memories
 from npusim.systems.pipeline import PipelinedSource
-from npusim.units import pretty
+from npusim.units import at_least, pretty
 
 MAX_AT_ONCE = 1024
 """Over all streams. A scheduler looks at each of them for every task."""
@@ -143,7 +143,7 @@ def _check_fits_on_chip(workload: Workload, largest_pass: Sequence[Group]) -> No
         raise InputError(
             f"the activations of layer {lowered.network.layers[spills[0]].name!r} would spill, and "
             f"this chip has no DRAM: a request has {pretty(workload.budget.activation_bytes, 'B')} "
-            f"of the buffer, and {pretty(lowered.activations.peak_bytes, 'B')} holds them all "
+            f"of the buffer, and {at_least(lowered.activations.peak_bytes, 'B')} holds them all "
             "if npu.buffer.keep_activations is on",
             key=("model",),
         )
@@ -157,7 +157,7 @@ def _check_spills_fit(workload: Workload, batch: int, spare_bytes: float) -> Non
     if sizes.max() > spare_bytes:
         raise InputError(
             f"at layer {lowered.network.layers[sizes.argmax()].name!r}, its activations take "
-            f"{pretty(sizes.max(), 'B')} of DRAM, which has {pretty(spare_bytes, 'B')} to spare; "
+            f"{at_least(sizes.max(), 'B')} of DRAM, which has {pretty(spare_bytes, 'B')} to spare; "
             f"{'lower `batch`, or ' * (batch > 1)}raise npu.dram.capacity"
         )
 

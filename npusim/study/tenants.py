@@ -30,7 +30,7 @@ from npusim.systems.dies import protections_on
 from npusim.systems.placing import check_campaign, laid_out, npus_taken, place
 from npusim.systems.replica import Replica
 from npusim.systems.shards import Shards
-from npusim.units import pretty
+from npusim.units import at_least, pretty
 
 
 @dataclass
@@ -320,8 +320,8 @@ def spare_dram_bytes(tenants: Sequence[Tenant]) -> float:
         return float("inf")
     weight_bytes, kv_bytes = map(sum, zip(*(each.held_bytes() for each in tenants), strict=True))
     weights, cache = (
-        f"{pretty(weight_bytes, 'B')} of weights",
-        f"{pretty(kv_bytes, 'B')} of KV cache",
+        f"{at_least(weight_bytes, 'B')} of weights",
+        f"{at_least(kv_bytes, 'B')} of KV cache",
     )
     if not npu.flash:
         return _spare_bytes(npu.dram, "DRAM", weight_bytes + kv_bytes, f"{weights} and {cache}")

@@ -11,10 +11,11 @@ from typing import Any
 from npusim.errors import InputError
 from npusim.results.run import Run
 from npusim.results.summary import summarise
+from npusim.spec import Spec, validate
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant, check_tenants
-from npusim.units import PS_PER_S
+from npusim.units import PS_PER_S, pretty, unit_at
 
 MORE = 1.25
 _RESOURCES = {
@@ -51,15 +52,16 @@ def upgrade_rows(
         return []
     rows = [{"resource": "as it is", "key": None, "value": None, **_figures(base, first, first)}]
     for key in _keys(study, tenants):
-        value = _at(study, key)
-        more = ceil(value * MORE) if isinstance(value, int) else value * MORE
         with suppress(InputError):
-            run = simulate(other := _with(study, key, more), _moved(other, tenants))
-            parent, _, name = key.rpartition(".")
-            written = str(_at(other, parent).model_dump(include={name})[name])
+            written = _more(study, key)
+            other = study.model_copy(update={"npu": _with(study.npu, key.split(".")[1:], written)})
+            if _at(other, key) == _at(study, key):  # as where the supply voltage sets the clock
+                continue
+            run = simulate(other, _moved(other, tenants))
             figures = _figures(run, summarise(run), first)
             shown = key.replace("npu.link.", "system.link.")
-            rows.append({"resource": _RESOURCES[key], "key": shown, "value": written, **figures})
+            row = {"resource": _RESOURCES[key], "key": shown, "value": str(written)}
+            rows.append(row | figures)
     as_it_is = rows[0]["work"]
     return [row | {"work": row["work"] / as_it_is, "share_of_run": share} for row in rows]
 
@@ -115,11 +117,17 @@ def _at(spec: Any, key: str) -> Any:
     return reduce(lambda parent, name: getattr(parent, name, None), key.split("."), spec)
 
 
-def _with(spec: Any, key: str, value: float) -> Any:
-    name, _, rest = key.partition(".")
-    return spec.model_copy(
-        update={name: _with(getattr(spec, name), rest, value) if rest else value}
-    )
+def _more(study: Study, key: str) -> int | str:
+    """In round figures, as a study would give it."""
+    unit, amount = unit_at(Study, key.split(".")), _at(study, key) * MORE
+    return pretty(amount, unit) if unit else ceil(amount)
+
+
+def _with(spec: Spec, key: Sequence[str], value: int | str) -> Any:
+    """Validated, so that it is refused here if the user's setting would be."""
+    name, *rest = key
+    inner = _with(getattr(spec, name), rest, value) if rest else value
+    return validate(type(spec), spec.as_written() | {name: inner})
 
 
 def _moved(study: Study, tenants: Sequence[Tenant]) -> list[Tenant]:

@@ -19,7 +19,7 @@ from npusim.protections.redundancy.execution import Checker
 from npusim.protections.redundancy.typical import typical_visibility
 from npusim.protections.redundancy.visibility import Probe, Visible
 from npusim.spec import Whole
-from npusim.units import pretty, to_ps
+from npusim.units import at_least, at_most, to_ps
 
 MAX_RETRIES = 100
 NEGLIGIBLE = 1e-12
@@ -86,8 +86,8 @@ def room_for(layer: Layer, copies: int, target: Target) -> int:
     fewest = min(outputs, target.npu.array.pes)
     if fewest * each_bytes > space_bytes:
         raise InputError(
-            f"layer {layer.name!r} needs {pretty(fewest * each_bytes, 'B')} for the accumulators "
-            f"that wait to be checked, and the buffer has {pretty(space_bytes, 'B')} for them"
+            f"layer {layer.name!r} needs {at_least(fewest * each_bytes, 'B')} for the accumulators "
+            f"that wait to be checked, and the buffer has {at_most(space_bytes, 'B')} for them"
         )
     return min(outputs, max(fewest, int(space_bytes * _SCRATCH_SHARE / each_bytes)))
 
