@@ -14,6 +14,7 @@ from npusim.engine import model
 from npusim.engine.accounting import Ledger, new_ledger, settle, settle_running
 from npusim.engine.coordinator import Coordinator, Party, Turns, Wait
 from npusim.engine.loops import Accounts, accounts_of, skip_turns
+from npusim.engine.lulls import Background, Lulls
 from npusim.engine.plans import open_plan, planned_end_ps
 from npusim.engine.queues import Queues
 from npusim.engine.service_times import ServiceTimes
@@ -37,6 +38,17 @@ class Feeder(Protocol):
     def has_arrivals(self) -> bool: ...
     def start(self, queues: Queues, first_slot: int, end_ps: int) -> None: ...
     def update(self, now_ps: int, ended: np.ndarray) -> None: ...
+
+
+class Chore(Feeder, Background, Protocol):
+    """A background source, such as a scrub."""
+
+
+class Listener(Protocol):
+    kept_records: int
+    """It reads the later records, and gives back their room."""
+
+    def __call__(self, ledger: Ledger) -> None: ...
 
 
 class Policy(Protocol):
@@ -77,15 +89,15 @@ class Host:
         scheduler: Policy,
         seeds: Sequence[int] | None = None,
         recorded_tasks: int = 0,
-        background: Sequence[Feeder] = (),
-        listener: Callable[[Ledger], None] | None = None,
+        background: Sequence[Chore] = (),
+        listener: Listener | None = None,
         stepping: bool = False,
         replay: Callable[[], Ledger] | None = None,
     ) -> None:
         """Without `seeds` for the streams' draws, every check passes.
 
         `background` sources, such as a scrub, come last and never keep the run going. A `listener`
-        sees the ledger after every plan, and no task is skipped for it. Turns of loops are skipped
+        sees the ledger after every plan, and no stream's task is skipped for it. Turns of loops are skipped
         only if there is a `replay` to record them, should anyone ask.
         """
         self._streams, self._listener, self._replay = sources, listener, replay
@@ -104,6 +116,10 @@ class Host:
         self.skips = bool(replay and queues.pauses and not self._steps)
         self._accounts: Accounts | None = None
         self._skipped_to_ps = 0
+        self._lulls: Lulls | None = None
+        if background and scheduler.is_steady and not self._steps:
+            kept_records = listener.kept_records if listener else recorded_tasks
+            self._lulls = Lulls(queues, self.ledger, background, kept_records)
         queues.timeline.plan["planning_ps"] = to_ps(scheduler.planning_time)
         for stream, (source, first) in enumerate(zip(sources, queues.first_slots, strict=True)):
             own = queues.slots[first : first + source.slots]
@@ -136,6 +152,11 @@ class Host:
             ended, completions[0] = ledger.completions[: completions.item()], 0
             self._update_sources(clock.now_ps, ended)
             is_over = clock.is_over()
+            if self._lulls and not is_over:
+                wake_ps = min([each.wakes_at_ps for each in self._streams])
+                # With nothing more to come from the streams, the run ends with what is under way.
+                until_ps = min(wake_ps, clock.end_ps, clock.next_ps) if wake_ps < NEVER else 0
+                clock.now_ps = self._lulls.pass_over(clock.now_ps, ended, until_ps)
             keeps_order = not self._scheduler.preempts or queues.submissions == submitted
 
     def finish(self, makespan_ps: int) -> History:

@@ -11,9 +11,10 @@ from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Purpose, Target
 from npusim.compiler.workload import Workload
 from npusim.engine.queues import Job, Queues
+from npusim.engine.rhythm import Rhythm, Spacing
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
 from npusim.errors import InputError, under_key
-from npusim.hardware.formats import Formats
+from npusim.hardware.formats import FORMATS, Formats
 from npusim.hardware.npu import Call
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, OnePassModel
@@ -38,17 +39,15 @@ class Upkeep:
     slots: int = 1
     has_arrivals: bool = True
     wakes_at_ps: int = NEVER
-    spans_ps: list[tuple[int, int]] = field(default_factory=list)
-    """The start and the end of each job that ended."""
+    spacing: Spacing = field(default_factory=Spacing)
 
     def __post_init__(self) -> None:
-        self.program, self.interval_ps = (
-            self.workload.program(Group(1)),
-            self.period_ps / self.pieces,
-        )
+        self.program = self.workload.program(Group(1))
+        self.rhythm = Rhythm(self.period_ps, self.pieces)
+        self._cost_ps = int(self.program.demand.rough_ps)
         self.program.tasks = self.program.tasks.copy()
         self.program.tasks["purpose"] = self.purpose
-        self.duty = busy = self.program.demand.rough_ps / self.interval_ps
+        self.duty = busy = self.program.demand.rough_ps * self.pieces / self.period_ps
         if busy > _MOST_BUSY:
             least = at_least(self.period_ps * busy / _MOST_BUSY / PS_PER_S, "s")
             raise InputError(
@@ -57,41 +56,47 @@ class Upkeep:
             )
 
     def start(self, queues: Queues, first_slot: int, end_ps: int) -> None:
-        self._queues, self._slot, self._submitted = queues, first_slot, 0
-        self.wakes_at_ps = self._arrival_ps(0)
+        self._queues, self._slot = queues, first_slot
+        self.resume(0)
 
-    def _arrival_ps(self, job: int) -> int:
-        """In the middle of its interval, so that a run of any length gets its fair number."""
-        return int((job + 0.5) * self.interval_ps)
-
-    def due(self, now_ps: int) -> int:
-        count = int(now_ps / self.interval_ps)
-        return count + (self._arrival_ps(count) <= now_ps)
+    def resume(self, now_ps: int) -> None:
+        self._submitted = self.spacing.jobs
+        self._submit_due(now_ps)
 
     def update(self, now_ps: int, ended: np.ndarray) -> None:
-        self.spans_ps += zip(ended["start_ps"].tolist(), ended["end_ps"].tolist(), strict=True)
-        due, cost_ps = self.due(now_ps), int(self.program.demand.rough_ps)
+        for start_ps, end_ps, *_ in ended.tolist():
+            self.spacing.add(start_ps, end_ps - start_ps)
+        self._submit_due(now_ps)
+
+    def _submit_due(self, now_ps: int) -> None:
+        due, arrival_ps = self.rhythm.due(now_ps), self.rhythm.arrival_ps
         while self._submitted < due and self._queues.waiting(self._slot) < JOBS_IN_SLOT:
-            job = Job(
-                self.program, cost_ps, self._submitted, arrival_ps=self._arrival_ps(self._submitted)
-            )
+            number = self._submitted
+            job = Job(self.program, self._cost_ps, number, arrival_ps=arrival_ps(number))
             self._queues.submit(self._slot, job)
             self._submitted += 1
-        self.wakes_at_ps = self._arrival_ps(due)
+        self.wakes_at_ps = arrival_ps(due)
 
 
 def upkeep_for(workloads: Sequence[Workload], held_bytes: float) -> list[Upkeep]:
     """Each partition tests its arrays and scrubs its buffer. DRAM has `held_bytes` in use."""
     found: list[Upkeep] = []
-    partitions = {each.npu.own_units: each for each in workloads}
+    # Whatever the streams' order, a partition is tested in the widest formats that it runs.
+    ordered = sorted(workloads, key=lambda each: (each.npu.own_units or (), _operand_bits(each)))
+    partitions = {each.npu.own_units: each for each in ordered}
     for units, host in partitions.items():
         own = [each for each in workloads if each.npu.own_units == units]
         label = f" of {host.stream}" if len(partitions) > 1 else ""
         found += _of_partition(host, own, label)
-    if period := (host := workloads[0]).npu.dram.scrub:
+    if period := (host := ordered[0]).npu.dram.scrub:
         size_bytes = (host.npu.dram.capacity or 0) * host.npu.dram.data_share or held_bytes
         found.append(_scrub("dram", "DRAM scrub", host, period, size_bytes, "kv_read_elements"))
     return found
+
+
+def _operand_bits(workload: Workload) -> tuple[int, int]:
+    formats = workload.npu.formats
+    return FORMATS[formats.weights].bits, FORMATS[formats.activations].bits
 
 
 def _of_partition(host: Workload, own: Sequence[Workload], label: str) -> Iterator[Upkeep]:

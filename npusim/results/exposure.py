@@ -56,7 +56,7 @@ class ExposureMeter:
     """Listens to the host. It reads the ledger's records as they fill, and gives back the room."""
 
     def __init__(self, workloads: Sequence[Workload], kept_records: int) -> None:
-        self._workloads, self._kept = workloads, kept_records
+        self._workloads, self.kept_records = workloads, kept_records
         self._kept_fetches: int | None = None if kept_records else 0
         self._read = self._read_fetches = 0
         self._slots: dict[int, _Slot] = defaultdict(_Slot)
@@ -64,12 +64,12 @@ class ExposureMeter:
 
     def room(self, planned_tasks: int) -> int:
         """The records that the ledger needs, given the most tasks in one plan."""
-        return self._kept + RECORDS_AT_ONCE + 3 * planned_tasks
+        return self.kept_records + RECORDS_AT_ONCE + 3 * planned_tasks
 
     def __call__(self, ledger: Ledger, is_last: bool = False) -> None:
         books = ledger.books[0]
         records, fetches = int(books["records"]), int(books["fetch_records"])
-        if self._kept_fetches is None and records >= self._kept:
+        if self._kept_fetches is None and records >= self.kept_records:
             self._kept_fetches = fetches
         unread = max(records - self._read, fetches - self._read_fetches)
         if unread < RECORDS_AT_ONCE and not is_last:
@@ -80,7 +80,7 @@ class ExposureMeter:
             ledger.fetch_records[self._read_fetches : fetches],
         )
         if self._kept_fetches is not None:
-            records, fetches = self._kept, self._kept_fetches
+            records, fetches = self.kept_records, self._kept_fetches
             ledger.tallies["last_record"][ledger.tallies["last_record"] > records] = 0
         books["records"], books["fetch_records"] = self._read, self._read_fetches = records, fetches
 

@@ -56,15 +56,15 @@ def _upkeep(
     upkeep: Upkeep, run: Run, by_purpose: Sequence[dict[str, Any]], tenants: Sequence[Tenant]
 ) -> dict[str, Any]:
     own = [row for row in by_purpose if row["stream"] == upkeep.name]
-    span_s, due = max(1, run.makespan_ps) / PS_PER_S, upkeep.due(run.makespan_ps)
+    span_s, due = max(1, run.makespan_ps) / PS_PER_S, upkeep.rhythm.due(run.makespan_ps)
     # The last job may still be under way.
-    lag = max(1, (due - 1) / max(1, len(upkeep.spans_ps)))
+    lag = max(1, (due - 1) / max(1, upkeep.spacing.jobs))
     figures = {
         "name": upkeep.name,
         "period_s": upkeep.period_ps / PS_PER_S,
         "achieved_period_s": lag * upkeep.period_ps / PS_PER_S,
         "duty_share": upkeep.duty,
-        "jobs": len(upkeep.spans_ps),
+        "jobs": upkeep.spacing.jobs,
         **{f"{x.name}_busy": sum(row[f"{x.name}_s"] for row in own) / span_s for x in run.parts},
         "energy_j": sum(each for row in own for key, each in row.items() if key.endswith("_j")),
     }
@@ -79,13 +79,11 @@ def _upkeep(
 
 def _times_to_detect(upkeep: Upkeep) -> dict[str, float | None]:
     """A PE that breaks at any moment is found at the end of the first test to start after it."""
-    if len(upkeep.spans_ps) < 2:
+    if upkeep.spacing.jobs < 2:
         return dict.fromkeys(("time_to_detect_mean_s", "time_to_detect_max_s"))
-    starts_s, ends_s = np.array(upkeep.spans_ps).T / PS_PER_S
-    gaps_s, lengths_s = np.diff(starts_s), (ends_s - starts_s)[1:]
     return {
-        "time_to_detect_mean_s": float(np.average(gaps_s / 2 + lengths_s, weights=gaps_s)),
-        "time_to_detect_max_s": float((gaps_s + lengths_s).max()),
+        "time_to_detect_mean_s": upkeep.spacing.mean_wait_ps / PS_PER_S,
+        "time_to_detect_max_s": upkeep.spacing.longest_wait_ps / PS_PER_S,
     }
 
 

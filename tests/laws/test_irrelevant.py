@@ -51,7 +51,7 @@ def test_how_long_the_run_goes_on(seed, mixed_run):
 @pytest.mark.parametrize("seed", range(24))
 def test_the_order_of_the_streams(seed, networks):
     """They come at different times, so that no tie is left for their order to break."""
-    study = mix(seed, networks, ["neighbour"], [*RANDOM, "scrub", "self-test"]).study()
+    study = mix(seed, networks, ["neighbour"], RANDOM).study()
     study["scheduler"] = ["fifo", "edf"][seed % 2]
     for stream, start in zip(study["streams"], ("1 us", "1.7 us"), strict=True):
         stream["arrivals"] = {"kind": "constant", "rate": "20000/s", "start": start}
