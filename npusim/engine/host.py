@@ -97,8 +97,8 @@ class Host:
         """Without `seeds` for the streams' draws, every check passes.
 
         `background` sources, such as a scrub, come last and never keep the run going. A `listener`
-        sees the ledger after every plan, and no stream's task is skipped for it. Turns of loops are skipped
-        only if there is a `replay` to record them, should anyone ask.
+        sees the ledger after every plan, and no stream's task is skipped for it. Turns of loops are
+        skipped only if there is a `replay` to record them, should anyone ask.
         """
         self._streams, self._listener, self._replay = sources, listener, replay
         sources, seeds = [*sources, *background], seeds and [*seeds, *[NONE] * len(background)]

@@ -2,7 +2,8 @@
 
 An episode is what runs from one moment when the machine is empty to the next: mostly one job, and
 now and then several that meet. What it does follows from its jobs' arrivals alone. So the host runs
-each kind of episode once, and from then on it is only counted.
+each kind of episode once, and from then on it is only counted. Jobs that meet therefore keep the
+order that the scheduler first gave them.
 """
 
 from collections import Counter
