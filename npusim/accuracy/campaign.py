@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from npusim.accuracy import metrics
 from npusim.accuracy.cache import Journal
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.inject.faults import NothingToHitError, flippable_bits
+from npusim.accuracy.inject.upsets import NO_UPSET
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
@@ -22,8 +23,15 @@ from npusim.accuracy.models.base import (
     Scoring,
 )
 from npusim.accuracy.settings import Accuracy
+from npusim.accuracy.statistics import rate_with_interval
 from npusim.accuracy.storage_setup import with_storage
-from npusim.accuracy.upset_harm import HARM, harm_rows, upsets_to_try
+from npusim.accuracy.upset_harm import (
+    HARM,
+    harm_rows,
+    on_healthy_chip,
+    samples_to_meet,
+    upsets_to_try,
+)
 from npusim.compiler.odds import check_none_timed, die_of
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, numbered
@@ -48,6 +56,8 @@ class Campaign:
     target: Target
     batch: int = 1
     workers: Workers | None = None
+    most_batched: int = 1
+    """Requests that the stream's `batching` may join in one pass."""
 
     def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
         """Run with and without these prepared protections, which come in order of precedence."""
@@ -68,22 +78,34 @@ class Campaign:
         """The same faults without protection and under each set. Sums up the last."""
         from pandas import DataFrame
 
-        experiment, fit = self.experiment(protections, exposure), self.target.npu.fit
+        experiment, npu = self.experiment(protections, exposure), self.target.npu
         journals: list[Journal] = []
         trials = self.trials(experiment, journals)
         rows = metrics.coverage_rows(trials, self.model.sample_column)
-        harm = self._harm_of_upsets(experiment) if self.target.npu.has_fit_beyond_array else []
-        if fit:  # a soft error upsets an accumulator, whichever fault model gives the other rates
+        harm = self._harm_of_upsets(experiment) if npu.has_fit_beyond_array else []
+        if (
+            npu.fit
+        ):  # a soft error upsets an accumulator, whichever fault model gives the other rates
             upsets = experiment._replace(fault_model="accumulator")
+            upsets = upsets._replace(standing=False) if npu.faults else upsets
             on_sums = trials if upsets == experiment else self.trials(upsets, journals)
-            fits, harm = metrics.fit_rows(on_sums, fit), harm + harm_rows(on_sums)
+            fits = metrics.fit_rows(on_sums, npu.fit)
+            harm += harm_rows([on_sums], list(experiment.protections))
             rows = [row | more for row, more in zip(rows, fits, strict=True)]
         own = self.model.conclude(trials)
         for journal in journals:
             journal.discard()
         summary = metrics.trial_summary(rows) | {"fault_model": experiment.fault_model}
         summary |= {HARM: harm, **self.model.clean_score()} if harm else {}
+        summary |= self._standing_sdcs(experiment) if harm and npu.faults else {}
         return Assessment(summary | own.summary, own.tables | {"coverage": DataFrame(rows)})
+
+    def healthy_sdc_rates(
+        self, protections: Sequence[Protection], exposure: Exposure
+    ) -> dict[str, Any]:
+        """Of the same single faults, with no standing ones beside them."""
+        experiment = self.experiment({"protected": protections}, exposure)
+        return metrics.sdc_rates(self.trials(on_healthy_chip(experiment)))
 
     def experiment(self, protections: NamedProtections, exposure: Exposure) -> Experiment:
         fault_model = self.settings.fault_model or (
@@ -98,16 +120,24 @@ class Campaign:
         return self.model.trial_rows(job, lots)
 
     def _harm_of_upsets(self, experiment: Experiment) -> list[dict[str, Any]]:
-        """Under all of the experiment's protections together."""
-        (first, _), *_, (last, protections) = [*experiment.protections.items()] * 2
-        experiment = experiment._replace(protections={first: (), last: protections})
-        settings, rows = self.settings, []
-        for upset in upsets_to_try(self.target, protections, settings.lasting_samples):
-            counts = {key: getattr(settings, key) * upset.uses for key in ("trials", "first_trial")}
-            own = replace(self, settings=settings.model_copy(update=counts | {"interval": None}))
+        experiment, rows = on_healthy_chip(experiment), []
+        *_, protections = experiment.protections.values()
+        for upset in upsets_to_try(self.target, protections):
+            most = samples_to_meet(
+                upset, self.target, self.settings, self.batch * self.most_batched
+            )
+            upset = upset._replace(uses=self.model.distinct_samples(experiment, most))
             with suppress(NothingToHitError):  # such as a cache, where every answer is one token
-                rows += harm_rows(own.trials(experiment._replace(fault_model=upset)), *upset)
+                lots = self._lots_of_trials(experiment._replace(fault_model=upset), upset.uses)
+                rows += harm_rows(lots, list(experiment.protections), *upset)
         return rows
+
+    def _standing_sdcs(self, experiment: Experiment) -> dict[str, Any]:
+        """The share of wrong answers under the die's own faults alone, and all protections."""
+        *_, last = experiment.protections.items()
+        control = experiment._replace(protections=dict([last]), fault_model=NO_UPSET)
+        wrong = sum(int(each["wrong"].sum()) for each in self._lots_of_trials(control))
+        return rate_with_interval("sdc_standing", wrong, self.settings.trials or 0)
 
     def _journal(self, job: Job) -> Journal | None:
         """A user's metric needs whole outputs, which are too large to keep."""
@@ -144,6 +174,15 @@ class Campaign:
                     if journal:
                         journal.keep(lot, frame)
                 yield frame
+
+    def _lots_of_trials(self, experiment: Experiment, uses: int = 1) -> Iterator["DataFrame"]:
+        """With `uses` trials for each one that the settings ask for: too many to keep."""
+        first, count = self.settings.first_trial * uses, (self.settings.trials or 0) * uses
+        lots, done = self.model.trial_lots(range(first, first + count)), 0
+        with progress("Trials", count) as report:
+            for frame in self._finished(experiment, lots, None):
+                yield frame
+                report(done := done + len(frame) // len(experiment.protections))
 
     def trials(self, experiment: Experiment, journals: list[Journal] | None = None) -> "DataFrame":
         """Adds its journal to `journals`, for the caller to discard once all is done."""
@@ -191,6 +230,7 @@ def open_campaign(
     protections: Sequence[Protection],
     target: Target,
     batch: int = 1,
+    most_batched: int = 1,
 ) -> Campaign | None:
     """Checks the input quickly, and leaves long work for later."""
     if settings is None:
@@ -215,13 +255,12 @@ def open_campaign(
                 raise InputError(cause, key=("accuracy", key))
         from npusim.accuracy.models.language.under_test import LanguageModelUnderTest
 
-        return Campaign(
-            LanguageModelUnderTest(model, settings, target, protections), settings, target, batch
-        )
+        answering = LanguageModelUnderTest(model, settings, target, protections)
+        return Campaign(answering, settings, target, batch, most_batched=most_batched)
     from npusim.accuracy.models.scored.under_test import ScoredModelUnderTest
 
     scored = ScoredModelUnderTest(model, settings, protections, target)
-    return Campaign(scored, settings, target, batch)
+    return Campaign(scored, settings, target, batch, most_batched=most_batched)
 
 
 def reader_from_data(source: Any, settings: Accuracy | None) -> Reader | None:

@@ -70,8 +70,9 @@ class Accuracy(Spec):
     """What a trial flips: in a layer's output any one bit, any two, or one of the exponent; or one
     bit of a live partial sum, of a stored tensor, or of what a vote or a range check gives. By
     default `1-bit` or, with `npu.fit`, `accumulator`."""
-    lasting_samples: Annotated[Count, Field(le=10_000)] = 16
-    """For the safety report, the samples that each upset in lasting weights is tried on."""
+    lasting_samples: Annotated[Count, Field(le=10_000)] | None = None
+    """For the safety report, the most samples that each upset in weights is tried on; by default
+    all of `samples`, as far as 2 × 10¹⁰ MACs go."""
     layers: Annotated[tuple[str, ...] | None, BeforeValidator(as_list)] = None
     """Names or patterns of the layers that trials may hit; by default, all on the array."""
     interval: Annotated[Fraction, Field(gt=0)] | None = None

@@ -139,6 +139,20 @@ def hits_idle_rows(flaw: Flaw, placement: Placement) -> bool:
     return placement.array.dataflow != "os" and profile.is_permanent and profile.kind != "dead"
 
 
+def pes_reached(flaw: Flaw, placement: Placement) -> np.ndarray:
+    """Whether this fault would meet the layer's work on each PE, as `pes.take` lays them out."""
+    chains = chains_of(anywhere(placement), element_classes([placement]), every=False)
+    units, rows, cols = placement.pes.shape
+    firsts, lengths = chains.first_pes, 1 if placement.array.dataflow == "os" else chains.lengths
+    if hits_idle_rows(flaw, placement):
+        firsts, lengths = firsts // rows * rows, rows
+    starts, stops = (
+        np.bincount(x.ravel(), minlength=units * rows * cols + 1)
+        for x in (firsts, firsts + lengths)
+    )
+    return ((starts - stops).cumsum()[:-1] > 0).reshape(units, cols, rows).swapaxes(1, 2)
+
+
 @kept_with_flaws(16)
 def down_the_columns(flaws: tuple[Flaw, ...], region: Region, quantity: Quantity) -> np.ndarray:
     """The sum of the flaws' quantity on each PE, by unit, then column, then row."""

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from npusim.compiler.placement import Placement, operand_formats, place, sparsity_of
 from npusim.compiler.stored_tensor import TensorPlaces
 from npusim.hardware import parts
-from npusim.hardware.die import Die, draw_die
+from npusim.hardware.die import BadPe, Die, draw_die
 from npusim.hardware.formats import FORMATS, Formats, size_bytes
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer, VectorKind
@@ -126,6 +126,8 @@ class Target:
     attention: Attention = "fused"
     storage: TensorPlaces | None = field(default=None, compare=False, repr=False)
     """Where a campaign's tensors lie, if faults can reach them there."""
+    bad_pe: BadPe | None = None
+    """For a fleet, whose bad dies may be too rare to draw."""
 
     @property
     def formats(self) -> Formats:
@@ -133,7 +135,7 @@ class Target:
 
     @cached_property
     def die(self) -> Die:
-        return draw_die(self.npu, self.seed, self.chip)
+        return draw_die(self.npu, self.seed, self.chip, bad_pe=self.bad_pe)
 
     def weight_bytes(self, layer: Layer, elements: int) -> int:
         """So many of this layer's weights, as they are stored."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, wraps
 from glob import escape
 from hashlib import sha256
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -113,11 +113,20 @@ def die_shape(array: Array) -> DieShape:
     return array.units, array.rows + array.spare_rows, array.cols + array.spare_cols
 
 
-def draw_die(npu: Npu, seed: int, chip: int, scale: float = 1) -> Die:
+class BadPe(NamedTuple):
+    """One that has a permanent fault, whatever is drawn for it."""
+
+    chip: int
+    profile: int
+    pe: int
+
+
+def draw_die(npu: Npu, seed: int, chip: int, scale: float = 1, bad_pe: BadPe | None = None) -> Die:
     """Die number `chip` of those that `seed` draws, with its rates times `scale`."""
     edits = tuple(each.rate.map.stat().st_mtime_ns for each in npu.faults if each.rate.map)
     shape = npu.die_units, *die_shape(npu.array)[1:]
-    whole = _drawn(npu.faults, shape, (seed, chip), scale, edits)
+    bad_pe = bad_pe if bad_pe and bad_pe.chip == chip else None
+    whole = _drawn(npu.faults, shape, (seed, chip), scale, bad_pe, edits)
     return _partition(whole, npu.own_units) if npu.own_units else whole
 
 
@@ -128,10 +137,22 @@ def _partition(die: Die, units: tuple[int, ...]) -> Die:
             each.profile,
             each.rates[list(units)],
             None if each.picks is None else each.picks[list(units)],
+            each.number,
         )
         for each in die.flaws
     )
     return Die((len(units), *die.shape[1:]), tuple(flaws), die.other_flaws)
+
+
+def pe_rates(
+    profile: FaultProfile, number: int, shape: DieShape, which: tuple[int, int]
+) -> tuple[np.ndarray, np.random.Generator]:
+    """On the die of this seed and chip, and the generator for what else that die draws."""
+    seed, chip = which
+    sequence = np.random.SeedSequence(seed, spawn_key=(_DIE_STREAM, chip, number))
+    random = np.random.default_rng(sequence)
+    with under_key("faults", number, "rate"):
+        return profile.rate.draw(shape, random), random
 
 
 @lru_cache(maxsize=2)
@@ -140,20 +161,20 @@ def _drawn(
     shape: DieShape,
     which: tuple[int, int],
     scale: float,
+    bad_pe: BadPe | None,
     _edits: object,
 ) -> Die:
-    seed, chip = which
     flaws, others = [], []
     for number, profile in enumerate(profiles):
         if profile.site != "pe":
             rate = np.array(min(scale * (profile.rate.value or 0), 1))
             others.append(Flaw(profile, rate, None, number))
             continue
-        sequence = np.random.SeedSequence(seed, spawn_key=(_DIE_STREAM, chip, number))
-        random = np.random.default_rng(sequence)
-        with under_key("faults", number, "rate"):
-            rates, picks = np.minimum(scale * profile.rate.draw(shape, random), 1), None
+        rates, random = pe_rates(profile, number, shape, which)
+        rates, picks = np.minimum(scale * rates, 1), None
         if profile.is_permanent:
+            if bad_pe and bad_pe.profile == number:
+                rates.flat[bad_pe.pe] = 1
             rates, picks = (random.random(shape) < rates).astype(float), random.random(shape)
         flaws.append(Flaw(profile, rates, picks, number))
     return Die(shape, tuple(flaws), tuple(others))

@@ -92,6 +92,10 @@ class Rate(Spec):
     def is_one_number(self) -> bool:
         return all(getattr(self, name) is None for name in _SPREADS)
 
+    def picked(self, pes: int) -> int | None:
+        """How many of a die's PEs `share` or `count` gives the rate."""
+        return self.count if self.share is None else round(self.share * pes)
+
     def draw(self, shape: DieShape, random: "np.random.Generator") -> "np.ndarray":
         """One die's rates. The same generator gives the same pattern at any scale of rate."""
         import numpy as np
@@ -108,8 +112,7 @@ class Rate(Spec):
         if self.clustered:
             return _patches(self.clustered, shape, random)
         rates = np.full(shape, 1.0 if self.value is None else self.value)
-        bad = self.count if self.share is None else round(self.share * rates.size)
-        if bad is not None:
+        if (bad := self.picked(rates.size)) is not None:
             if bad > rates.size:
                 raise InputError(f"the die has only {rates.size:,} PEs", key=("count",))
             rates.flat[random.permutation(rates.size)[bad:]] = 0

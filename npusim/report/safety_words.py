@@ -10,6 +10,11 @@ NO_CERTIFICATE = (
     "no certificate, and no substitute for an analysis of the real design under ISO 26262."
 )
 
+OUTDATED = (
+    "An earlier npusim saved these figures, whose metrics counted unused memory and assumed no "
+    "latent faults: run the study again."
+)
+
 
 def fit_text(fit: float) -> str:
     return number(fit) if fit >= 0.001 or not fit else f"{fit:.2g}"
@@ -22,6 +27,35 @@ def fit_range(fit: float, interval: Sequence[float]) -> str:
 def share_text(share: float) -> str:
     """Targets lie near 100%, so the digits there count."""
     return f"{share:.2%}" if 0.001 <= share < 0.9995 else number(share, "%")
+
+
+def safety_of(summary: dict[str, Any]) -> dict[str, Any]:
+    """The summary's `safety`. Figures that were saved before it had a PMHF support no verdict."""
+    if "pmhf_fit" in (saved := summary["safety"]):
+        return dict(saved)
+    pmhf = {f"pmhf_fit{end}": saved[f"residual_fit{end}"] for end in ("", "_interval")}
+    unknown = {"lfm": None, "asil_targets_met": None, "unknown": {"version": OUTDATED}}
+    return saved | pmhf | unknown | {"is_lower_bound": False}
+
+
+def lfm_text(lfm: float | None) -> str:
+    return "not assessed" if lfm is None else share_text(lfm)
+
+
+def verdict_sentence(safety: dict[str, Any]) -> str:
+    verdicts = {
+        None: "No verdict on an ASIL can be given.",
+        "none": "The chip meets no ASIL's targets.",
+    }
+    level = safety["asil_targets_met"]
+    return verdicts.get(level, f"The chip meets the targets of ASIL {level}.")
+
+
+def standing_sentences(safety: dict[str, Any]) -> list[str]:
+    if (wrong := safety.get("standing_wrong_answers")) is None:
+        return []
+    bound = "" if safety["is_measured"] else "up to "
+    return [f"The standing faults give {bound}{fit_text(wrong / 1e9)} wrong answers an hour."]
 
 
 def dominant_sentence(safety: dict[str, Any]) -> str:
@@ -38,14 +72,17 @@ def dominant_sentence(safety: dict[str, Any]) -> str:
 
 
 def reliability_remarks(summary: dict[str, Any]) -> Iterator[str]:
-    if safety := summary.get("safety"):
+    if "safety" in summary:
+        safety = safety_of(summary)
+        residual = fit_range(safety["residual_fit"], safety["residual_fit_interval"])
         yield (
             f"Soft errors: {fit_text(safety['fit'])} FIT in all, and "
-            f"{fit_range(safety['residual_fit'], safety['residual_fit_interval'])} residual; "
-            f"SPFM {share_text(safety['spfm'])}, LFM "
-            f"{share_text(safety['lfm'])}. {dominant_sentence(safety)} This is a model's evidence, "
-            "and no certificate."
+            f"{'at least ' * safety['is_lower_bound']}{residual} residual; SPFM "
+            f"{'at most ' * safety['is_lower_bound']}{share_text(safety['spfm'])}. "
+            f"{dominant_sentence(safety)} This is a model's evidence, and no certificate."
         )
+        reasons = *safety["unknown"].values(), *standing_sentences(safety)
+        yield " ".join([verdict_sentence(safety), *reasons])
     for each in summary.get("upkeep", ()):
         if "found_pes" in each:
             yield (

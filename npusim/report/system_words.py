@@ -62,7 +62,7 @@ def fleet_sentences(summary: dict[str, Any]) -> list[str]:
     fleet, sentences = summary.get("fleet", {}), []
     if "live_upsets_per_day" in fleet:
         upsets = number(fleet["live_upsets_per_day"])
-        sentences.append(f"In a day, {upsets} of the fleet's upsets strike a live sum.")
+        sentences.append(f"In a day, {upsets} of the fleet's upsets strike a PE at work.")
     if "throughput_cost" in fleet:
         lost, energy = (number(fleet[x], "%") for x in ("throughput_cost", "energy_overhead"))
         chips = fleet["extra_npus"]

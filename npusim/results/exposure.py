@@ -31,6 +31,11 @@ class Place(NamedTuple):
     lasts: bool = False
     """Later requests, or later tokens, read the same copy."""
 
+    @property
+    def is_resting(self) -> bool:
+        """It lies there all the time, whatever the load."""
+        return self.lasts and self.holds == "weights"
+
 
 @dataclass
 class StreamExposure:
@@ -241,11 +246,11 @@ class _PassTimes:
             self._by_layer(x)
             for x in (self.runs * tasks["macs"], self.computed_ps * (engines == MATRIX))
         )
-        for at in np.flatnonzero(matrix_ps).tolist() if target.npu.fit else ():
+        for at in np.flatnonzero(matrix_ps).tolist():
             layer = self._layers[at]
             held_ps = live_ps(layer, target) * macs[at] / layer.macs if layer.on_array else np.inf
             yield Place("array", "sums", layer.name), share * min(held_ps, matrix_ps[at])
-        for row in np.flatnonzero(engines == VECTOR).tolist() if target.npu.vector.fit else ():
+        for row in np.flatnonzero(engines == VECTOR).tolist():
             work = _VECTOR_WORK.get(Purpose(tasks["purpose"][row]), "activations")
             layer = self._layers[tasks["layer_index"][row]]
             yield Place("vector", work, layer.name), share * float(self.computed_ps[row])

@@ -48,6 +48,12 @@ class StreamRun:
     seed: np.random.SeedSequence
     spread: Spread | None = None
 
+    @property
+    def corrupted_share(self) -> float:
+        """Of the ended requests, those that are expected to deliver a wrong value unnoticed."""
+        odds = -np.expm1(-self.served.undetected_hazard) * ~self.served.failed
+        return float(odds.mean()) + 0.0 if len(odds) else 0.0
+
     @cached_property
     def outcomes(self) -> np.ndarray:
         """Each request's worst outcome, as a place in `OUTCOMES`.

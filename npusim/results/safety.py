@@ -7,62 +7,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.accuracy.statistics import wilson
-from npusim.accuracy.upset_harm import OUTCOMES
 from npusim.hardware.codes import WordOdds, code_of
 from npusim.hardware.memories import Memory
 from npusim.hardware.npu import Npu
+from npusim.results.asil import level_met
 from npusim.results.exposure import Place
+from npusim.results.harm import HARMLESS, Harm, Reach, Row, harm_of
 
-ASIL_TARGETS = {"B": (0.9, 0.6), "C": (0.97, 0.8), "D": (0.99, 0.9)}
-"""The least SPFM and LFM."""
-_MEGABIT, _FIT_SECONDS = 1e6, 3600e9
-Row = dict[str, Any]
-_FITS = ("prevented", "stopped", "residual", "noticed", "latent")
+FIT_SECONDS = 3600e9
+"""One FIT is one event in this time."""
+_MEGABIT = 1e6
+_FITS = ("prevented", "stopped", "residual", "noticed", "latent", "failed_request", "untried")
+_NEGLIGIBLE_FIT = 1e-6
+_NAMES = {
+    "array": "the array",
+    "vector": "the vector engine",
+    "buffer": "the buffer",
+    "dram": "DRAM",
+}
 
 
 class Tenancy(NamedTuple):
-    """What one stream left exposed, and what its trials found."""
+    """What one stream's load leaves exposed, and what its trials found."""
 
     name: str
     mean: Mapping[Place, float]
-    """Over the run: bits of a memory, or the share of an engine."""
+    """Over time: bits of a memory, or the share of an engine."""
     harm: Sequence[Row]
     requests_per_s: float
-
-
-class Harm(NamedTuple):
-    """Shares of the upsets that no ECC stops. With no trials, each is taken to end in an SDC."""
-
-    harmful: float = 1
-    wrong: float = 1
-    noticed: float = 0
-    stopped: float = 0
-    wrong_uses: float = 1
-    trials: float = 0
-    """As many trials of equal weight would give as narrow an interval."""
-
-    def interval(self, share: float) -> np.ndarray:
-        return np.array(wilson(min(share, 1) * self.trials, self.trials))
-
-
-def _harm(rows: Sequence[Row], weights: Mapping[str, float]) -> Harm:
-    """Each layer counts by its exposure. One with no trial of its own takes the mean."""
-    if not rows:
-        return Harm()
-    trials = np.array([row["trials"] for row in rows])
-    shares = np.array([_weight(row["layer"], weights) for row in rows], float)
-    shares += max(0, sum(weights.values()) - shares.sum()) * trials / trials.sum()
-    shares /= shares.sum()
-    outcomes = shares / trials @ [[row[name] for name in OUTCOMES] for row in rows]
-    return Harm(*outcomes.tolist())._replace(trials=1 / float((shares**2 / trials).sum()))
-
-
-def _weight(layer: str, weights: Mapping[str, float]) -> float:
-    """A language model's trials name a layer by its role."""
-    if layer in weights:
-        return weights[layer]
-    return sum(each for name, each in weights.items() if name.endswith(f".{layer}"))
+    batch: int = 1
+    """Samples in a request."""
+    batched: float = 1
+    """Requests in a pass, on average."""
 
 
 @dataclass
@@ -75,7 +51,10 @@ class SafetyAnalysis:
     """The period that each memory's scrub achieved."""
 
     def rows(self) -> list[Row]:
-        """For each part, a row for each thing that it holds, and one for what is idle."""
+        """For each part, a row for each thing that it holds, and one for what is idle.
+
+        An engine in use is safety-related as a whole, and a memory by the cells that are live.
+        """
         rows = []
         for part, total_fit in self._part_fits().items():
             own = [
@@ -84,8 +63,33 @@ class SafetyAnalysis:
                 for place, weights in _by_contents(each.mean, part).items()
             ]
             idle = {"part": part, "stream": "", "holds": "nothing in use"}
-            rows += [*own, _finished(idle, max(0, total_fit - sum(x["fit"] for x in own)), {})]
+            idle_fit = max(0, total_fit - sum(x["fit"] for x in own))
+            is_related = bool(own) and part not in self.npu.memories
+            rows += [*own, _finished(idle, idle_fit, {}, is_related)]
         return rows
+
+    def unknown(self, rows: Sequence[Row]) -> dict[str, str]:
+        """What a verdict would need and the figures lack, each with the reason."""
+        found, rated = {}, self._part_fits()
+        in_use = {place.part: None for each in self.tenancies for place in each.mean}
+        if unrated := sorted(_NAMES.get(x, x) for x in in_use if x not in rated):
+            found["rates"] = f"A part in use has no `fit`: {', '.join(unrated)}."
+        if not in_use:
+            found["load"] = "No stream sends a request."
+        if self.npu.faults:
+            found["standing_faults"] = (
+                "The chip has standing faults, and the metrics count only a healthy chip's upsets."
+            )
+        if _is_lower_bound(rows):
+            found["lasting_upsets"] = (
+                "Upsets in weights meet more samples than they were tried on, so the residual FIT "
+                "is a lower bound: raise `samples` and `lasting_samples`, or reload the weights "
+                "sooner, by a `scrub` or a shorter `uptime`."
+            )
+        found["latent_faults"] = (
+            "The safety mechanisms have no failure rates of their own, so the LFM is not assessed."
+        )
+        return found
 
     def _part_fits(self) -> dict[str, float]:
         fits = {"array": self.npu.fit, "vector": self.npu.vector.fit}
@@ -106,18 +110,28 @@ class SafetyAnalysis:
                 x for x in tenancy.harm if (x["site"], x["lasts"]) == (place.holds, place.lasts)
             ]
             width = max((x["bits"] for x in rows if x["bits"] <= bits), default=1)
-            harm = _harm([x for x in rows if x["bits"] == width], weights)
+            tried = [x for x in rows if x["bits"] == width]
+            harm = harm_of(tried, weights, self._reach(tenancy, place))
             if place.holds == "check" and tenancy.harm and not rows:  # no value passes through it
-                harm = Harm(0, 0, 0, 0, 0, 1e18)
+                harm = HARMLESS
             odds = self._past_ecc(memory, place, bits) if memory else WordOdds(0, 1, 0)
-            for name, each in self._outcomes(tenancy, place, odds, harm).items():
+            for name, each in self._outcomes(place, odds, harm).items():
                 sums[name] = sums[name] + fit * share * each
         keys = {"part": place.part, "stream": tenancy.name, "holds": _words(place)}
         return _finished(keys, fit * (memory.cells_per_bit if memory else 1), sums)
 
+    def _reach(self, tenancy: Tenancy, place: Place) -> Reach:
+        """Of an upset that gets past ECC. A scrub that goes by the same code misses it too."""
+        if place.is_resting:
+            is_reloaded = not self.npu.memories[place.part].ecc
+            stays_s = self._stays_s(place) if is_reloaded else self.npu.uptime
+            return Reach(stays_s * tenancy.requests_per_s, tenancy.batch)
+        is_shared = place.holds == "weights"
+        return Reach(1, round(tenancy.batch * tenancy.batched) if is_shared else 1)
+
     def _stays_s(self, place: Place) -> float:
-        """How long an upset can stay in weights that aren't fetched anew."""
-        if not (place.lasts and place.holds == "weights"):
+        """How long an upset that a scrub would find can stay in weights that rest."""
+        if not place.is_resting:
             return 0.0
         return min(self.npu.uptime, self.scrub_s.get(place.part, np.inf))
 
@@ -125,32 +139,30 @@ class SafetyAnalysis:
         """A word that has one upset already, or two, can't correct another."""
         code = code_of(memory.ecc)
         corrected, silent, detected = code.upset_odds(bits)
-        earlier = (memory.fit or 0) * code.cells / _MEGABIT * self._stays_s(place) / _FIT_SECONDS
+        earlier = (memory.fit or 0) * code.cells / _MEGABIT * self._stays_s(place) / FIT_SECONDS
         two = min(1, earlier**2 / 6)
         one = min(1 - two, earlier / 2)
         return WordOdds(
             corrected * (1 - one - two), silent + corrected * two, detected + corrected * one
         )
 
-    def _outcomes(
-        self, tenancy: Tenancy, place: Place, odds: WordOdds, harm: Harm
-    ) -> dict[str, Any]:
+    def _outcomes(self, place: Place, odds: WordOdds, harm: Harm) -> dict[str, Any]:
         """An upset in DRAM or flash is in the only copy, so no refetch cures it."""
         refetched = odds.detected * (place.part == "buffer" and place.holds != "activations")
-        stays_s = self._stays_s(place)
-        is_scrubbed = stays_s < self.npu.uptime
-        latent = odds.corrected * (not is_scrubbed)
-        answers = max(1, stays_s / 2 * tenancy.requests_per_s)
+        fatal, is_scrubbed = odds.detected - refetched, self._stays_s(place) < self.npu.uptime
+        latent, wrong = odds.corrected * (not is_scrubbed), harm.interval("wrong")
         return {
             "prevented": (odds.corrected + refetched) * harm.harmful
-            + odds.silent * (harm.harmful - harm.wrong - harm.stopped),
-            "stopped": (odds.detected - refetched) * harm.harmful + odds.silent * harm.stopped,
+            + odds.silent * (harm.harmful - harm.lost),
+            "stopped": fatal * harm.harmful + odds.silent * (harm.lost - harm.wrong),
+            "failed_request": fatal + odds.silent * harm.failed,
             "residual": odds.silent * harm.wrong,
-            "residual_interval": odds.silent * harm.interval(harm.wrong),
-            "noticed": odds.silent * harm.noticed,
+            "residual_interval": odds.silent * wrong,
+            "untried": odds.silent * (wrong - harm.sampling_interval("wrong"))[1],
+            "noticed": odds.silent * (harm.wrong - harm.silent),
             "latent": latent * harm.harmful,
-            "latent_interval": latent * harm.interval(harm.harmful),
-            "wrong_answers": odds.silent * max(harm.wrong, harm.wrong_uses * answers),
+            "latent_interval": latent * harm.interval("harmful"),
+            "wrong_answers": odds.silent * harm.wrong_answers,
         }
 
 
@@ -171,8 +183,9 @@ def _words(place: Place) -> str:
     return others.get(place.holds, place.holds)
 
 
-def _finished(keys: Row, fit: float, sums: Mapping[str, Any]) -> Row:
-    row = {**keys, "fit": float(fit), **{f"{name}_fit": float(sums.get(name, 0)) for name in _FITS}}
+def _finished(keys: Row, fit: float, sums: Mapping[str, Any], is_related: bool = True) -> Row:
+    row = keys | {"fit": float(fit), "safety_related_fit": float(fit) * is_related}
+    row |= {f"{name}_fit": float(sums.get(name, 0)) for name in _FITS}
     for name in ("residual", "latent"):
         row[f"{name}_fit_low"], row[f"{name}_fit_high"] = map(
             float, sums.get(f"{name}_interval", (0, 0))
@@ -196,35 +209,33 @@ def added_up(rows: Sequence[Row]) -> Row:
     return _with_shares({key: sum(row[key] for row in rows) for key in keys})
 
 
-def safety_summary(rows: Sequence[Row], is_measured: bool) -> Row:
-    chip = added_up(rows)
-    fit, ends = chip["fit"], ("", "_high", "_low")
-    spfm, *spfm_interval = (1 - chip[f"residual_fit{end}"] / fit for end in ends)
-    lfm, *lfm_interval = (
-        1 - chip[f"latent_fit{end}"] / ((fit - chip[f"residual_fit{end}"]) or 1) for end in ends
-    )
-    met = [
-        x
-        for x, least in ASIL_TARGETS.items()
-        if spfm_interval[0] >= least[0] and lfm_interval[0] >= least[1]
-    ]
+def _is_lower_bound(rows: Sequence[Row]) -> bool:
+    return bool(sum(row["untried_fit"] for row in rows) > _NEGLIGIBLE_FIT)
+
+
+def safety_summary(rows: Sequence[Row], unknown: Mapping[str, str], is_measured: bool) -> Row:
+    """The residual FIT includes upsets that pile up in one word, so it is the PMHF as well."""
+    chip = _summed_up(added_up(rows))
+    residual, (low, high) = chip["residual_fit"], chip["residual_fit_interval"]
+    related, live = chip["safety_related_fit"] or 1, sum(x["fit"] for x in rows if x["stream"]) or 1
     worst = max(rows, key=lambda row: row["residual_fit"])
     parts = {row["part"]: None for row in rows}
-    return {
-        **_summed_up(chip),
-        "spfm": spfm,
-        "spfm_interval": spfm_interval,
-        "spfm_in_use": 1 - chip["residual_fit"] / (sum(x["fit"] for x in rows if x["stream"]) or 1),
-        "lfm": lfm,
-        "lfm_interval": lfm_interval,
-        "asil_targets_met": met[-1] if met else "none",
+    safety = chip | {
+        "spfm": 1 - residual / related,
+        "spfm_interval": [1 - high / related, 1 - low / related],
+        "spfm_in_use": 1 - residual / live,
+        "lfm": None,
+        "lfm_interval": None,
+        "pmhf_fit": residual,
+        "pmhf_fit_interval": [low, high],
         "is_measured": is_measured,
-        "dominant": f"{worst['part']}: {worst['holds']} of {worst['stream']}"
-        if worst["residual_fit"]
-        else None,
-        "dominant_share": worst["residual_fit"] / chip["residual_fit"]
-        if worst["residual_fit"]
-        else None,
+        "is_lower_bound": _is_lower_bound(rows),
+        "unknown": dict(unknown),
+    }
+    return safety | {
+        "asil_targets_met": level_met(safety),
+        "dominant": f"{worst['part']}: {worst['holds']} of {worst['stream']}" if residual else None,
+        "dominant_share": worst["residual_fit"] / residual if residual else None,
         "parts": {
             x: _summed_up(added_up([row for row in rows if row["part"] == x])) for x in parts
         },

@@ -129,6 +129,11 @@ class Service(Spec):
         return bool(wants_batches and not self.arrivals and self.concurrency == 1)
 
     @property
+    def most_batched(self) -> int:
+        """Requests in one pass."""
+        return self._batching.size
+
+    @property
     def _slots(self) -> int:
         return 1 if self.batching and not self.arrivals else min(self.concurrency, MAX_SLOTS)
 

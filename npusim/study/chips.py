@@ -41,6 +41,7 @@ def run_chips(study: Study, run_chip: Callable[[Study, int], Result]) -> Result:
         raise InputError("no stream scores samples for its `accuracy`", key=("accuracy_floor",))
     first = run_chip(study, 0)
     dies, brief = [_rows(0, first.summary)], study.model_copy(update={"recorded_tasks": 0})
+    brief = brief.model_copy(update={"system": study.system.model_copy(update={"fleet": None})})
     with progress("Running chips", count) as report:
         for chip in range(1, count):
             dies.append(_rows(chip, run_chip(brief, chip).summary))

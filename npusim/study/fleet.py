@@ -1,74 +1,147 @@
-"""A fleet's silent corruptions in a day, and what its protections cost it."""
+"""A fleet's silent corruptions in a day, and what its protections cost it.
+
+Its systems run the study's load all day, each on dies of its own. The figures are expectations.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.engine.standalone import alone_ps
-from npusim.results.run import Run, StreamRun
+from npusim.engine.standalone import alone_ps, exposure
+from npusim.results.safety import FIT_SECONDS
 from npusim.results.summary import summarise
 from npusim.study.comparisons import without_protections
+from npusim.study.over_dies import bad_cell_hazard, mean_over_dies
 from npusim.study.schema import Study
-from npusim.study.simulation import simulate
+from npusim.study.steady_load import Steady
 from npusim.study.tenants import Tenant
+from npusim.systems.dies import dies_differ
 from npusim.units import PS_PER_S
 
 Figures = dict[str, Any]
-_S_PER_DAY, _FIT_S = 86_400, 1e9 * 3600
+_S_PER_DAY = 86_400
+_CASES = ("unprotected", "protected")
+_RARE_HITS = 1e-3
+"""In a request. So few standing faults leave the trials' SDC rates as they are."""
 
 
-def fleet_figures(study: Study, tenants: Sequence[Tenant], run: Run, summary: Figures) -> Figures:
-    """The fleet is copies of this system, each of which runs all day as this one did."""
-    npus, bare_run, bare = study.system.fleet or 0, run, summary
-    if unprotected := without_protections(study.model_copy(update={"recorded_tasks": 0}), tenants):
-        bare = summarise(bare_run := simulate(*unprotected))
-    figures: Figures = {"npus": npus, "power_w": summary["power_w"] * npus / run.npus}
+class _Rates(NamedTuple):
+    """Of one stream on one system."""
+
+    requests_per_s: float
+    """That are delivered, as in the next."""
+    corrupted_per_s: float
+    stp: float
+    power_w: float
+    """With an equal share of what no stream causes."""
+    live_share: float
+    sdcs_per_s: np.ndarray
+    """From standing faults, for each of the SDC rates that were asked about."""
+
+
+def fleet_figures(study: Study, tenants: Sequence[Tenant], summary: Figures) -> Figures:
+    npus, streams = study.system.fleet or 0, summary["streams"]
+    systems, accuracies = npus / summary["npus"], [x.get("accuracy", {}) for x in streams]
+    sdc_rates = np.array([_sdc_rates(*each) for each in zip(tenants, streams, strict=True)])
+    own = bare = _expected(study, tenants, sdc_rates)
+    if unprotected := without_protections(study, tenants):
+        bare = _expected(*unprotected, sdc_rates)
+    figures: Figures = {"npus": npus, "power_w": systems * sum(x.power_w for x in own)}
     if study.npu.fit:
-        upsets = study.npu.fit / _FIT_S * _S_PER_DAY * npus
-        figures["live_upsets_per_day"] = upsets * summary["mac_utilization"]
-    streams = []
-    for at, (tenant, own) in enumerate(zip(tenants, summary["streams"], strict=True)):
-        a_day = own["throughput_per_s"] * _S_PER_DAY * npus / run.npus
-        stream = {"name": own["name"], "requests_per_day": a_day}
-        if study.npu.faults:
-            for case, each in (("unprotected", bare_run), ("protected", run)):
-                stream[f"corrupted_per_day_{case}"] = a_day * _corrupted_share(each.streams[at])
-        stream |= _sdcs(tenant, own.get("accuracy", {}), bare_run.streams[at], a_day)
-        streams.append(stream)
-    return figures | (_costs(summary, bare, npus) if unprotected else {}) | {"streams": streams}
+        upsets = study.npu.fit / FIT_SECONDS * _S_PER_DAY * npus
+        figures["live_upsets_per_day"] = upsets * sum(x.live_share for x in own)
+    if unprotected:
+        figures |= _costs(own, bare, npus, all(x.get("overloaded", True) for x in streams))
+    figures["streams"] = []
+    for tenant, accuracy, plain, guarded in zip(tenants, accuracies, bare, own, strict=True):
+        a_day = guarded.requests_per_s * _S_PER_DAY * systems
+        stream = {"name": tenant.name, "requests_per_day": a_day}
+        for case, each in zip(_CASES, (plain, guarded), strict=True) if study.npu.faults else ():
+            stream[f"corrupted_per_day_{case}"] = a_day * _share(each.corrupted_per_s, each)
+        figures["streams"].append(stream | _sdcs(tenant, accuracy, plain, guarded, a_day))
+    return figures
 
 
-def _corrupted_share(stream: StreamRun) -> float:
-    """Of the completed requests, those that a wrong value is expected to have passed through."""
-    hazards = stream.served.undetected_hazard[~stream.served.failed]
-    return float(-np.expm1(-hazards).mean()) if len(hazards) else 0.0
+def _share(per_s: Any, rates: _Rates) -> Any:
+    return per_s / (rates.requests_per_s or 1)
 
 
-def _sdcs(tenant: Tenant, accuracy: Figures, bare: StreamRun, requests: float) -> Figures:
-    """Each fault ends as the campaign's single faults did."""
+def _expected(study: Study, tenants: Sequence[Tenant], sdc_rates: np.ndarray) -> list[_Rates]:
+    found = []
+    rows = mean_over_dies(study, tenants, partial(_measured, sdc_rates))
+    for tenant, row in zip(tenants, rows, strict=True):
+        requests, corrupted, stp, power_w, live_share = row[:5].tolist()
+        corrupted += (requests - corrupted) * -float(np.expm1(-bad_cell_hazard(tenant)))
+        found.append(_Rates(requests, corrupted, stp, power_w, live_share, row[5:]))
+    return found
+
+
+def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
+    """Each stream's `_Rates`, flattened. A summary with faults would count hits, which is slow."""
+    run = steady.run
+    summary = summarise(replace(run, npu=run.npu.model_copy(update={"faults": ()})))
+    streams, run_s = summary["streams"], max(1, run.makespan_ps) / PS_PER_S
+    common_w = (summary["energy_j"] - sum(x["dynamic_energy_j"] for x in streams)) / run_s
+    macs, rows = run.ledger.totals["macs"].sum(axis=1), []
+    for at, (stream, load) in enumerate(zip(run.streams, steady.loads, strict=True)):
+        served, per_s = stream.served, load.requests_per_s
+        each_per_s = ~served.failed * per_s / max(1, len(served.failed))
+        busy_s = summary["mac_utilization"] * run_s * macs[at] / (macs.sum() or 1)
+        rows.append(
+            [
+                each_per_s.sum(),
+                per_s * stream.corrupted_share,
+                each_per_s @ served.standalone_ps / PS_PER_S,
+                streams[at]["dynamic_energy_j"] / load.span_s + common_w / len(streams),
+                busy_s / load.span_s,
+                *each_per_s @ -np.expm1(-np.outer(served.undetected_hazard, sdc_rates[at])),
+            ]
+        )
+    return np.array(rows)
+
+
+def _sdc_rates(tenant: Tenant, stream: Figures) -> list[float]:
+    """Of single faults in each case, with the ends of the interval."""
+    rates, npu = stream.get("accuracy", {}), tenant.target.npu
+    if "trials" not in rates or not npu.faults:
+        return [0.0] * 3 * len(_CASES)
+    if dies_differ(npu) or stream["expected_hits_per_request"] > _RARE_HITS:
+        assert tenant.campaign
+        exposed = partial(exposure, tenant.on_one_chip)
+        rates = tenant.campaign.healthy_sdc_rates(tenant.protections, exposed)
+    return [x for case in _CASES for x in (rates[f"sdc_{case}"], *rates[f"sdc_{case}_interval"])]
+
+
+def _sdcs(tenant: Tenant, accuracy: Figures, bare: _Rates, own: _Rates, requests: float) -> Figures:
+    """Each hit ends as the campaign's single faults did, and only a corrupted request can."""
     if "trials" not in accuracy or not (tenant.target.npu.faults or "residual_fit" in accuracy):
         return {}
-    hazards, figures = bare.served.undetected_hazard, dict[str, Any]()
-    hits = float(hazards.mean()) if len(hazards) else 0.0
     # A request holds as many live sums for as long, however many chips share it.
     alone_s = alone_ps(tenant.on_one_chip, tenant.model.passes(tenant.stream.batch)) / PS_PER_S
-    for case, fit in (("unprotected", "unprotected_fit"), ("protected", "residual_fit")):
-        shares = np.array([accuracy[f"sdc_{case}"], *accuracy[f"sdc_{case}_interval"]])
+    figures, standing = dict[str, Any](), _share(bare.sdcs_per_s, bare).reshape(len(_CASES), -1)
+    cases = zip(_CASES, ("unprotected_fit", "residual_fit"), (bare, own), standing, strict=True)
+    for case, fit, rates, shares in cases:
+        shares = np.minimum(shares, _share(rates.corrupted_per_s, rates))
         fits = np.array([accuracy.get(fit, 0), *accuracy.get(f"{fit}_interval", (0, 0))])
-        mean, *ends = (-requests * np.expm1(-hits * shares - fits * alone_s / _FIT_S)).tolist()
+        shares += (1 - shares) * -np.expm1(-fits * alone_s / FIT_SECONDS)
+        mean, *ends = (requests * shares).tolist()
         figures |= {f"sdc_per_day_{case}": mean, f"sdc_per_day_{case}_interval": ends}
     return figures
 
 
-def _costs(own: Figures, bare: Figures, npus: int) -> Figures:
+def _costs(own: list[_Rates], bare: list[_Rates], npus: int, is_saturated: bool) -> Figures:
     """Where arrivals set the throughput, more chips would serve no more."""
-    if not (own["stp"] and bare["stp"]):
+    (stp, power_w), (bare_stp, bare_w) = (
+        (sum(x.stp for x in each), sum(x.power_w for x in each)) for each in (own, bare)
+    )
+    if not (stp and bare_stp):
         return {}
-    slowdown, joules = bare["stp"] / own["stp"], own["power_w"] / bare["power_w"]
-    is_saturated = all(x.get("overloaded", True) for x in bare["streams"])
+    slowdown = bare_stp / stp
     return {
         "throughput_cost": 1 - 1 / slowdown,
         "extra_npus": npus * (slowdown - 1) if is_saturated else None,
-        "energy_overhead": joules * slowdown - 1,
+        "energy_overhead": power_w / bare_w * slowdown - 1,
     }

@@ -8,13 +8,17 @@ import numpy as np
 from npusim.accuracy.upset_harm import HARM
 from npusim.compiler.odds import die_of
 from npusim.compiler.plan import Purpose
+from npusim.compiler.protection import is_chosen
 from npusim.hardware.npu import Npu
 from npusim.protections.self_test import broken_pes, known_die
 from npusim.protections.upkeep import Upkeep
+from npusim.results.exposure import Place
 from npusim.results.frames import frame
 from npusim.results.run import Run
-from npusim.results.safety import SafetyAnalysis, Tenancy, safety_summary
+from npusim.results.safety import FIT_SECONDS, SafetyAnalysis, Tenancy, safety_summary
 from npusim.results.summary import purposes
+from npusim.study.schema import Study
+from npusim.study.steady_load import Steady, steady_load
 from npusim.study.tenants import Tenant
 from npusim.study.watching import held_bytes
 from npusim.units import PS_PER_S
@@ -23,7 +27,9 @@ Tables = dict[str, Callable[[], Any]]
 _SLACK = 1.1
 
 
-def add_reliability(summary: dict[str, Any], run: Run, tenants: Sequence[Tenant]) -> Tables:
+def add_reliability(
+    summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[Tenant]
+) -> Tables:
     """Adds to the summary, and gives the tables."""
     npu = run.npu
     if run.upkeep:
@@ -39,7 +45,7 @@ def add_reliability(summary: dict[str, Any], run: Run, tenants: Sequence[Tenant]
     for figures, found in zip(summary["streams"], run.meter.streams, strict=True):
         if npu.has_ecc and npu.faults:
             figures |= {"corrections": found.corrections, "refetches": found.refetches}
-    return _safety(summary, run, tenants) if npu.fit or npu.has_fit_beyond_array else {}
+    return _safety(summary, study, run, tenants) if npu.fit or npu.has_fit_beyond_array else {}
 
 
 def figures_added_later(npu: Npu, streams: int) -> Iterator[str]:
@@ -87,15 +93,17 @@ def _times_to_detect(upkeep: Upkeep) -> dict[str, float | None]:
     }
 
 
-def _safety(summary: dict[str, Any], run: Run, tenants: Sequence[Tenant]) -> Tables:
+def _safety(summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[Tenant]) -> Tables:
     assert run.meter
-    npu, span_s, tenancies, exposures = run.npu, max(1, run.makespan_ps) / PS_PER_S, [], []
-    for figures, found in zip(summary["streams"], run.meter.streams, strict=True):
+    npu, steady, tenancies, exposures = run.npu, steady_load(study, tenants, run), [], []
+    for at, (figures, found) in enumerate(zip(summary["streams"], run.meter.streams, strict=True)):
         harm = figures.get("accuracy", {}).get(HARM, ())
         if harm:
             figures["accuracy"] = {key: x for key, x in figures["accuracy"].items() if key != HARM}
-        mean = {place: seconds / span_s for place, seconds in found.seconds.items()}
-        tenancies.append(Tenancy(figures["name"], mean, harm, figures["throughput_per_s"]))
+        mean, stream = _mean_exposure(steady, at), steady.run.streams[at]
+        batched = stream.served.summary.get("batch_size_mean") or 1
+        pace = steady.loads[at].requests_per_s, stream.batch, batched
+        tenancies.append(Tenancy(figures["name"], mean, harm, *pace))
         exposures += [
             {
                 "stream": figures["name"],
@@ -103,11 +111,11 @@ def _safety(summary: dict[str, Any], run: Run, tenants: Sequence[Tenant]) -> Tab
                 "tensor": place.holds,
                 "memory": place.part,
                 "lasting": place.lasts,
-                "bit_seconds": seconds,
-                "mean_bits": seconds / span_s,
-                "fit": (npu.memories[place.part].fit or np.nan) * seconds / span_s / 1e6,
+                "bit_seconds": found.seconds.get(place, 0.0),
+                "mean_bits": bits,
+                "fit": (npu.memories[place.part].fit or np.nan) * bits / 1e6,
             }
-            for place, seconds in found.seconds.items()
+            for place, bits in mean.items()
             if place.part in npu.memories
         ]
     bits: dict[str, dict[str, float]] = {site: {} for site in npu.memories}
@@ -126,9 +134,52 @@ def _safety(summary: dict[str, Any], run: Run, tenants: Sequence[Tenant]) -> Tab
             ]
         )
     }
-    rows = SafetyAnalysis(npu, tenancies, _unbounded_bytes(run, tenants), scrub_s).rows()
-    summary["safety"] = safety_summary(rows, all(each.harm for each in tenancies))
-    return {"exposure": lambda: frame(exposures), "safety": lambda: frame(rows)}
+    analysis = SafetyAnalysis(npu, tenancies, _unbounded_bytes(run, tenants), scrub_s)
+    rows, is_measured = analysis.rows(), all(each.harm for each in tenancies if each.mean)
+    unknown = _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows)
+    summary["safety"] = safety = safety_summary(rows, unknown, is_measured)
+    if npu.faults:
+        accuracies = [figures.get("accuracy", {}) for figures in summary["streams"]]
+        standing = sum(_standing_wrong_per_s(steady, *each) for each in enumerate(accuracies))
+        safety["standing_wrong_answers"] = standing * FIT_SECONDS
+        safety["wrong_answers"] += standing * FIT_SECONDS
+    return {"safety": lambda: frame(rows)} | (
+        {"exposure": lambda: frame(exposures)} if exposures else {}
+    )
+
+
+def _mean_exposure(steady: Steady, stream: int) -> dict[Place, float]:
+    """Nothing reads the weights of a stream that sends no request."""
+    assert steady.run.meter
+    load, run_s = steady.loads[stream], max(1, steady.run.makespan_ps) / PS_PER_S
+    seconds = steady.run.meter.streams[stream].seconds if load.sends else {}
+    return {x: each / (run_s if x.is_resting else load.span_s) for x, each in seconds.items()}
+
+
+def _unknown_of_streams(
+    tenants: Sequence[Tenant], tenancies: Sequence[Tenancy], steady: Steady
+) -> dict[str, str]:
+    found = {}
+    for tenant, tenancy, load in zip(tenants, tenancies, steady.loads, strict=True):
+        if load.sends and not load.requests_per_s:
+            found["load"] = f"No request of {tenant.name} ends, so its exposure isn't known."
+        chosen = (
+            tenancy.harm and load.sends and tenant.stream.accuracy and tenant.stream.accuracy.layers
+        )
+        if chosen and not all(is_chosen(x, chosen) for x in tenant.layers if x.on_array):
+            found["layers"] = f"The trials of {tenant.name} strike only some of its layers."
+    return found
+
+
+def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> float:
+    """As measured, unless faults are too rare for the trials to meet. Without trials, a bound."""
+    stream = steady.run.streams[at]
+    share = corrupted = stream.corrupted_share
+    if "sdc_standing" in accuracy:
+        is_rare = corrupted < 0.5 and not accuracy["sdc_standing"]
+        estimate = corrupted * accuracy["sdc_unprotected"] / stream.batch  # a hit is in one sample
+        share = estimate if is_rare else accuracy["sdc_standing"]
+    return float(share * stream.batch * steady.loads[at].requests_per_s)
 
 
 def _unbounded_bytes(run: Run, tenants: Sequence[Tenant]) -> dict[str, float]:

@@ -98,9 +98,9 @@ def gather(
     if run.meter or run.upkeep:
         from npusim.study.reliability import add_reliability
 
-        tables |= add_reliability(summary, run, tenants)
+        tables |= add_reliability(summary, study, run, tenants)
     if study.system.fleet:
-        summary["fleet"] = fleet_figures(study, tenants, run, summary)
+        summary["fleet"] = fleet_figures(study, tenants, summary)
     return Result(partial(resolved, study), summary, tables)
 
 

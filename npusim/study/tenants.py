@@ -201,9 +201,8 @@ def check_tenants(
             asked = tenant.stream.accuracy, tenant.stream.protections
             if tenant.shards and tenant.stream.accuracy:
                 check_campaign(tenant.shards, tenant.stream.protections)
-            tenant.campaign = open_campaign(
-                tenant.model, *asked, tenant.target, tenant.stream.batch
-            )
+            sizes = tenant.stream.batch, tenant.stream.most_batched
+            tenant.campaign = open_campaign(tenant.model, *asked, tenant.target, *sizes)
     _check_room(study, tenants)
     _make_names_distinct(tenants)
     is_paced = has_components(parts_of(tenants[0].target.npu)) and runs_components

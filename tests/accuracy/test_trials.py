@@ -164,7 +164,8 @@ def test_trials_run_on_top_of_a_broken_die(run):
     accuracy = accuracy_of(run(same, npu=npu, trials=600))
     assert standing < 0.5
     assert accuracy["sdc_protected"] == pytest.approx(1 - standing, abs=0.02)
-    assert accuracy["residual_fit"] > 0 == accuracy["clean_answers_changed"]
+    assert accuracy["sdc_standing"] > 0 == accuracy["clean_answers_changed"]
+    assert accuracy["residual_fit"] == 0  # a standing fault is no soft error
 
 
 def test_a_trial_on_a_noisy_die_has_hits_of_its_own_and_replays(run):

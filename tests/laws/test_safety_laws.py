@@ -1,11 +1,116 @@
 """Laws of the safety figures, from first principles, on what `npusim.run` returns."""
 
+import random
+from itertools import pairwise
+
+import numpy as np
 import pytest
 import torch
+from pytest import approx
+from small_systems import CHIP
 from tiny_language_models import save_tiny
 from torch import nn
 
 import npusim
+
+RATES = ("residual_fit", "wrong_answers", "failed_request_fit", "safety_related_fit")
+SEEDS = range(6)
+
+
+@pytest.fixture
+def rated_study(layers_file):
+    """One to three streams with any arrivals, on a chip with random rates, codes and scrubs."""
+
+    def stream(draw, name):
+        sizes = [draw.choice([16, 32, 64]) for _ in range(draw.randint(3, 5))]
+        rows = [(16, n, k) for k, n in pairwise(sizes)]
+        kind = draw.choice(["constant", "poisson", "bursty", None])
+        rate, start = draw.choice(["30/s", "2000/s", "10000/s"]), draw.choice([0, "1 ms"])
+        arrivals = {"arrivals": {"kind": kind, "rate": rate, "start": start}} if kind else {}
+        warm_up = draw.choice([0, "100 us"])
+        return {"model": layers_file(rows), "name": name, "warm_up": warm_up, **arrivals}
+
+    def study(seed):
+        draw = random.Random(seed)
+        streams = [stream(draw, name) for name in "abc"[: 1 + seed % 3]]
+        npu = CHIP | {"fit": draw.choice([1, 200]), "vector": {"lanes": 16, "fit": 5}, "link": None}
+        buffer = {"weights": "256 kB", "activations": "256 kB", "fit": draw.choice([10, 1000])}
+        buffer |= draw.choice([{}, {"ecc": "parity"}, {"scrub": "1 s"}])
+        dram = CHIP["dram"] | {"fit": 1, "capacity": "1 GB", "ecc": draw.choice(["none", "secded"])}
+        return {"npu": npu | {"buffer": buffer, "dram": dram}, "streams": streams, "seed": seed}
+
+    return study
+
+
+def safety_of(study, settings=None):
+    return npusim.run(study, settings).summary["safety"]
+
+
+def assert_alike(one, other, within):
+    """Rates under a millionth of a FIT come from upsets that pile up, and count as none."""
+    assert one["asil_targets_met"] == other["asil_targets_met"]
+    assert one["residual_fit"] > 0 and 1 - one["spfm"] == approx(1 - other["spfm"], rel=within)
+    assert [one[x] for x in RATES] == approx([other[x] for x in RATES], rel=within, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_safety_ignores_unused_memory(rated_study, seed):
+    study = rated_study(seed) | {"requests": 30}
+    larger = {"npu.dram.capacity": "64 GB", "npu.buffer.activations": "64 MB"}
+    assert_alike(safety_of(study), safety_of(study, larger), 1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_safety_ignores_a_stream_that_sends_nothing(rated_study, seed):
+    study = rated_study(seed) | {"duration": "5 ms"}
+    late = {"kind": "constant", "rate": "1/s", "start": "100 s"}
+    idle = study["streams"][0] | {"name": "idle", "arrivals": late}
+    assert_alike(safety_of(study), safety_of(study | {"streams": [*study["streams"], idle]}), 0.01)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 5])
+def test_safety_ignores_the_order_of_the_streams(rated_study, seed):
+    study = rated_study(seed) | {"duration": "20 ms"}
+    assert_alike(safety_of(study), safety_of(study | {"streams": study["streams"][::-1]}), 0.05)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_safety_ignores_the_length_of_the_run(rated_study, seed):
+    study = rated_study(seed)
+    long = safety_of(study | {"duration": "40 ms"})
+    for length in ({"requests": 1}, {"requests": 25}, {"duration": "1.003 ms"}):
+        assert_alike(safety_of(study | length), long, 0.06)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_no_level_is_met_on_figures_that_miss_or_are_unknown(rated_study, seed):
+    """No safety mechanism here has a failure rate, so latent faults are unknown."""
+    safety = safety_of(rated_study(seed) | {"requests": 30})
+    misses_b = safety["residual_fit"] >= 100 or safety["spfm"] < 0.9
+    assert (safety["lfm"], safety["asil_targets_met"]) == (None, "none" if misses_b else None)
+
+
+@pytest.mark.parametrize(
+    ("faults", "stream"),
+    [
+        ({"kind": "stuck-1", "permanent": True, "rate": 0.004}, {"parallel": {"tensor": 2}}),
+        ({"kind": "dead", "rate": 0.04}, {"protections": [{"kind": "retire", "rows": 1}]}),
+        ({"site": "dram", "tensors": "weights", "permanent": True, "rate": 1e-3}, {}),
+    ],
+)
+def test_a_fleets_corruptions_are_the_mean_over_seeds(layers_file, faults, stream):
+    """The layer covers only a corner of the array. Each seed's one request is corrupted or not."""
+    streams, seeds = [{"model": layers_file([(16, 6, 5)]), **stream}], 100
+    study = {"npu": CHIP | {"faults": faults}, "streams": streams, "requests": 1}
+    study |= {"system": {"npus": "auto" if "parallel" in stream else 1}}
+    runs = (npusim.run(study | {"seed": x}).summary["streams"][0] for x in range(seeds))
+    mean = np.mean([each["estimated_outcomes"]["undetected"] for each in runs])
+    fleet, other = (
+        npusim.run(study, {"system.fleet": 1000, "seed": x}).summary["fleet"] for x in (3, 4)
+    )
+    (own,) = fleet["streams"]
+    assert fleet == other and 0.1 < mean < 0.9
+    assert own["corrupted_per_day_protected"] / own["requests_per_day"] == approx(mean, abs=0.12)
 
 
 def assert_together_cover_what_each_does(trials):

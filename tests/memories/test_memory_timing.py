@@ -23,7 +23,7 @@ def bit_microseconds(result, tensor, memory):
 
 def test_weights_are_exposed_from_landing_to_their_last_use():
     """a0's 2 kB land over 0–2 µs and serve until 12 µs. a1's 4 kB land over 2–6 µs, until 15 µs."""
-    given = toy.study(toy.profiled("a", (10, 2), (3, 4)))
+    given = toy.study(toy.profiled("a", (10, 2), (3, 4), early_fetch=False))
     result = npusim.run(given, {"npu.buffer.fit": 100, "npu.dram.fit": 1})
     assert toy.timeline(result) == [("a0", 2, 12), ("a1", 12, 15)]
     assert bit_microseconds(result, "weights", "buffer") == {"a0": 16_000 * 11, "a1": 32_000 * 11}

@@ -115,7 +115,9 @@ class FaultSampler:
         fault_model: FaultModel | Upset,
         layers: Sequence[str] | None = None,
         together: int = 4096,
+        lengths_vary: bool = True,
     ) -> None:
+        self._lengths_vary = lengths_vary
         self._together, self._drawn = together, lru_cache(1)(self._draw_together)
         self._target, self._fault_model = target, fault_model
         upset: Any = Upset(fault_model) if fault_model in UPSET_SITES else fault_model
@@ -166,7 +168,10 @@ class FaultSampler:
         seeds = np.random.SeedSequence(target.seed, spawn_key=(_FAULT_STREAM, target.chip, lot))
         random = np.random.default_rng(seeds)
         at = random.choice(len(self.layers), count, p=self._odds)
-        moments_ps = self._starts_ps[at] + random.integers(self._spans_ps[at])
+        moments_ps = self._starts_ps[at]
+        # That draw would part the ways of samples which take different times, and share an upset.
+        if not (self._lengths_vary and self._upset and self._upset.uses > 1):
+            moments_ps = moments_ps + random.integers(self._spans_ps[at])
         bits = random.integers(choices, size=count)
         others = (bits + random.integers(1, choices, size=count)) % choices
         masks = (1 << bits | (self._fault_model == "2-bit") << others) << self._bits.start

@@ -71,3 +71,7 @@ class Upset(NamedTuple):
         bits = min(self.bits, width)
         masks = (2**bits - 1) << random.integers(width - bits + 1, size=count)
         return random.integers(self.elements(layer, target), size=count), masks
+
+
+NO_UPSET = Upset("check", bits=0)
+"""Flips nothing, for trials of the standing faults alone."""

@@ -40,6 +40,8 @@ class Experiment(NamedTuple):
     exposure: Exposure
     batch: int
     """The stream's, which decides how full the array is."""
+    standing: bool = True
+    """On top of the die's own faults, or on a healthy chip."""
 
 
 class Scoring(NamedTuple):
@@ -127,6 +129,10 @@ class ModelUnderTest(Evaluator):
         self, job: Experiment, numbers: range, apart: int = 0, layer: Layer | None = None
     ) -> Iterator["DataFrame"]:
         return self.trial_rows(job, self.trial_lots(numbers, apart), apart, layer)
+
+    def distinct_samples(self, job: Experiment, most: int) -> int:
+        """How many trials in a row, up to `most`, can each have a sample of their own."""
+        return min(most, self.sample_count())
 
     def clean_score(self) -> dict[str, Any]:
         """Without any fault, if `conclude` doesn't give it."""

@@ -13,7 +13,7 @@ from npusim.explore.planner.memories import memory_choices
 from npusim.explore.planner.protection_plan import ProtectionPlan
 from npusim.hardware.npu import Npu
 from npusim.progress import with_progress
-from npusim.results.safety import ASIL_TARGETS
+from npusim.results.asil import ASIL_TARGETS, is_within, standing
 from npusim.study.runner import gather
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
@@ -37,6 +37,8 @@ class SafetyPlanner:
         self._goal, self._index, self._models = goal, index, read_models(study)
         self._study, self._choices = study, memory_choices(study.npu, goal)
         self._kept = retirements(study.streams[index].protections)
+        self._targets = [*ASIL_TARGETS.get(goal.asil or "", {}).items()]
+        self._targets += [("residual_fit", goal.fit_ceiling)] if goal.fit_ceiling else []
 
     def run(self) -> ProtectionPlan:
         options = {
@@ -53,12 +55,12 @@ class SafetyPlanner:
             elif not all(each.moves_work for each in option):  # soft errors strike all PEs alike
                 with suppress(InputError):  # it doesn't fit the chip
                     tried += self._try(name, option)
-        passing = [each for each in tried if self._meets(each.summary["safety"])]
+        passing = [each for each in tried if self._is_within(each.summary["safety"])]
         cheapest = sorted(passing, key=lambda each: cost_of(each.summary, tried[0].summary))
         chosen = (
             cheapest[0]
             if passing
-            else min(tried, key=lambda x: x.summary["safety"]["residual_fit"])
+            else min(tried, key=lambda x: x.summary["safety"]["residual_fit_interval"][::-1])
         )
         return self._result(chosen, tried, tenants[self._index])
 
@@ -85,14 +87,14 @@ class SafetyPlanner:
             tried.append(_Tried(study, words, name, gather(study, own, run, found).summary))
         return tried
 
-    def _meets(self, safety: dict[str, Any]) -> bool:
-        goal = self._goal
-        spfm, lfm = ASIL_TARGETS[goal.asil] if goal.asil else (0, 0)
-        is_low = goal.fit_ceiling is None or safety["residual_fit_interval"][1] <= goal.fit_ceiling
-        return is_low and safety["spfm_interval"][0] >= spfm and safety["lfm_interval"][0] >= lfm
+    def _is_within(self, safety: dict[str, Any]) -> bool:
+        """By the figures that there are. What is unknown is so for every candidate alike."""
+        assessed = (each for each in self._targets if safety[each[0]] is not None)
+        return all(is_within(safety, *each) for each in assessed)
 
     def _row(self, name: str, each: _Tried, base: _Tried) -> dict[str, Any]:
         summary, stream = each.summary, each.summary["streams"][self._index]
+        standings = {standing(summary["safety"], *target) for target in self._targets}
         return {
             "protection": name,
             "throughput_loss": 1 - summary["stp"] / base.summary["stp"],
@@ -100,14 +102,18 @@ class SafetyPlanner:
             **{key: stream[key] for key in ("throughput_per_s", "latency_p99_s")},
             "figure": summary["safety"]["residual_fit"],
             "interval": summary["safety"]["residual_fit_interval"],
-            "meets": self._meets(summary["safety"]),
-            **{key: summary["safety"][key] for key in ("spfm", "lfm")},
+            "meets": standings == {"reached"},
+            "misses": "missed" in standings,
+            **{key: summary["safety"][key] for key in ("spfm", "lfm", "is_lower_bound")},
         }
 
     def _result(self, chosen: _Tried, tried: Sequence[_Tried], tenant: Tenant) -> ProtectionPlan:
         base, goal = tried[0], self._goal
         rows = [self._row("plan", chosen, base)]
         rows += [self._row(x.option, x, base) for x in tried if x.memories == base.memories]
+        unknown = dict(chosen.summary["safety"]["unknown"])
+        if not goal.asil:
+            unknown.pop("latent_faults", None)
         trials = chosen.summary["streams"][self._index]["accuracy"]["trials"]
         summary = {
             "stream": tenant.name,
@@ -119,8 +125,16 @@ class SafetyPlanner:
             "met": rows[0]["meets"],
             **{
                 key: rows[0][key]
-                for key in ("figure", "interval", "throughput_loss", "spfm", "lfm")
+                for key in (
+                    "figure",
+                    "interval",
+                    "throughput_loss",
+                    "spfm",
+                    "lfm",
+                    "is_lower_bound",
+                )
             },
+            "unknown": unknown,
             "checked_inferences": trials,
             "memories": chosen.memories,
             "layers": [

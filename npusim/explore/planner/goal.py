@@ -47,7 +47,7 @@ class Plan(Spec):
     fit_ceiling: Positive | None = None
     """The largest residual FIT of the whole chip."""
     asil: Literal["B", "C", "D"] | None = None
-    """The level whose targets the chip's SPFM and LFM must reach."""
+    """The level whose targets the chip's SPFM, LFM and PMHF must reach."""
     stream: Whole | None = None
     """Which stream to protect, counted from 0; by default, the only one with an `accuracy`."""
     options: Annotated[

@@ -37,6 +37,8 @@ class Verdict(NamedTuple):
     interval: Sequence[float] | None
     meets: bool
     """With that seed, and with 19 others in 20."""
+    misses: bool
+    """If neither, the draws kept to the goal, but had too few trials to show it."""
 
 
 class HarmEstimator(ABC):
@@ -70,8 +72,14 @@ class HarmEstimator(ABC):
             excess.append(self._worse * (found[-1].figure - self._goal))
             if excess[-1] > 0:
                 break
-        meets = excess[-1] <= 0 and np.mean(excess) + DEVIATIONS * np.std(excess, ddof=1) <= 1e-12
-        return Verdict(found[0].figure, found[0].interval and list(found[0].interval), bool(meets))
+        holds = excess[-1] <= 0 and np.mean(excess) + DEVIATIONS * np.std(excess, ddof=1) <= 1e-12
+        interval = found[0].interval and list(found[0].interval)
+        return Verdict(found[0].figure, interval, bool(holds) and not self.unknown, not holds)
+
+    @property
+    def unknown(self) -> dict[str, str]:
+        """Why no check could show that the goal is met."""
+        return {}
 
 
 def _model_of(tenant: Tenant) -> ModelUnderTest:
@@ -131,6 +139,12 @@ class SdcHarm(HarmEstimator):
         settings = campaign.settings
         self.allowed, self.checked, self._first = goal, settings.trials or 1, settings.first_trial
         self._experiment = campaign.experiment({}, partial(exposure, tenant.unprotected))
+
+    @property
+    def unknown(self) -> dict[str, str]:
+        if (least := wilson(0, CHECKED_DRAWS * self.checked)[1]) <= self._goal:
+            return {}
+        return {"trials": f"So few `trials` can show no SDC rate under {100 * least:.2g}%."}
 
     def _sdcs(self, model: ModelUnderTest, protections: Sequence[Protection], *which: Any) -> int:
         experiment = self._experiment._replace(

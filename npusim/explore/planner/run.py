@@ -70,21 +70,22 @@ def _with_cheapest_memories(study: Study, goal: Plan) -> ProtectionPlan:
     for name, planner in sorted(planners.items(), key=lambda pair: pair[1].bare_cost):
         if planner.bare_cost < least:
             plans[name] = planner.run()
-            least = min(least, planner.planned_cost) if plans[name].summary["met"] else least
+            least = least if _misses(plans[name]) else min(least, planner.planned_cost)
     worse = 1 if goal.accuracy_floor is None else -1
 
     def rank(name: str) -> tuple[bool, float]:
-        summary = plans[name].summary
-        return (
-            (False, planners[name].planned_cost)
-            if summary["met"]
-            else (True, worse * summary["figure"])
-        )
+        if _misses(plans[name]):
+            return True, worse * plans[name].summary["figure"]
+        return False, planners[name].planned_cost
 
     best = min(plans, key=rank)
     rows = [x.summary["alternatives"][0] | {"protection": name} for name, x in plans.items()]
     plans[best].summary |= {"memories": best, "memory_choices": rows}
     return plans[best]
+
+
+def _misses(planned: ProtectionPlan) -> bool:
+    return bool(planned.summary["alternatives"][0]["misses"])
 
 
 def _planned_stream(study: Study, goal: Plan) -> int:
@@ -222,14 +223,16 @@ class _Planner:
             while checks < _MOST_CHECKS:
                 report(checks)
                 chosen, checks = chooser.cheapest(allowed, uniform), checks + 1
-                if check(chosen).meets or not 0 < chooser.harm_of(chosen) <= allowed:
+                if not check(chosen).misses or not 0 < chooser.harm_of(chosen) <= allowed:
                     break
                 allowed = chooser.harm_of(chosen) / 2
         # One protection everywhere may meet the goal twice over, yet lack the margin.
         fitting = [each for each in uniform if self._cost(each) < inf]
-        sound = [x for x in fitting if check(x).meets and chooser.harm_of(x) <= estimator.allowed]
+        sound = [
+            x for x in fitting if not check(x).misses and chooser.harm_of(x) <= estimator.allowed
+        ]
         chosen = min(
-            filter(lambda x: check(x).meets, [chosen, *sound]), key=self._cost, default=chosen
+            filter(lambda x: not check(x).misses, [chosen, *sound]), key=self._cost, default=chosen
         )
         self.planned_cost = self._cost(chosen)
         cases = {"plan": chosen} | {
@@ -287,6 +290,7 @@ class _Planner:
             "measure": "sdc" if goal.accuracy_floor is None else "accuracy",
             "goal": goal.sdc_ceiling if goal.accuracy_floor is None else goal.accuracy_floor,
             "met": rows[0]["meets"],
+            "unknown": estimator.unknown,
             **{key: rows[0][key] for key in ("figure", "interval", "throughput_loss")},
             "planning_samples": estimator.planning_samples,
             "planning_inferences": estimator.inferences,

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 INTERVAL = "_ci95"
 _NOTES = "notes"
-_TEXT_ENDINGS = (".name", ".measure", ".fault_model")
+_TEXT_ENDINGS = (".name", ".measure", ".fault_model", ".dominant", ".asil_targets_met")
 _ROWS_AT_A_TIME = 5_000
 _NAN = float("nan")
 
@@ -59,7 +59,7 @@ class PointTable(NamedTuple):
 
 
 def is_text_column(name: str) -> bool:
-    return name in (ERROR, _NOTES) or name.endswith(_TEXT_ENDINGS)
+    return name in (ERROR, _NOTES) or name.endswith(_TEXT_ENDINGS) or ".unknown." in name
 
 
 def run_table(store: Store, keys: Sequence[str]) -> PointTable:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from npusim.report.export.text import table_text
-from npusim.report.safety_words import fit_range, share_text
+from npusim.report.safety_words import fit_range, lfm_text, share_text
 from npusim.report.words import count, number, rate
 
 MEASURES = {"accuracy": "accuracy", "sdc": "SDC rate", "fit": "residual FIT"}
@@ -11,7 +11,8 @@ MEASURES = {"accuracy": "accuracy", "sdc": "SDC rate", "fit": "residual FIT"}
 
 def checked(row: dict[str, Any]) -> str:
     if "spfm" in row:
-        return fit_range(row["figure"], row["interval"])
+        bound = "at least " * row.get("is_lower_bound", False)
+        return bound + fit_range(row["figure"], row["interval"])
     return rate({"figure": row["figure"], "figure_interval": row["interval"]}, "figure")
 
 
@@ -19,23 +20,33 @@ def verdict(summary: dict[str, Any]) -> str:
     memories = (
         f" For the memories it takes: {summary['memories']}." if "memories" in summary else ""
     )
+    unknown = "".join(f" {each}" for each in summary.get("unknown", {}).values())
     if summary["measure"] == "fit":
         goals = [f"the ceiling of {summary['goal']:g} FIT"] if summary["goal"] else []
         goals += [f"ASIL {summary['asil']}'s targets"] if summary["asil"] else []
         return (
-            f"The plan {'meets' if summary['met'] else 'DOES NOT MEET'} {' and '.join(goals)}: "
-            f"residual FIT {checked(summary)}, SPFM {share_text(summary['spfm'])} and LFM "
-            f"{share_text(summary['lfm'])}, for {number(summary['throughput_loss'], '%')} of the "
-            f"throughput.{memories}"
+            f"{_outcome(summary)} {' and '.join(goals)}: residual FIT {checked(summary)}, SPFM "
+            f"{share_text(summary['spfm'])} and LFM {lfm_text(summary['lfm'])}, for "
+            f"{number(summary['throughput_loss'], '%')} of the throughput.{memories}{unknown}"
         )
     is_floor = summary["measure"] == "accuracy"
     goal = f"the {'floor' if is_floor else 'ceiling'} of {summary['goal'] * 100:g}%"
     return (
-        f"The plan {'meets' if summary['met'] else 'DOES NOT MEET'} {goal}: "
+        f"{_outcome(summary)} {goal}: "
         f"{MEASURES[summary['measure']]} {checked(summary)} in "
         f"{count(summary['checked_inferences'], 'inference')} on samples that it wasn't planned "
         f"on, for {number(summary['throughput_loss'], '%')} of the throughput.{memories}"
+        f"{unknown}"
     )
+
+
+def _outcome(summary: dict[str, Any]) -> str:
+    outcomes = {"yes": "meets", "no": "DOES NOT MEET", "not shown": "IS NOT SHOWN TO MEET"}
+    return f"The plan {outcomes[_meets(summary['alternatives'][0])]}"
+
+
+def _meets(row: dict[str, Any]) -> str:
+    return "yes" if row["meets"] else "no" if row.get("misses", True) else "not shown"
 
 
 def alternative_rows(summary: dict[str, Any], key: str = "alternatives") -> list[dict[str, str]]:
@@ -46,7 +57,7 @@ def alternative_rows(summary: dict[str, Any], key: str = "alternatives") -> list
             "protection" if is_of_layers else "memories": row["protection"]
             + " everywhere" * (is_of_layers and at > 1),
             MEASURES[summary["measure"]]: checked(row),
-            "meets": "yes" if row["meets"] else "no",
+            "meets": _meets(row),
             "throughput lost": number(row["throughput_loss"], "%"),
             "requests/s": number(row["throughput_per_s"]),
             "p99 latency": number(row["latency_p99_s"], "s"),

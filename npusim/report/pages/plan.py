@@ -6,7 +6,7 @@ from typing import Any
 
 from npusim.report.export.plan_text import MEASURES, alternative_rows, verdict
 from npusim.report.pages.page import Block, Note, Table, render_page
-from npusim.report.safety_words import NO_CERTIFICATE
+from npusim.report.safety_words import NO_CERTIFICATE, OUTDATED
 from npusim.report.style import GREY, Figure, label, legend, line, quantity_axis, styled, subplots
 from npusim.report.words import count
 from npusim.results.folder import REPORT
@@ -50,7 +50,8 @@ def plot_alternatives(summary: dict[str, Any]) -> Figure:
 
 
 def _check(summary: dict[str, Any]) -> Iterator[Block]:
-    yield Note(verdict(summary))
+    is_outdated = summary["measure"] == "fit" and "unknown" not in summary
+    yield Note(verdict(summary) + f" That verdict doesn't stand. {OUTDATED}" * is_outdated)
     yield plot_alternatives(summary)
     yield Table(alternative_rows(summary))
     if choices := alternative_rows(summary, "memory_choices"):

@@ -13,7 +13,11 @@ from npusim.report.safety_words import (
     dominant_sentence,
     fit_range,
     fit_text,
+    lfm_text,
+    safety_of,
     share_text,
+    standing_sentences,
+    verdict_sentence,
 )
 from npusim.report.style import (
     FAINT,
@@ -28,10 +32,11 @@ from npusim.report.style import (
     write_beside,
 )
 from npusim.report.words import PART_LABELS, number
+from npusim.results.asil import ASIL_TARGETS, standing
 from npusim.results.result import ResultData
-from npusim.results.safety import ASIL_TARGETS
 
 _MOST_BARS = 10
+_METRICS = {"spfm": "SPFM", "lfm": "LFM", "pmhf_fit": "PMHF"}
 _TENSORS = {"weights": "weights", "activations": "activations", "kv": "KV cache"}
 
 
@@ -108,20 +113,11 @@ def plot_exposure(result: ResultData) -> Figure:
 
 @section("Safety", order=36, needs=["safety"])
 def safety(result: ResultData) -> Iterator[Block]:
-    chip, rows = result.summary["safety"], result.tables["safety"]
+    chip, rows = safety_of(result.summary), result.tables["safety"]
     yield Note(NO_CERTIFICATE)
-    yield Tiles(
-        [
-            ("SPFM", share_text(chip["spfm"]), _between(chip["spfm_interval"], share_text)),
-            ("LFM", share_text(chip["lfm"]), _between(chip["lfm_interval"], share_text)),
-            (
-                "Residual FIT",
-                fit_text(chip["residual_fit"]),
-                _between(chip["residual_fit_interval"], fit_text),
-            ),
-            ("All upsets", fit_text(chip["fit"]), "FIT, in the parts that have a rate"),
-        ]
-    )
+    yield Tiles(_tiles(chip))
+    yield Note(" ".join([verdict_sentence(chip), *standing_sentences(chip)]))
+    yield from chip["unknown"].values()
     yield dominant_sentence(chip)
     if tried := [rows for rows in stream_tables(result.summary) if "trials" in rows[0]]:
         yield (
@@ -130,7 +126,7 @@ def safety(result: ResultData) -> Iterator[Block]:
         )
         # Their own FIT is for an array that is always at work, and not for this run.
         yield Table([{key: x for key, x in row.items() if "FIT" not in key} for row in tried[0]])
-    yield Table([_target_row(chip, level, least) for level, least in ASIL_TARGETS.items()])
+    yield Table([_target_row(chip, level) for level in ASIL_TARGETS])
     yield plot_safety(result)
     parts = {_part(name): each for name, each in chip["parts"].items()} | {"chip": chip}
     yield Table(
@@ -143,7 +139,8 @@ def safety(result: ResultData) -> Iterator[Block]:
         "A safe upset would do no harm even with no protection. A detected one is prevented if "
         "the right answer is still delivered, and only stopped if its request fails. A residual "
         "one ends in a wrong answer, even where a check noticed it. A latent one is corrected at "
-        "each reading and never removed. Intervals are 95%, and cover sampling alone."
+        "each reading and never removed. Intervals are 95%. They cover sampling, and the samples "
+        "that an upset in weights meets but wasn't tried on."
     )
     details = (
         {
@@ -155,34 +152,52 @@ def safety(result: ResultData) -> Iterator[Block]:
         for x in rows.to_dict("records")
     )
     yield Details("By what each part holds", [Table(list(details))])
-    if missing := [
-        x for x in ("array", "vector", *result.summary["exposed_bits"]) if x not in chip["parts"]
-    ]:
-        yield Note(f"Left out for want of a `fit`: {', '.join(map(_part, missing))}.")
     yield (
         "Only soft errors are counted. Control logic, the ECC's own logic and links have no rate "
-        "here. What is not in use counts as safe: over only the cells, PEs and lanes that hold "
-        f"something live, the SPFM would be {share_text(chip['spfm_in_use'])}."
+        "here. The PMHF is the residual FIT. The SPFM is over the engines in use, and the memory "
+        "cells that hold something live. Without the idle PEs and lanes it would be "
+        f"{share_text(chip['spfm_in_use'])}."
     )
+
+
+def _tiles(chip: dict[str, Any]) -> list[tuple[str, str, str]]:
+    at_most, at_least = ("≤ ", "≥ ") if chip["is_lower_bound"] else ("", "")
+    pmhf, lfm = f"{at_least}{fit_text(chip['pmhf_fit'])} FIT", chip["lfm"]
+    tiles = [
+        ("SPFM", at_most + share_text(chip["spfm"]), _between(chip["spfm_interval"], share_text)),
+        ("LFM", lfm_text(lfm), "" if lfm is None else _between(chip["lfm_interval"], share_text)),
+        ("PMHF", pmhf, _between(chip["pmhf_fit_interval"], fit_text)),
+    ]
+    if "failed_request_fit" not in chip:
+        return [*tiles, ("All upsets", f"{fit_text(chip['fit'])} FIT", "in the parts with a rate")]
+    related, failed = (
+        f"{fit_text(chip[f'{x}_fit'])} FIT" for x in ("safety_related", "failed_request")
+    )
+    return [
+        *tiles,
+        ("Failed requests", failed, "harmless upsets included"),
+        ("Safety-related upsets", related, f"of {fit_text(chip['fit'])} in all"),
+    ]
 
 
 def _between(interval: Any, text: Any) -> str:
     return f"{text(interval[0])} to {text(interval[1])}"
 
 
-def _target_row(chip: dict[str, Any], level: str, least: tuple[float, float]) -> dict[str, str]:
+def _target_row(chip: dict[str, Any], level: str) -> dict[str, str]:
     row = {"ASIL": level}
-    for name, target in zip(("spfm", "lfm"), least, strict=True):
-        low, high = chip[f"{name}_interval"]
-        verdict = "reached" if low >= target else "missed" if high < target else "not shown"
-        row |= {f"{name.upper()} target": f"{target:.0%}", name.upper(): verdict}
+    for metric, target in ASIL_TARGETS[level].items():
+        words = f"under {target:g} FIT" if metric == "pmhf_fit" else f"{target:.0%}"
+        name = _METRICS[metric]
+        row |= {f"{name} target": words, name: standing(chip, metric, target)}
     return row
 
 
 def _shares(row: dict[str, Any], interval: Any) -> dict[str, str]:
-    fit = row["fit"] or 1
+    fit, related = row["fit"] or 1, row.get("safety_related_fit")
     return {
         "FIT": fit_text(row["fit"]),
+        **({"safety-related": fit_text(related)} if related is not None else {}),
         **{name: share_text(row[f"{name}_share"]) for name in ("safe", "detected", "residual")},
         **{
             name: share_text(row[f"{name}_fit"] / fit)

@@ -13,6 +13,7 @@ from npusim.accuracy.data.prompts import Prompt, read_prompts
 from npusim.accuracy.inject.datapath import hooks_of
 from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, Timeline, live_share
+from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.metrics import (
     UNPROTECTED,
     Answers,
@@ -214,6 +215,9 @@ class LanguageModelUnderTest(ModelUnderTest):
             self._pooled = guards  # which keeps their ids taken
         return self._pools[key]
 
+    def distinct_samples(self, job: Experiment, most: int) -> int:
+        return len(set(self._pool(job, 0).turns(range(min(most, self._most)))))
+
     def trial_rows(
         self, job: Experiment, lots: Sequence[Lot], apart: int = 0, layer: Layer | None = None
     ) -> Iterator[DataFrame]:
@@ -222,11 +226,12 @@ class LanguageModelUnderTest(ModelUnderTest):
         }
         healthy, on_die = (
             {name: self.backend.guard(each, standing) for name, each in hooks.items()}
-            for standing in (False, True)
+            for standing in (False, job.standing)
         )
         pool, job = self._pool(job, apart), job._replace(exposure=cache(job.exposure))
+        is_shared = isinstance(job.fault_model, Upset) and job.fault_model.uses > 1
         for lot in lots:
-            turns = pool.turns([number // TRIALS_PER_TURN for number in lot.trials])
+            turns = pool.turns([x if is_shared else x // TRIALS_PER_TURN for x in lot.trials])
             runs = pool.healthy_runs(turns, healthy)
             exposed = {x: self._exposed(job, own[UNPROTECTED]) for x, own in runs.items()}
             trials = [

@@ -86,6 +86,10 @@ class EvaluationSet:
             return "accuracy" if self.has_labels else "agreement"
         return str(self.metric.name) + " agreement" * (not self.has_labels)
 
+    @property
+    def is_ragged(self) -> bool:
+        return any(each and each.is_ragged for each in (self._data.test, self._data.training))
+
     def _is_kept(self, role: str) -> bool:
         """Whether a quantized model has this format as its own."""
         own, name = self._own_formats, getattr(self._formats, role)
@@ -109,8 +113,7 @@ class EvaluationSet:
         return Scorer(self.runner, self.task, self.metric)
 
     def _traced(self) -> TracedRunner | None:
-        is_ragged = any(each and each.is_ragged for each in (self._data.test, self._data.training))
-        if self.settings.fast_paths and self._program.is_traceable and not is_ragged:
+        if self.settings.fast_paths and self._program.is_traceable and not self.is_ragged:
             with suppress(Exception):  # if it is the module's own fault, the general path says so
                 if self.device.type == "cpu":
                     runner = TracedRunner(self._program, self._first, self.network.layers)

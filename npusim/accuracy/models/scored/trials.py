@@ -41,7 +41,8 @@ class _Exposed:
         else:
             alone, busy = (own_timelines(runs, target, each) for each in (1, job.batch))
             network = own_network(runs)
-        self.sampler = FaultSampler(alone, target, job.fault_model, layers)
+        vary = samples.generates or samples.is_ragged
+        self.sampler = FaultSampler(alone, target, job.fault_model, layers, lengths_vary=vary)
         self.faults, self.runs = lru_cache(1)(self.sampler.batch), runs
         self.names = np.array([each.layer.name for each in runs], object)
         self.live_share = live_share(busy, target, layers)
@@ -56,8 +57,9 @@ class TrialBatches:
     def __init__(self, samples: EvaluationSet, target: Target, job: Experiment) -> None:
         self._samples, self._timing = samples, Lock()
         self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, job, samples, target))
+        standing = False, job.standing
         self._datapaths = {
-            name: [Datapath(samples.precision, target, hooks_of(each), x) for x in (False, True)]
+            name: [Datapath(samples.precision, target, hooks_of(each), x) for x in standing]
             for name, each in job.protections.items()
         }
 

@@ -1,0 +1,52 @@
+"""ISO 26262's targets, and how far a chip's safety figures go to show that it reaches them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+Safety = Mapping[str, Any]
+Standing = Literal["reached", "missed", "not shown", "not assessed"]
+
+ASIL_TARGETS = {
+    "B": {"spfm": 0.9, "lfm": 0.6, "pmhf_fit": 100},
+    "C": {"spfm": 0.97, "lfm": 0.8, "pmhf_fit": 100},
+    "D": {"spfm": 0.99, "lfm": 0.9, "pmhf_fit": 10},
+}
+"""The least SPFM and LFM, and what the PMHF must stay under (ISO 26262-5, tables 4 to 6)."""
+
+_ALLOWED_FOR = ("lasting_upsets", "latent_faults")
+"""The unknowns that the figures themselves show: by a wide interval, and by a null LFM."""
+
+
+def uncounted(safety: Safety) -> dict[str, str]:
+    """The unknowns that may add wrong answers beyond the ends of the intervals."""
+    return {name: why for name, why in safety["unknown"].items() if name not in _ALLOWED_FOR}
+
+
+def is_within(safety: Safety, metric: str, target: float) -> bool:
+    """By the whole of its interval, for what has been counted."""
+    low, high = safety[f"{metric}_interval"]
+    return bool(high < target if metric.endswith("_fit") else low >= target)
+
+
+def standing(safety: Safety, metric: str, target: float) -> Standing:
+    """Without trials every live upset counts as harmful, as the standard has it."""
+    if safety[metric] is None:
+        return "not assessed"
+    if is_within(safety, metric, target):
+        return "not shown" if uncounted(safety) else "reached"
+    low, high = safety[f"{metric}_interval"] if safety["is_measured"] else [safety[metric]] * 2
+    if metric.endswith("_fit"):  # what is uncounted can only add to a rate, but may raise a share
+        return "missed" if low >= target else "not shown"
+    return "missed" if high < target and not uncounted(safety) else "not shown"
+
+
+def level_met(safety: Safety) -> str | None:
+    """The highest whose targets are all reached, `none` if the lowest is missed, or else None."""
+    if "standing_faults" in safety["unknown"]:
+        return None
+    levels = {
+        level: {standing(safety, *target) for target in targets.items()}
+        for level, targets in ASIL_TARGETS.items()
+    }
+    met = [level for level, each in levels.items() if each == {"reached"}]
+    return met[-1] if met else "none" if "missed" in levels["B"] else None

@@ -1,0 +1,107 @@
+"""From a campaign's trials, the odds that an upset spoils any of the samples that it meets."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, inf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.accuracy.statistics import wilson
+from npusim.accuracy.upset_harm import OUTCOMES
+
+Row = dict[str, Any]
+
+
+class Reach(NamedTuple):
+    """An upset comes at any moment between two renewals of its cell, and meets what is left."""
+
+    requests: float = 1
+    """From one renewal to the next. An upset is taken to meet at least one."""
+    samples_each: int = 1
+
+    @property
+    def mean_samples(self) -> float:
+        whole = ceil(most := max(1, self.requests))
+        return self.samples_each * whole * (1 - (whole - 1) / 2 / most)
+
+    def odds_up_to(self, samples: int) -> np.ndarray:
+        """That it meets 0, 1, … of them. The last entry includes any more."""
+        requests = np.arange(samples + 1) // self.samples_each
+        at_most = np.minimum(1, requests / max(1, self.requests))
+        at_most[-1] = 1
+        return np.diff(at_most, prepend=0)
+
+
+class Harm(NamedTuple):
+    """Shares of the upsets that no ECC stops, by the `OUTCOMES` that any of their samples has."""
+
+    harmful: float = 1
+    lost: float = 1
+    wrong: float = 1
+    silent: float = 1
+    failed: float = 0
+    wrong_answers: float = 1
+    """For each upset."""
+    trials: float = 0
+    """As many trials of equal weight would give as narrow an interval."""
+    at_most: Mapping[str, float] | None = None
+    """Where upsets meet more samples than they were tried on, the shares are lower bounds, and
+    these are the upper ones."""
+
+    def sampling_interval(self, outcome: str) -> np.ndarray:
+        share = min(getattr(self, outcome), 1)
+        return np.array(wilson(share * self.trials, self.trials) if self.trials < inf else [0, 0])
+
+    def interval(self, outcome: str) -> np.ndarray:
+        low, high = self.sampling_interval(outcome)
+        return np.array([low, max(high, self.at_most[outcome]) if self.at_most else high])
+
+
+HARMLESS = Harm(0, 0, 0, 0, 0, 0, inf)
+
+
+def harm_of(rows: Sequence[Row], exposure: Mapping[str, float], reach: Reach) -> Harm:
+    """Each layer counts by its exposure, and one with no trial of its own takes the mean.
+
+    With no trials at all, every sample that an upset meets is taken to be wrong.
+    """
+    if not rows:
+        return Harm(wrong_answers=reach.mean_samples)
+    trials, samples = np.array([row["trials"] for row in rows]), rows[0]["samples"]
+    shares = np.array([_exposure_of(row["layer"], exposure) for row in rows], float)
+    shares += max(0, sum(exposure.values()) - shares.sum()) * trials / trials.sum()
+    weights, met = shares / shares.sum() / trials, reach.odds_up_to(samples)
+    spoiled = {x: _upsets_by_spoiled(rows, x, weights, samples) for x in OUTCOMES}
+    odds = [sum(own[k] * (met @ _any_of(k, samples)) for k in own) for own in spoiled.values()]
+    wrong_share = sum(k * each for k, each in spoiled["wrong"].items()) / samples
+    effective = 1 / float(weights**2 @ trials)
+    harm = Harm(*map(float, (*odds, wrong_share * reach.mean_samples, effective)))  # type: ignore
+    # n times as many samples are at most n times as likely to hold one that is spoiled.
+    times = 1 + (reach.mean_samples - met @ np.arange(samples + 1)) / samples
+    if times < 1 + 1e-9:
+        return harm
+    seen = {x: min(1, sum(own.values())) * effective for x, own in spoiled.items()}
+    return harm._replace(
+        at_most={x: min(1, times * wilson(count, effective)[1]) for x, count in seen.items()}
+    )
+
+
+def _upsets_by_spoiled(
+    rows: Sequence[Row], outcome: str, weights: np.ndarray, samples: int
+) -> dict[int, float]:
+    """The share of the upsets that had this outcome in exactly so many samples."""
+    each = [np.bincount(np.array(row[outcome], int), minlength=samples + 1) for row in rows]
+    return {count: share for count, share in enumerate((weights @ each).tolist()) if share}
+
+
+def _any_of(spoiled: int, samples: int) -> np.ndarray:
+    """That 0, 1, … samples, drawn without replacement, include a spoiled one."""
+    left = np.arange(samples, 0, -1)
+    return 1 - np.append(1, np.cumprod(np.maximum(0, left - spoiled) / left))
+
+
+def _exposure_of(layer: str, exposure: Mapping[str, float]) -> float:
+    """A language model's trials name a layer by its role."""
+    if layer in exposure:
+        return exposure[layer]
+    return sum(each for name, each in exposure.items() if name.endswith(f".{layer}"))

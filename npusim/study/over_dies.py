@@ -1,0 +1,151 @@
+"""The mean of a run's figures over all the systems that the study's fault profiles may give."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from math import prod
+
+import numpy as np
+
+from npusim.compiler.chains import pes_reached
+from npusim.compiler.lowering import Lowering, is_decoding
+from npusim.compiler.odds import reaching
+from npusim.engine.standalone import workload_alone
+from npusim.errors import InputError
+from npusim.hardware.die import Flaw, die_shape, hazards_of
+from npusim.hardware.faults import FaultProfile
+from npusim.hardware.npu import Npu
+from npusim.hardware.population import (
+    DrawnSystem,
+    InUse,
+    picks_pes,
+    share_with_bad_pes,
+    systems_with_bad_pes,
+    without_bad_pes,
+)
+from npusim.progress import with_progress
+from npusim.study.schema import Study
+from npusim.study.simulation import simulate
+from npusim.study.steady_load import Steady, steady_load
+from npusim.study.tenants import Tenant
+from npusim.systems.dies import dies_differ, protections_on
+
+SYSTEMS_DRAWN = 24
+Measure = Callable[[Steady], np.ndarray]
+"""Gives a row of figures for each stream."""
+
+
+def mean_over_dies(study: Study, tenants: Sequence[Tenant], measure: Measure) -> np.ndarray:
+    """It doesn't depend on the study's seed, and leaves out what `bad_cell_hazard` counts."""
+    npu = _with_faults(study.npu, [x for x in study.npu.faults if not _is_bad_cells(x)])
+    chips = tenants[0].stream.npus if tenants[0].shards else 1
+    varies = dies_differ(_with_faults(npu, [x for x in npu.faults if not picks_pes(x)]))
+
+    def mean(npu: Npu, systems: Iterable[DrawnSystem]) -> np.ndarray:
+        found, weights, refusal = [], [], None
+        for system in with_progress("Running a fleet's dies", list(systems)):
+            try:
+                found.append(measure(_run_on(study, tenants, npu, system)))
+                weights.append(system.weight)
+            except InputError as error:  # such as a die with no column left, which isn't shipped
+                refusal = error
+        if refusal and not found:
+            raise refusal
+        return np.asarray(np.average(found, axis=0, weights=weights))
+
+    @cache
+    def of_sound_systems() -> np.ndarray:
+        return mean(without_bad_pes(npu), map(DrawnSystem, range(SYSTEMS_DRAWN if varies else 1)))
+
+    rows, known = [], dict[bytes, np.ndarray]()
+    for at, tenant in enumerate(tenants):
+        in_use = _pes_in_use(npu, _on_system(tenant, without_bad_pes(npu), DrawnSystem(0)))
+        if (key := b"".join(each.tobytes() for each in in_use.values())) not in known:
+            share = share_with_bad_pes(npu, in_use, chips)
+            count = 1 if not varies and _any_bad_pe_will_do(npu, tenants) else SYSTEMS_DRAWN
+            bad = list(islice(systems_with_bad_pes(npu, in_use, chips), count if share else 0))
+            known[key] = share * mean(npu, bad) if bad else np.zeros(())
+            if not bad or share < 1:
+                known[key] = known[key] + (1 - share * bool(bad)) * of_sound_systems()
+        rows.append(known[key][at])
+    return np.array(rows)
+
+
+def _any_bad_pe_will_do(npu: Npu, tenants: Sequence[Tenant]) -> bool:
+    """With no protection it spoils every request, if all of those do the same work on all chips."""
+    tenant, *others = tenants
+    stream, layout = tenant.stream, tenant.stream.layout
+    is_alike = not (others or stream.batching or stream.lengths_source or stream.prompt_chips)
+    is_lasting = all(each.is_permanent for each in npu.faults if picks_pes(each))
+    is_one_kind = not tenant.shards or layout.tensor == layout.npus
+    return is_alike and is_lasting and is_one_kind and not tenant.protections
+
+
+def _with_faults(npu: Npu, faults: Iterable[FaultProfile]) -> Npu:
+    return npu.model_copy(update={"faults": tuple(faults)})
+
+
+def _run_on(study: Study, tenants: Sequence[Tenant], npu: Npu, system: DrawnSystem) -> Steady:
+    study = study.model_copy(update={"npu": npu, "seed": system.seed, "recorded_tasks": 0})
+    own = [_on_system(each, npu, system) for each in tenants]
+    return steady_load(study, own, simulate(study, own))
+
+
+def _on_system(tenant: Tenant, npu: Npu, system: DrawnSystem) -> Tenant:
+    """What its protections measured on the study's own die doesn't hold for another."""
+    own = _with_faults(tenant.target.npu, npu.faults)
+    target = replace(tenant.target, npu=own, chip=0, seed=system.seed, bad_pe=system.bad_pe)
+    model = tenant.shards.across if tenant.shards else tenant.model
+    protections = [
+        each if each.moves_work else each.prepare(model, target, None)
+        for each in protections_on(target, tenant.protections, model)
+    ]
+    return replace(tenant, target=target, protections=protections, _workloads={})
+
+
+def _pes_in_use(npu: Npu, tenant: Tenant) -> InUse:
+    """By its first pass and its last, at their largest. Stages may differ, so all PEs count."""
+    shape, stream, lowering = die_shape(npu.array), tenant.stream, tenant.lowering
+    is_staged = bool(stream.prompt_chips or (tenant.shards and stream.layout.pipeline > 1))
+    is_varied = is_staged or bool(stream.lengths_source and tenant.model.generates)
+    found = {at: np.full(shape, is_varied) for at, x in enumerate(npu.faults) if picks_pes(x)}
+    if is_varied or not found:
+        return found
+    pes = np.arange(prod(shape)).reshape(shape)[
+        list(tenant.target.npu.own_units or range(shape[0]))
+    ]
+    flaws = [Flaw(npu.faults[number], np.zeros(()), None, number) for number in found]
+    passes = lowering.model.passes(stream.batch * stream.most_batched)
+    for group in (passes[0], passes[-1]):
+        for layer in lowering.model.network(group).layers:
+            placement = lowering.plan(layer, is_decoding([group])).placement
+            for flaw in reaching(flaws, layer) if placement else ():
+                assert placement
+                found[flaw.number].flat[placement.pes.take(pes)[pes_reached(flaw, placement)]] = (
+                    True
+                )
+    return found
+
+
+def _is_bad_cells(profile: FaultProfile) -> bool:
+    """Cells of a memory, or lanes, that each die draws for itself."""
+    return profile.site != "pe" and profile.is_permanent and not (profile.cells or profile.at)
+
+
+def bad_cell_hazard(tenant: Tenant) -> float:
+    """That a die has a cell or a lane which gives all of the stream's requests a wrong value.
+
+    A cell is as likely to be bad for good as to be wrong in one reading at the same rate.
+    """
+    hazard, npu = 0.0, tenant.target.npu
+    profiles = [x.model_copy(update={"permanent": False}) for x in npu.faults if _is_bad_cells(x)]
+    cells = [each for each in profiles if each.site != "vector"]
+    for own in filter(None, [cells, *([x] for x in profiles if x.site == "vector")]):
+        target = replace(tenant.target, npu=_with_faults(npu, own))
+        passes = tenant.model.passes(tenant.stream.batch)
+        workload = workload_alone(Lowering(tenant.model, target, tenant.protections), passes[:1])
+        once = replace(workload, watches_memories=True).program(passes[-1]).undetected
+        lanes = npu.vector.lanes * float(hazards_of(np.array(own[0].rate.value)))
+        hazard += once if own is cells else min(once, lanes)
+    return hazard

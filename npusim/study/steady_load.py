@@ -1,0 +1,157 @@
+"""What each stream does in an hour of its load, however long the study's run was.
+
+A run may end with its last request, start cold, or go on after some of its streams have stopped.
+Arrivals that never overlap are scaled to their rate. Anything else that the run is too short to
+show is measured on a further run, in which every stream keeps sending until the end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.errors import InputError
+from npusim.results.run import Run
+from npusim.results.serving import depth_of, overloads
+from npusim.serving.arrivals import Arrivals, Constant, Process, Trace, is_finite
+from npusim.serving.served import Served
+from npusim.study.schema import Study
+from npusim.study.simulation import simulate
+from npusim.study.tenants import Tenant
+from npusim.units import MAX_TIME_S, PS_PER_S
+
+_ENOUGH_REQUESTS, _ENOUGH_GENERATIONS = 20, 5
+_MARGIN, _MOST_RUNS, _MOST_GROWTH = 2.5, 3, 16
+_LIGHT = 0.5
+"""With fewer requests present on average, they seldom meet, and each is like any other."""
+_UNEVEN = 0.05
+"""The share of a run for which a stream may be missing, or in excess."""
+
+
+class StreamLoad(NamedTuple):
+    sends: bool
+    span_s: float = inf
+    """The time in which its load asks for the work that it did in the run."""
+    requests_per_s: float = 0
+    """That end, whether or not they fail."""
+
+
+class Steady(NamedTuple):
+    run: Run
+    loads: list[StreamLoad]
+
+
+def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
+    """Given the study's own run, which serves if it can."""
+    sends = [_sends(x, own.served, run) for x, own in zip(tenants, run.streams, strict=True)]
+    span_s = 0.0
+    for _ in range(_MOST_RUNS):
+        sending = [(x, run.streams[at].served) for at, x in enumerate(tenants) if sends[at]]
+        shortfall = max((_shortfall(*each, sending, run) for each in sending), default=0)
+        if shortfall <= 1:
+            break
+        span_s *= min(_MOST_GROWTH, 2 * shortfall)
+        span_s = min(MAX_TIME_S / 2, span_s or _MARGIN * sum(_rounds_s(*x) for x in sending))
+        length = {"duration": span_s, "requests": None, "recorded_tasks": 0}
+        sustained = [_sustained(*each, span_s) for each in zip(tenants, sends, strict=True)]
+        try:
+            run = simulate(study.model_copy(update=length), sustained)
+        except InputError:  # a limit that the user's own run kept to
+            break
+    own = zip(tenants, run.streams, overloads(run), strict=True)
+    loads = [
+        _load(tenant, stream.served, bool(overload), run) if is_sending else StreamLoad(False)
+        for is_sending, (tenant, stream, overload) in zip(sends, own, strict=True)
+    ]
+    return Steady(run, loads)
+
+
+def _offered_per_s(arrivals: Arrivals | None) -> float:
+    """Infinite where requests come as fast as they are served."""
+    if isinstance(arrivals, Process):
+        return arrivals.rate
+    if isinstance(arrivals, Trace) and (span_ps := np.ptp(times := arrivals.recorded.arrival_ps)):
+        return (len(times) - 1) * arrivals.speed * PS_PER_S / float(span_ps)
+    return inf
+
+
+def _issued(served: Served) -> int:
+    return len(served.end_ps) + served.in_flight + served.dropped
+
+
+def _sends(tenant: Tenant, served: Served, run: Run) -> bool:
+    """Not if it starts after the run, or has no request between two resets."""
+    arrivals = tenant.stream.arrivals
+    if _issued(served) or not arrivals:
+        return True
+    has_begun = arrivals.start * PS_PER_S < run.makespan_ps
+    return has_begun and _offered_per_s(arrivals) * run.npu.uptime >= 1
+
+
+def _enough(tenant: Tenant) -> int:
+    is_long = tenant.model.generates and not tenant.stream.arrivals
+    return _ENOUGH_GENERATIONS if is_long else _ENOUGH_REQUESTS
+
+
+def _rounds_s(tenant: Tenant, served: Served) -> float:
+    return _enough(tenant) * served.load.standalone_ps / PS_PER_S
+
+
+def _is_light(tenant: Tenant, served: Served) -> bool:
+    present_s = (served.end_ps - served.arrival_ps).mean() / PS_PER_S if len(served.end_ps) else inf
+    return _offered_per_s(tenant.stream.arrivals) * present_s < _LIGHT
+
+
+def _shortfall(
+    tenant: Tenant, served: Served, sending: Sequence[tuple[Tenant, Served]], run: Run
+) -> float:
+    """How many times longer a run would have to be to show this stream's load."""
+    stream, ended = tenant.stream, len(served.end_ps)
+    if not ended:
+        return inf
+    is_shared = len(sending) > 1 and not all(_is_light(*each) for each in sending)
+    if is_shared and not is_finite(stream.arrivals) and _is_uneven(tenant, served, run):
+        return 2
+    is_lone_answer = tenant.model.generates and not stream.arrivals and stream.concurrency == 1
+    is_like_any = not stream.lengths and (is_lone_answer or _is_light(tenant, served))
+    if not served.in_flight and (is_like_any or is_finite(stream.arrivals)):
+        return 0
+    return _enough(tenant) * (1 if stream.arrivals else stream.concurrency) / ended
+
+
+def _is_uneven(tenant: Tenant, served: Served, run: Run) -> bool:
+    """Whether the other streams had more of the chip, or less, than its load leaves them."""
+    if tenant.stream.arrivals:
+        due = _offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
+        return abs(_issued(served) - due) * served.load.standalone_ps > _UNEVEN * run.makespan_ps
+    return not served.in_flight and served.end_ps.max() < (1 - _UNEVEN) * run.makespan_ps
+
+
+def _sustained(tenant: Tenant, sends: bool, span_s: float) -> Tenant:
+    """From the start. Arrivals too few to leave to chance come evenly, and at least once."""
+    if not (arrivals := tenant.stream.arrivals):
+        return tenant
+    arrivals = arrivals.model_copy(update={"start": 0 if sends else 2 * span_s})
+    if sends and isinstance(arrivals, Process) and arrivals.rate * span_s < _ENOUGH_REQUESTS:
+        # A little slower, so that rounding brings no further one at the very end.
+        rate = max(1, round(arrivals.rate * span_s)) / span_s * (1 - 1e-6)
+        arrivals = Constant.model_construct(rate=rate)
+    return replace(tenant, stream=tenant.stream.model_copy(update={"arrivals": arrivals}))
+
+
+def _load(tenant: Tenant, served: Served, is_overloaded: bool, run: Run) -> StreamLoad:
+    """Its arrivals set its pace, unless it can't keep up with them."""
+    if not (ended := len(served.end_ps)):
+        return StreamLoad(True, max(1, run.makespan_ps) / PS_PER_S)
+    depth, offered = depth_of(served), _offered_per_s(tenant.stream.arrivals)
+    present_s, until_last_s = (
+        np.diff(np.append(depth.at_ps, end_ps).clip(max=end_ps)) @ (depth.requests > 0) / PS_PER_S
+        for end_ps in (run.makespan_ps, served.end_ps.max())
+    )
+    asked_s = (_issued(served) - served.in_flight / 2) / offered
+    has_room = tenant.stream.batching and offered < inf and not is_overloaded  # in its batches
+    if has_room or asked_s >= present_s:
+        return StreamLoad(True, asked_s, offered * (1 - served.dropped / _issued(served)))
+    return StreamLoad(True, float(present_s), min(offered, ended / float(until_last_s)))

@@ -1,0 +1,129 @@
+"""A fleet's figures against hand calculations, on chips of two arrays of 8 × 8 PEs."""
+
+from math import comb, exp
+
+import pytest
+import torch
+from pytest import approx
+from small_systems import chain, on
+from tiny_language_models import save_tiny
+
+import npusim
+
+DAY_S = 86_400
+STUCK = {"kind": "stuck-1", "permanent": True}
+
+
+def fleet_of(stream, npu, **keys):
+    fleet = on(stream, npu, system={"fleet": 1000}, **keys).summary["fleet"]
+    return fleet | fleet["streams"][0]
+
+
+def share(fleet, figure="corrupted_per_day_protected"):
+    return fleet[figure] / fleet["requests_per_day"]
+
+
+@pytest.fixture
+def corner(tmp_path):
+    """Its weights lie in 5 rows and 6 columns of each array, and its sums pass all 8 rows."""
+    (path := tmp_path / "corner.csv").write_text("name,m,n,k\ng,16,6,5\n")
+    return {"model": str(path)}
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({"kind": "dead", "rate": 1e-9}, 60e-9),
+        (STUCK | {"rate": 1e-9}, 96e-9),
+        (STUCK | {"rate": 0.01}, 1 - 0.99**96),
+        ({"kind": "dead", "rate": {"count": 3}}, 1 - comb(68, 3) / comb(128, 3)),
+        ({"rate": {"count": 1, "value": 0.01}}, 60 / 128 * (1 - 0.99**8)),
+        ({"site": "dram", "tensors": "weights", "permanent": True, "rate": 1e-9}, 30 * 16e-9),
+        ({"site": "vector", "permanent": True, "rate": 1e-9}, 16e-9),
+    ],
+)
+def test_a_fleet_has_its_share_of_bad_chips_however_rare(corner, faults, expected):
+    stream = corner | {"protections": "ranger" if faults.get("site") == "vector" else []}
+    assert share(fleet_of(stream, {"faults": faults}, seed=5)) == approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("parallel", "chips"), [({"tensor": 4}, 4), ({"pipeline": 4}, 4)])
+def test_one_bad_chip_spoils_its_whole_replica(tmp_path, parallel, chips):
+    fleet = fleet_of(chain(tmp_path, parallel=parallel), {"faults": STUCK | {"rate": 1e-8}})
+    assert share(fleet) == approx(chips * 128e-8, rel=1e-3)
+
+
+def test_protection_is_prepared_for_each_of_a_fleets_dies(tmp_path):
+    """Each die has one dead PE, and a spare column for it."""
+    array = {"rows": 8, "cols": 8, "units": 2, "spare_cols": 1}
+    npu = {"array": array, "faults": {"kind": "dead", "rate": {"count": 1}}}
+    fleet = fleet_of(chain(tmp_path, layers=1, protections="retire"), npu)
+    assert share(fleet, "corrupted_per_day_unprotected") == approx(8 / 9)
+    assert fleet["corrupted_per_day_protected"] == 0
+
+
+@pytest.mark.parametrize("kind", ["constant", "poisson"])
+def test_a_fleets_day_follows_its_load(tmp_path, kind):
+    stream = chain(tmp_path, arrivals={"kind": kind, "rate": "30/s"}, protections="dmr")
+    short, long = (fleet_of(stream, {"fit": 500}, requests=x) for x in (1, 40))
+    assert short["requests_per_day"] == approx(30 * DAY_S * 1000)
+    pe_seconds = 2 * 4 * 16 * 64 * 64 * 1e-9  # of a request, whose MACs run twice
+    assert short["live_upsets_per_day"] == approx(500e-9 * 24 * 1000 * 30 * pe_seconds / 128)
+    assert (short["throughput_cost"], short["extra_npus"]) == (approx(0), None)
+    for key in ("requests_per_day", "power_w", "live_upsets_per_day", "energy_overhead"):
+        assert short[key] == approx(long[key], rel=0.01)
+
+
+def test_the_extra_chips_make_up_what_protection_costs(tmp_path):
+    npu = {"buffer": {"weights": "1 MB"}}
+    bare = fleet_of(chain(tmp_path), npu, requests=50)
+    own = fleet_of(chain(tmp_path, protections="tmr"), npu, requests=50)
+    assert own["extra_npus"] > 1500
+    assert own["requests_per_day"] * (1 + own["extra_npus"] / 1000) == approx(
+        bare["requests_per_day"]
+    )
+    joules = [each["power_w"] / each["requests_per_day"] for each in (own, bare)]
+    assert own["energy_overhead"] == approx(joules[0] / joules[1] - 1)
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
+    return {"model": module, "accuracy": {"data": torch.randn(100, 16), "trials": 400}}
+
+
+def test_a_fleets_soft_errors_are_its_chips(classifier):
+    """The safety report finds a chip's from the timeline of its run."""
+    stream = classifier | {"arrivals": {"kind": "constant", "rate": "1000/s"}}
+    result = on(stream, {"fit": 1000}, system={"fleet": 1000})
+    (fleet,) = result.summary["fleet"]["streams"]
+    a_day = result.summary["safety"]["residual_fit"] * 24e-9 * 1000
+    assert 0 < fleet["sdc_per_day_protected"] == approx(a_day, rel=0.1)
+    split = fleet_of(stream | {"parallel": {"tensor": 2}}, {"fit": 1000})
+    assert share(split, "sdc_per_day_protected") == approx(share(fleet, "sdc_per_day_protected"))
+    with pytest.raises(npusim.InputError, match="can't follow a split model's work"):
+        on(stream | {"parallel": {"tensor": 2}}, {"faults": {"kind": "dead", "rate": {"count": 1}}})
+
+
+def test_a_fleets_sdcs_are_those_that_real_inference_meets(classifier):
+    """With a hit in one request of five, against the accuracy under those very faults."""
+    npu = {"faults": {"rate": 0.2 / (16 * 24), "bits": "exponent"}, "fit": 1e-9}
+    samples = {"data": torch.randn(3000, 16), "samples": 3000}
+    accuracy = on(classifier | {"accuracy": samples}, npu).summary["streams"][0]["accuracy"]
+    exponents = classifier["accuracy"] | {"fault_model": "exp", "trials": 2000}
+    fleet = fleet_of(classifier | {"accuracy": exponents}, npu)
+    assert share(fleet) == approx(1 - exp(-0.2), rel=1e-3)
+    assert share(fleet, "sdc_per_day_protected") == approx(1 - accuracy["protected"], rel=0.5)
+
+
+def test_ft2_spares_a_fleet_of_split_models_some_sdcs(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path / "cache"))
+    folder = save_tiny("llama", tmp_path / "llama")
+    accuracy = {"data": folder / "prompts.txt", "trials": 150, "fault_model": "exp"}
+    stream = {"model": folder, "seq": 8, "new_tokens": 6, "accuracy": accuracy}
+    stream |= {"protections": "ft2", "parallel": {"tensor": 2}}
+    fleet = fleet_of(stream, {"faults": {"rate": 1e-15}})
+    sdcs = fleet["sdc_per_day_protected"], fleet["sdc_per_day_unprotected"]
+    assert 0 < sdcs[0] < sdcs[1] < fleet["corrupted_per_day_unprotected"]
+    assert fleet["extra_npus"] > 0
