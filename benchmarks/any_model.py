@@ -159,7 +159,7 @@ def whisper(folder: Path) -> Case:
             resample_poly(wave, 16000, rate), sampling_rate=16000, return_tensors="pt"
         )
         words = processor.decode(
-            model.generate(**features, max_new_tokens=12)[0], skip_special_tokens=True
+            model.generate(**features)[0], skip_special_tokens=True
         )
         heard.append("".join(each for each in words.lower() if each.isalnum() or each in " '"))
     rows = "".join(f"{at}.wav,{text}\n" for at, text in enumerate(texts))

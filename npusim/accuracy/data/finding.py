@@ -183,9 +183,15 @@ def _npz(path: Path, intake: Intake) -> Data:
         names = {unnamed.get(name, name): name for name in arrays.files}
         labels = [name for name in names if words_of(name) & _LABEL_WORDS]
         inputs = [name for name in names if name not in labels]
-        if len(inputs) > 1 and len(labels) <= 1 and set(inputs) <= set(intake.names):
-            given = {name: arrays[name] for name in inputs}
+        named = [name for name in inputs if name in intake.names]
+        if len(named) > 1 and len(labels) <= 1:
+            given = {name: arrays[name] for name in named}
             return Data(SeveralArrays(given, arrays[labels[0]] if labels else None, intake))
+        for name in inputs:  # such as a mask
+            is_input = any(words_of(name) >= words_of(x) != set() for x in intake.names[1:])
+            if is_input and not words_of(name) & _INPUT_WORDS:
+                cause = "name each array just as the model's input, with one split to a file"
+                raise InputError(f"{name!r:.60} would be left out; {cause}")
         return _paired(names, arrays.__getitem__, intake)
 
 

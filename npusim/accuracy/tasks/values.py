@@ -63,12 +63,12 @@ class Perplexity(_MeanOfSums):
 
     def truth(self, labels: np.ndarray | None, clean: Outputs, inputs: Inputs) -> np.ndarray:
         scores = self.dense(clean)
-        if labels is None:  # the text's own next tokens
-            tokens = inputs.get("input_ids", next(iter(inputs.values()))).cpu().numpy()
-            labels = np.column_stack([tokens[:, 1:], np.full(len(tokens), -1)])
-            if "attention_mask" in inputs:
-                is_text = inputs["attention_mask"].cpu().numpy() > 0
-                labels = np.where(is_text & np.roll(is_text, -1, 1), labels, -1)
+        tokens = inputs.get("input_ids", next(iter(inputs.values()))).cpu().numpy()
+        mask = inputs["attention_mask"].cpu().numpy() if "attention_mask" in inputs else None
+        labels = tokens if labels is None else labels
+        if labels.shape == tokens.shape and labels.ndim == 2 and labels.dtype.kind in "iu":
+            is_text = mask > 0 if np.shape(mask) == tokens.shape else np.ones(tokens.shape, bool)
+            labels = np.stack(list(map(_following, labels, tokens, is_text)))
         if scores.dim() != 3 or labels.shape != scores.shape[:2] or labels.dtype.kind not in "iu":
             raise self.refusal(clean, "a score for each position and token, and a token for each")
         if labels.max() >= scores.shape[2]:
@@ -93,6 +93,19 @@ class Perplexity(_MeanOfSums):
 
     def is_worse(self, outputs: Outputs, healthy: Outputs, truth: np.ndarray) -> np.ndarray:
         return self.errors(outputs, truth) > (1 + self.tolerance) * self.errors(healthy, truth)
+
+
+def _following(labels: np.ndarray, tokens: np.ndarray, is_text: np.ndarray) -> np.ndarray:
+    """One text's. transformers' own labels are the tokens themselves, which it shifts."""
+    places, found = np.flatnonzero(is_text), np.full(len(labels), -1)
+    labels, tokens = labels[places], tokens[places]
+    is_own, is_next = ((x == y) | (x < 0) for x, y in ((labels, tokens), (labels[:-1], tokens[1:])))
+    # In a run of one token they look alike, so the evidence for the documented form wins.
+    if is_own.all() and not (is_next.all() and labels[-1:].sum() < 0):
+        found[places[:-1]] = labels[1:]
+    else:
+        found[places] = labels
+    return found
 
 
 class WordErrorRate(Task):

@@ -83,13 +83,13 @@ class Decoding:
     def __init__(
         self,
         transformer: Transformer,
-        new_tokens: int,
+        most_tokens: Callable[[Sequence[int]], int],
         stops: Collection[int],
         limits: Limits,
         watches: bool = False,
     ) -> None:
         self._transformer, self._shape = transformer, transformer.shape
-        self._new_tokens, self._stops = new_tokens, stops
+        self._most_tokens, self._stops = most_tokens, stops
         self._limits, self._watches = limits, watches
 
     @torch.inference_mode()
@@ -164,13 +164,14 @@ class Decoding:
                     request.answer += tokens
 
     def _is_done(self, request: Generation) -> bool:
-        is_done = len(request.answer) >= self._new_tokens or request.answer[-1] in self._stops
+        is_full = len(request.answer) >= self._most_tokens(request.prompt)
+        is_done = is_full or request.answer[-1] in self._stops
         if is_done and not len(request.hidden):
             request.caches.clear()
         return is_done
 
     def _length(self, request: Generation) -> int:
-        return len(request.prompt) + self._new_tokens - 1
+        return len(request.prompt) + self._most_tokens(request.prompt) - 1
 
     def _span(self, request: Generation, start: int, count: int) -> TokenSpan:
         def open_cache(block: int, split: int) -> KvTensors:

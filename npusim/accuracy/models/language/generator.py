@@ -21,6 +21,8 @@ from npusim.networks.readers.hub.decoder import Decoder
 from npusim.networks.readers.hub.shape import Shape
 from npusim.spec import as_list
 
+LONGEST_ANSWER = 1024
+"""In tokens, of a model that ends its own answers, which under a fault it may never do."""
 _MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer*", "*.jinja")
 _TODAY = datetime(2024, 7, 26)  # the date that Llama 3.1's template gives without a clock
 _DATE_FIELDS = {f"%{x}": _TODAY.strftime(f"%{x}") for x in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"}
@@ -64,6 +66,13 @@ class Wording:
         self.model.check_context(len(tokens), self.model.new_tokens)
         return tokens
 
+    def most_tokens(self, prompt: Sequence[int]) -> int:
+        """Of its answer. A translation or a chat's turn ends by itself, but plain text runs on."""
+        model = self.model
+        if model.is_new_tokens_given or not (model.has_encoder or self._tokenizer.chat_template):
+            return model.new_tokens
+        return min(LONGEST_ANSWER, model.shape.positions - len(prompt) * (not model.has_encoder))
+
     def text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
 
@@ -77,7 +86,7 @@ class Generator(Wording):
         self.sites = Sites(model)
 
     def decoding(self, limits: Limits, watches: bool = False) -> Decoding:
-        return Decoding(self._transformer, self.model.new_tokens, self._stops, limits, watches)
+        return Decoding(self._transformer, self.most_tokens, self._stops, limits, watches)
 
 
 @lru_cache(maxsize=1)  # streams and sweep points often share one model

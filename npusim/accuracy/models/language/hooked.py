@@ -43,6 +43,12 @@ from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.decoder import Decoder, SpeechDecoder
 
+# Such as the target's language, which is the first token of a translation.
+_TRANSLATORS_TOKENS = (
+    *("decoder_start_token_id", "bos_token_id", "forced_bos_token_id"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"),
+)
+
 
 def _program(model: Decoder, formats: Formats, device: torch.device, call: Any) -> tuple:
     check_runnable(model, formats)
@@ -95,7 +101,7 @@ def one_pass_program(model: Decoder, formats: Formats, device: torch.device) -> 
     """For the perplexity of given texts."""
 
     def call(module: nn.Module, inputs: Inputs, _: ProductWalk) -> torch.Tensor:
-        return module(inputs.get("input_ids", inputs.get(0)), use_cache=False).logits
+        return module(**inputs, use_cache=False).logits
 
     if model.shape.encoder:
         raise InputError("perplexity takes a causal language model", key=("accuracy", "metric"))
@@ -103,16 +109,22 @@ def one_pass_program(model: Decoder, formats: Formats, device: torch.device) -> 
 
 
 def speech_program(model: Decoder, formats: Formats, device: torch.device) -> Runnable:
-    most = model.new_tokens
+    """A transcript is as long as its clip makes it, whatever the timing run's `new_tokens`."""
 
     def call(module: Any, inputs: Inputs, walk: ProductWalk) -> torch.Tensor:
         from transformers.utils import logging
 
-        heard = module.get_encoder()(inputs.get("input_features", inputs.get(0)))
+        features = inputs.get("input_features", inputs.get(0))
+        assert features is not None and model.shape.encoder
+        if features.shape[-1] > 2 * model.shape.encoder.frames:  # it goes on from window to window
+            heard = {"input_features": features, "attention_mask": inputs.get("attention_mask")}
+        else:  # or finding the language would run the encoder again
+            heard = {"encoder_outputs": module.get_encoder()(features)}
+        most = module.generation_config.max_length or model.shape.positions
         level = logging.get_verbosity()
         logging.set_verbosity_error()  # it would advise on its own defaults at every call
         try:
-            return _generated(module, walk, encoder_outputs=heard, max_new_tokens=most)
+            return _generated(module, walk, **heard, max_length=most)
         finally:
             logging.set_verbosity(level)
 
@@ -129,12 +141,14 @@ class HookedTransformer(Backend):
         from transformers import GenerationConfig
 
         def call(module: Any, inputs: Any, walk: ProductWalk) -> torch.Tensor:
-            tokens = _generated(module, walk, **inputs, max_new_tokens=model.new_tokens)
+            most = self.wording.most_tokens(inputs["input_ids"][0])
+            tokens = _generated(module, walk, **inputs, max_new_tokens=most)
             return tokens[:, 1 if model.shape.encoder else inputs["input_ids"].shape[1] :]
 
         program, tokenizer = _program(model, target.formats, device, call)
         usual: Any = program.module.generation_config
-        kept = {key: getattr(usual, key) for key in ("eos_token_id", "decoder_start_token_id")}
+        keys = ("eos_token_id", *(_TRANSLATORS_TOKENS if model.has_encoder else ()))
+        kept = {key: getattr(usual, key) for key in keys}
         # Plainly greedy, without the penalties that a model's own settings may have.
         program.module.generation_config = GenerationConfig(**kept, pad_token_id=0)
         self.wording = Wording(model, tokenizer, template)

@@ -114,7 +114,8 @@ class LanguageModelUnderTest(ModelUnderTest):
         return self.backend.wording
 
     def identity(self) -> object:
-        return identity_of(self._model), self._model.new_tokens, self._prompts, self._at_once
+        lengths = self._model.new_tokens, self._model.is_new_tokens_given
+        return identity_of(self._model), lengths, self._prompts, self._at_once
 
     def observe(self, protection: Protection, numerics: Numerics) -> None:
         if len(self._prompts) < 2:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from npusim.accuracy.data.samples import Ear, Inputs, Intake
+from npusim.accuracy.data.tokens import TOKEN_INPUTS
 from npusim.accuracy.models.pretrained import load_model, load_processor, load_tokenizer
 from npusim.accuracy.tasks.boxes import Detector
 from npusim.errors import InputError
@@ -19,6 +20,7 @@ from npusim.networks.readers.torch.hub import model_class
 _SOUND = ("ForCTC", "ForAudioClassification", "WhisperFor", "Wav2Vec2For", "HubertFor")
 _TASKS = {"ObjectDetection": "map", "SemanticSegmentation": "miou", "CTC": "wer"}
 _TASKS |= {"WhisperForConditionalGeneration": "wer", "ImageClassification": "top1"}
+_WHOLE_CLIP = {"truncation": False, "padding": "longest", "return_attention_mask": True}
 
 
 class HubParts(NamedTuple):
@@ -36,7 +38,7 @@ def brings_processor(data: Any) -> bool:
     return is_text or is_file or str(getattr(inputs, "dtype", "")).endswith("uint8")
 
 
-def parts_of(config: HubConfig, given: Intake) -> HubParts:
+def parts_of(config: HubConfig, given: Intake, cuts_texts: bool = True) -> HubParts:
     """Each part is loaded only when it is needed: arrays of floats go in as they are."""
     values = config.values
     architecture = str((values.get("architectures") or [""])[0])
@@ -49,16 +51,19 @@ def parts_of(config: HubConfig, given: Intake) -> HubParts:
 
     def tokens(*texts: str) -> Inputs:
         most = min(tokenizer().model_max_length, limit, 10**9)
-        return dict(tokenizer()(*texts, truncation=True, max_length=most, return_tensors="pt"))
+        cut = {"truncation": True, "max_length": most} if cuts_texts else {"verbose": False}
+        return dict(tokenizer()(*texts, **cut, return_tensors="pt"))
 
     def pictures(some: list[Any]) -> Any:
         made = images()(some, return_tensors="pt")
         return dict(made) if task == "map" else made["pixel_values"]
 
     def heard(wave: np.ndarray) -> Inputs:
-        if len(wave) > getattr(sound(), "n_samples", len(wave)):
+        is_long = len(wave) > getattr(sound(), "n_samples", len(wave))
+        if is_long and task != "wer":
             raise InputError(f"a clip is past the model's limit of {sound().chunk_length} s")
-        return dict(sound()(wave, sampling_rate=sound().sampling_rate, return_tensors="pt"))
+        options = {"sampling_rate": sound().sampling_rate} | (_WHOLE_CLIP if is_long else {})
+        return dict(sound()(wave, **options, return_tensors="pt"))
 
     def words(output: Tensor) -> str:
         if architecture.endswith("CTC"):
@@ -71,7 +76,7 @@ def parts_of(config: HubConfig, given: Intake) -> HubParts:
         return images().post_process_object_detection(batch, threshold=0, target_sizes=[size])[0]
 
     intake = replace(given, tokenizer=tokens, processor=pictures, class_names=names)
-    intake = replace(intake, names=(*given.names, "input_ids", "attention_mask", "token_type_ids"))
+    intake = replace(intake, names=(*given.names, *TOKEN_INPUTS))
     if any(each in architecture for each in _SOUND):
         ear = Ear(lambda: sound().sampling_rate, heard)
         intake = replace(intake, ear=ear, class_names=None if task == "wer" else names)

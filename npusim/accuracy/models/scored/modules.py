@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from npusim.accuracy.data.finding import open_data
 from npusim.accuracy.data.samples import Data, Inputs, Intake
+from npusim.accuracy.data.tokens import TOKEN_INPUTS, unpadded
 from npusim.accuracy.models.general.experts import open_experts
 from npusim.accuracy.models.general.names import LayerNames
 from npusim.accuracy.models.general.runner import Runnable
@@ -70,9 +72,14 @@ def open_subject(
         return Subject(_opened(settings, intake), lambda _: load())
     intake, input_name = intake_of(source, getattr(model.reader, "inputs", None))
     task, words, detector = None, None, None
+    is_perplexity = settings.metric == "perplexity"
     if config:
-        intake, task, words, detector = hub.parts_of(config, intake)
-    parts = _opened(settings, intake), task, words, detector, input_name
+        intake, task, words, detector = hub.parts_of(config, intake, cuts_texts=not is_perplexity)
+    data = _opened(settings, intake)
+    if is_perplexity and (limit := _context_limit(model)):
+        with under_key("accuracy", "data"):
+            data = unpadded(data, intake.names if is_module else TOKEN_INPUTS, limit, not is_module)
+    parts = data, task, words, detector, input_name
     if is_module:
         return Subject(parts[0], lambda first: program(_copied(source), first), *parts[1:])
     assert config
@@ -81,6 +88,16 @@ def open_subject(
         return Subject(parts[0], lambda _: make(model, formats, device), *parts[1:])
     built = partial(hub.pretrained, config, getattr(model.reader, "architecture", None))
     return Subject(parts[0], lambda first: program(built(), first), *parts[1:])
+
+
+def _context_limit(model: Model) -> float | None:
+    """In tokens, if it is one of transformers' causal language models."""
+    if isinstance(model, Decoder):
+        return None if model.has_encoder else model.shape.positions
+    module: Any = model.source
+    if not getattr(module, "can_generate", bool)() or module.config.is_encoder_decoder:
+        return None
+    return getattr(module.config.get_text_config(), "max_position_embeddings", None) or inf
 
 
 def config_of(module: nn.Module) -> HubConfig | None:

@@ -54,6 +54,7 @@ class Decoder(Model):
         room = max(1, shape.positions - new_tokens)
         self.seq: int = lengths.seq or min(DEFAULT_SEQ, room)
         self.new_tokens: int = new_tokens
+        self.is_new_tokens_given = bool(lengths.new_tokens)
         self.check_context(self.seq, self.new_tokens)
         self._frame = lru_cache(_MEMO_FRAMES)(self._build_frame)
 
