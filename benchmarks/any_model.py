@@ -158,9 +158,7 @@ def whisper(folder: Path) -> Case:
         features = processor(
             resample_poly(wave, 16000, rate), sampling_rate=16000, return_tensors="pt"
         )
-        words = processor.decode(
-            model.generate(**features)[0], skip_special_tokens=True
-        )
+        words = processor.decode(model.generate(**features)[0], skip_special_tokens=True)
         heard.append("".join(each for each in words.lower() if each.isalnum() or each in " '"))
     rows = "".join(f"{at}.wav,{text}\n" for at, text in enumerate(texts))
     (folder / "clips.csv").write_text(f"audio,text\n{rows}")

@@ -38,7 +38,8 @@ Row = tuple[int, list[str]]
 
 def column_key(name: str) -> str:
     """What is left of a header without case, spaces and marks: 'Time (µs)' is `time_us`."""
-    return _NOT_IN_NAMES.sub("", name.casefold().replace("μ", "u"))
+    spelt = name.casefold().replace("μ", "u").replace("%", "percent").replace("‰", "permille")
+    return _NOT_IN_NAMES.sub("", spelt)
 
 
 def _shape(cells: Sequence[str]) -> list[bool]:

@@ -15,6 +15,7 @@ _SUMMARY = re.compile(
     r"(?i)(?<![^\W\d_])((sub)?total(s|e|es)?|sum(me|a|ma)?|somme|gesamt|all|overall|Σ|∑|итого"
     r"|合計|合计|总计|average|avg|mean|median|max|min)(?![^\W\d_])"
 )
+_COUNTED = re.compile(r"[:*]|\(.*\)|\b\d+\b( rows)?")
 _STATISTICS: tuple[Any, ...] = (np.mean, np.median, np.max, np.min)
 
 
@@ -39,6 +40,16 @@ def refuse_totals(table: Columns, columns: Sequence[np.ndarray]) -> None:
             is_numbered = any(stems) and (stems.count(stems[row]) > 1 or len(stems[row]) == 1)
             if not is_numbered and (last > 2 or (not any(stems) and "compute_us" in table)):
                 raise _counted_twice(table, row)
+
+
+def refuse_totals_of_texts(table: Columns, text: str, label: str) -> None:
+    """A sentence may hold any word, so only a cell with no other word tells."""
+    firsts, labels = table.cells[:: len(table.keys)], table.texts(label)
+    for row, cells in enumerate(zip(table.texts(text), firsts, strict=True)):
+        words = [_COUNTED.sub("", each).strip() for each in cells if len(each) < 100]
+        is_odd_last = row == len(table) - 1 and not (labels[row] and labels[row] in labels[:row])
+        if any(_TOTAL.fullmatch(x) or (is_odd_last and _SUMMARY.fullmatch(x)) for x in words):
+            raise table.error(row, "", "a row of totals is no sample; remove it")
 
 
 def _sums_up(row: np.ndarray, run: np.ndarray, words: list[str]) -> bool:

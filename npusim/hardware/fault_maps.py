@@ -9,6 +9,7 @@ import numpy as np
 from npusim.errors import InputError
 from npusim.numerals import is_number
 from npusim.tables import Row, Sheet, about
+from npusim.unread_columns import refuse_scaled_rates
 
 _SPARE_CELLS = 100_000  # so that a map for another die is mostly named with its shape
 
@@ -40,6 +41,8 @@ def _grid(path: Path, rows: int, cols: int) -> np.ndarray:
     for line, cells in sheet:
         if (room := room - len(cells)) < 0:
             raise InputError(f"the map is far larger than this die's {rows} × {cols} PEs", path)
+        if not (body and is_number(cells[0])):
+            refuse_scaled_rates(sheet, [(line, cells)])
         may_be_label = len(cells) == cols + 1 and not cells[0].startswith("#")
         is_prose = sheet.separator == " " and not (may_be_label or is_number(cells[0]))
         if not body and (is_prose or not any(map(is_number, cells))):

@@ -51,10 +51,11 @@ def listed_sites(given: Any) -> Any:
     if not isinstance(given, str | PathLike):
         return as_list(given)
     from npusim.tables import read_table
+    from npusim.unread_columns import refuse_unread
 
-    table = read_table(
-        resolve_path(fspath(given)), ("layer", "element", "bit"), aliases={"prompt": "sample"}
-    )
+    aliases = {"prompt": "sample"}
+    table = read_table(resolve_path(fspath(given)), ("layer", "element", "bit"), aliases=aliases)
+    refuse_unread(table, BitSite.model_fields, aliases, {r"stuck\w*|value|kind|type|image": ()})
     table.sheet.check_limit("sites", len(table), MAX_SITES)
     columns: dict[str, list[Any]] = {
         "layer": table.texts("layer"),
@@ -88,9 +89,13 @@ def _read_cells(path: Path, _edited: int) -> BadCells:
     import numpy as np
 
     from npusim.tables import read_table
+    from npusim.unread_columns import refuse_unread
 
-    aliases = {"addr": "address", "byte": "address", "stuck": "value", "stuck at": "value"}
+    aliases = dict.fromkeys(("addr", "byte", "byte address"), "address")
+    aliases |= dict.fromkeys(("stuck", "stuck at", "stuck value", "stuck at value"), "value")
     table = read_table(path, ("address", "bit"), aliases=aliases)
+    # Any other column may say where a cell is, as a bank does, or what is wrong with it.
+    refuse_unread(table, ("address", "bit", "value"), aliases, {".*": ()})
     texts = table.texts("address")
     if any(each[:2].lower() == "0x" for each in texts):
         addresses = np.array([_hexadecimal(table, row, each) for row, each in enumerate(texts)])

@@ -1,5 +1,6 @@
 """A table of clock and error rates against the supply voltage."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from os import PathLike, fspath
@@ -19,6 +20,9 @@ Supply = Annotated[Volts, Field(gt=0, le=100), AfterValidator(lambda v: round(v,
 Domain = Literal["logic", "buffer", "dram"]
 _OTHER_NAMES = {"supply": ("voltage", "vdd"), "clock": ("frequency", "freq"), "buffer": ("sram",)}
 _HEADER_UNITS = {"supply": ("V", "mV"), "clock": ("Hz", "kHz", "MHz", "GHz")}
+_AMOUNT = re.compile(r"[+-]?[.,]?\d[\d.,' ]*([eE][+-]?\d+)?\s*(%|‰|pp[mb]|\w?Hz|m?V)?")
+_RATE_UNITS = {"": 1, "%": 100, "pct": 100, "‰": 1000, "ppm": 10**6, "ppb": 10**9}
+_RATE_SPELLINGS = {x + unit: unit for x in ("", "rate", "ber") for unit in _RATE_UNITS}
 
 
 class OperatingPoint(Spec):
@@ -124,26 +128,31 @@ def _read_points(path: Path) -> list[OperatingPoint]:
     """A unit stands in each cell, or in the header as in `clock_mhz`. A bare supply is in volts."""
     from npusim.numerals import is_number
     from npusim.tables import column_key, read_table
+    from npusim.unread_columns import refuse_scaled_rates
 
     meanings = {
-        column_key(spelling + unit): (name, unit)
+        column_key(spelling + unit): (name, _RATE_SPELLINGS.get(unit, unit))
         for name in OperatingPoint.model_fields
         for spelling in (name, *_OTHER_NAMES.get(name, ()))
-        for unit in ("", *_HEADER_UNITS.get(name, ("rate", "ber")))
+        for unit in ("", *_HEADER_UNITS.get(name, _RATE_SPELLINGS))
     }
     table = read_table(path, ["supply"], aliases={key: x[0] for key, x in meanings.items()})
+    refuse_scaled_rates(table.sheet, (x for x in table.sheet.head if x[0] < table.header[0]))
     columns: dict[str, list[Any]] = {}
     for title in table.header[1]:
         if not column_key(title) or (
-            column_key(title) not in meanings and not any(map(is_number, table.texts(title)))
+            column_key(title) not in meanings
+            and not any(map(_AMOUNT.fullmatch, table.texts(title)))
         ):
             continue
         if column_key(title) not in meanings:  # it might be a rate, which would be lost
             cause = unknown_name("column", title, OperatingPoint.model_fields)
             raise InputError(cause, path, table.header[0])
         name, unit = meanings[column_key(title)]
+        if name in columns:
+            raise table.two_ways([at for at, x in enumerate(table.keys) if x == name], name)
         if name in SITES:
-            columns[name] = table.numbers(name, 0, 1).tolist()
+            columns[name] = (table.numbers(name, 0, _RATE_UNITS[unit]) / _RATE_UNITS[unit]).tolist()
         elif all(map(is_number, table.texts(name))) and (unit or name == "supply"):
             columns[name] = [f"{each!r} {unit or 'V'}" for each in table.numbers(name).tolist()]
         else:

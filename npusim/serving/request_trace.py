@@ -1,29 +1,29 @@
 """Reads recorded requests: when each arrived, its token counts, or both."""
 
-from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.documents import json_values
 from npusim.errors import InputError
 from npusim.numerals import day_orders, is_number, parse_dates
-from npusim.tables import Columns, Row, Sheet, column_key, read_table
+from npusim.serving.trace_forms import Clock, JsonSheet, clock_of
+from npusim.tables import Columns, Sheet, column_key, read_table
 from npusim.totals import refuse_totals
 from npusim.units import MAX_TIME_S, PS_PER_S, PS_PER_US
+from npusim.unread_columns import Unsaid, refuse_unread
 
 SECONDS_IN = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400}
 _UNITS = {"s": "s sec seconds", "ms": "ms msec milliseconds", "us": "us microseconds", "ns": "ns"}
 _TIME_NAMES = ("timestamp", "time", "arrival", "arrival_time", "arrived_at", "datetime")
 _TIME_COLUMNS = {"timestamp": None, **{f"time_{unit}": unit for unit in _UNITS}}
 _COUNTS = {
-    "seq": "context prompt input request num_prefill num_prompt num_input",
+    "seq": "seq context prompt input request num_prefill num_prompt num_input",
     "new_tokens": "generated output response completion target num_decode num_output",
 }
 _ALIASES = {
-    **dict.fromkeys(_TIME_NAMES, "timestamp"),
+    **dict.fromkeys((*_TIME_NAMES, "start_times"), "timestamp"),
     **{
         name + spelling: f"time_{unit}"
         for name in _TIME_NAMES
@@ -34,9 +34,14 @@ _ALIASES = {
         name + ending: count
         for count, names in _COUNTS.items()
         for name in names.split()
-        for ending in ("tokens", "toks", "length", "len")
+        for ending in ("tokens", "toks", "length", "len", "lens")
         if name + ending not in ("contextlength", "contextlen")  # a model's limit
     },
+}
+_UNSAID: Unsaid = {
+    r"(num)?(cached|prefix)(tokens|toks|length|len)": ("0", "0.0"),
+    r"count|(num|n)?requests|requestcount|batch(size)?|repeats?": ("1", "1.0"),
+    r"deadline\w*|priority": None,
 }
 # Larger numbers are a clock's readings, and spreadsheets' day numbers start about here.
 _LATEST_START = 25_000
@@ -52,29 +57,8 @@ class Recorded(NamedTuple):
     lines: np.ndarray
 
 
-class _JsonSheet(Sheet):
-    """Records, in a list or one on each line, under a header of their keys."""
-
-    separator = ","
-
-    def __iter__(self) -> Iterator[Row]:
-        records = []
-        for line, value in json_values(self.text, self.path):
-            for each in value if isinstance(value, list) else [value]:
-                if not isinstance(each, dict):
-                    raise InputError('expected records, as in {"time_s": 0.5}', self.path, line)
-                records.append((line, {k: v for k, v in each.items() if not isinstance(v, list)}))
-        keys = list(dict.fromkeys(key for _, record in records for key in record))
-        keys = [key for key in keys if column_key(key) in self._keys] or keys
-        yield 0, keys
-        yield from ((line, [str(each.get(key, "")) for key in keys]) for line, each in records)
-
-    def is_comment(self, row: Row, may_be_text: bool = False) -> bool:
-        return False
-
-
 def _sheet(path: Path) -> Sheet:
-    kind = _JsonSheet if path.suffix.lower() in (".json", ".jsonl", ".ndjson") else Sheet
+    kind = JsonSheet if path.suffix.lower() in (".json", ".jsonl", ".ndjson") else Sheet
     return kind(path, [*_TIME_COLUMNS, *_COUNTS, *_ALIASES])
 
 
@@ -120,6 +104,7 @@ def _read(sheet: Sheet, unit: str | None, day_first: bool | None) -> Recorded:
 
 def _counts(table: Columns, *times: np.ndarray) -> list[np.ndarray | None]:
     given = {name: table.numbers(name, whole=True) for name in _COUNTS if name in table}
+    refuse_unread(table, _COUNTS, _ALIASES, _UNSAID)
     refuse_totals(table, [*given.values(), *times])
     # A prompt pass always reads a token and gives one.
     return [np.maximum(1, given[name]) if name in given else None for name in _COUNTS]
@@ -127,7 +112,12 @@ def _counts(table: Columns, *times: np.ndarray) -> list[np.ndarray | None]:
 
 def _from_numbers(table: Columns, column: str, unit: str | None) -> np.ndarray:
     values = table.numbers(column)
-    first = values.min()
+    clock = clock_of(table) if column == "timestamp" else Clock()
+    if clock.doubt and unit is None and values.any():
+        cause = f"the unit is ambiguous, as {clock.doubt}; set arrivals.unit"
+        raise InputError(cause, table.sheet.path, table.header[0], (column,))
+    values = values.cumsum() if clock.gives_gaps else values - values.min() * clock.has_any_origin
+    first, unit = values.min(), unit or clock.unit
     if unit is None and first >= _LATEST_START and not _UNIX_SECONDS[0] <= first < _UNIX_SECONDS[1]:
         cause = f"the unit of {first:.15g} is ambiguous; set arrivals.unit to one of "
         raise table.error(int(values.argmin()), column, cause + ", ".join(SECONDS_IN))

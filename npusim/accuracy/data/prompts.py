@@ -12,6 +12,8 @@ from npusim.documents import json_values
 from npusim.errors import InputError
 from npusim.storage import read_text
 from npusim.tables import column_key, read_table
+from npusim.totals import refuse_totals_of_texts
+from npusim.unread_columns import refuse_unread
 
 MAX_PROMPT_FILE_BYTES = 100_000_000
 
@@ -21,6 +23,7 @@ _OPENS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _OPENS_TABLE = re.compile(r'(?i)\s*"?(question|prompt)"?[,;\t] ?"?(answers?|context)\b')
 _OPENS_LIST = re.compile(r"""\[\]$|[\[{]+\s*["']""")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?)")
+_COLUMNS = ("question", "context", "answer")
 _ANSWER_NAMES = ("answers", "answer_text", "reference_answer", "expected_answer", "ground_truth")
 _ALIASES = {"prompt": "question", "questions": "question", "prompts": "question"}
 _ALIASES |= {"passage": "context"} | dict.fromkeys((*_ANSWER_NAMES, "target", "gold"), "answer")
@@ -80,7 +83,11 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
         if not _OPENS_TABLE.match(text):
             return enumerate(re.split(r"\r\n?|\n", text), 1)
     table = read_table(path, ["question"], aliases=_ALIASES, is_text=True)
-    columns = {key: table.texts(key) for key in ("question", "context", "answer") if key in table}
+    refuse_totals_of_texts(table, "question", "answer")
+    answers = {} if "answer" in table else {"solution|label|reference|output": ()}
+    unsaid = answers | {"choices|options|system(prompt)?|instruction": ()}
+    refuse_unread(table, _COLUMNS, _ALIASES, unsaid)
+    columns = {key: table.texts(key) for key in _COLUMNS if key in table}
     for key, cells in columns.items():
         for row, cell in enumerate(cells):
             if _SPREADSHEET_ERROR.fullmatch(cell):

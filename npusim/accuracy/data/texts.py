@@ -13,6 +13,8 @@ from npusim.accuracy.data.samples import Batch, Data, Inputs, Intake, Samples
 from npusim.errors import InputError, require
 from npusim.storage import read_text
 from npusim.tables import MAX_BYTES, Columns, read_table
+from npusim.totals import refuse_totals_of_texts
+from npusim.unread_columns import Unsaid, refuse_unread
 
 SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 _LABEL = dict.fromkeys(("labels", "target", "class", "sentiment", "category"), "label")
@@ -56,6 +58,8 @@ def open_texts(path: Path, intake: Intake) -> Data:
             raise InputError("it holds no text")
         return given_texts(lines, None, intake)
     table = read_table(path, ["text"], aliases=_TEXT | _LABEL, is_text=True)
+    refuse_totals_of_texts(table, "text", "label")
+    refuse_unread(table, ("text", "text_pair", "label"), _TEXT | _LABEL, _unsaid(table))
     columns = [_filled(table, key) for key in ("text", "text_pair") if key in table]
     labels = _labels(table, intake) if "label" in table else None
     return given_texts(list(zip(*columns, strict=True)), labels, intake)
@@ -69,6 +73,10 @@ def open_sounds(path: Path, intake: Intake) -> Data:
             raise InputError("it holds no clips of sound, and no table of them")
         return Data(ProcessedSamples(files, None, prepare))
     table = read_table(path, ["audio"], aliases=_SOUND | _LABEL, is_text=True)
+    refuse_totals_of_texts(table, "audio", "label")
+    read = ("audio", "label" if intake.class_names else "text")
+    unsaid = {r"(start|end|offset)(time|s|sec|ms)?": ("0", "0.0"), **_unsaid(table, read[1])}
+    refuse_unread(table, read, _SOUND | _LABEL, unsaid)
     files = [path.parent / each for each in _filled(table, "audio")]
     for row, file in enumerate(files):
         if not file.is_file():
@@ -78,6 +86,12 @@ def open_sounds(path: Path, intake: Intake) -> Data:
     else:
         labels = np.array(table.texts("text"), object) if "text" in table else None
     return Data(ProcessedSamples(files, labels, prepare))
+
+
+def _unsaid(table: Columns, truth: str = "label") -> Unsaid:
+    """What may be the right answer, or a pair's other half, where no column is read as that."""
+    answers = {} if truth in table else {"y|label|gold|truth|groundtruth|reference": ()}
+    return answers | ({} if "text_pair" in table else {r"question\d?|(text|sentence)b": ()})
 
 
 def _filled(table: Columns, column: str) -> list[str]:

@@ -16,6 +16,7 @@ from npusim.storage import refuse_foreign, write_text
 from npusim.tables import Columns, column_key, read_table
 from npusim.totals import refuse_totals
 from npusim.units import pretty
+from npusim.unread_columns import refuse_unread
 
 HEADING = "# A link fitted by npusim"
 LEAST_ROWS = 4
@@ -66,6 +67,7 @@ def calibrate_link(
         given = validate(Link, {"bandwidth": "1 GB/s", **known})
     layouts = [("bytes", each) for each in _SECONDS]
     table = read_table(resolve_path(Path(times)), *layouts, _BY_RATE, aliases=_ALIASES)
+    refuse_unread(table, ("npus", "collective", *_BY_RATE), _ALIASES, {"op(eration)?|link": None})
     chips, hops, serial_bytes, times_s = _rows(table, given, collective, npus)
     if len(set(serial_bytes.tolist())) < LEAST_ROWS:
         raise InputError(f"a fit needs at least {LEAST_ROWS} sizes", table.sheet.path)

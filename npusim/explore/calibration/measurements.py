@@ -28,6 +28,7 @@ from npusim.study.api import lone_tenant
 from npusim.tables import Columns, Sheet, read_table
 from npusim.totals import refuse_totals
 from npusim.units import MAX_TIME_S, PS_PER_US
+from npusim.unread_columns import NUMBER_FORMATS, refuse_unread
 
 MAX_MEASUREMENTS = 100_000
 _LAYOUTS = ("m", "n", "k"), ("operator", "shape"), ("model",)
@@ -38,6 +39,14 @@ _ALIASES = ALIASES | {
     "device_ms": "time_ms",
     "model_file": "model",
 }
+_LENGTHS = ("batch", "seq", "new_tokens")
+_UNSAID = {
+    **NUMBER_FORMATS,
+    r"(num)?(chips|npus|gpus|tpus|devices)|tp|(tensor|data|pipeline)parallel(size)?": ("1",),
+    r"chip|board|(clock|freq(uency)?)([kmg]?hz)?": None,
+}
+_UNSAID_OF_NETWORKS = {r"(input|output|prompt|generated|context)(tokens|len|length)?|seq\w+": ()}
+_UNSAID_OF_KERNELS = {r"batch|(num|n)?heads": ("1",), "hasweights": ("yes", "true", "1")}
 _TO_US: dict[str, Callable[[np.ndarray, Npu], np.ndarray]] = {
     "time_us": lambda times, _: times,
     "time_ms": lambda times, _: times * 1e3,
@@ -130,7 +139,10 @@ def read_measurements(
     times = table.numbers(column, 1 / PS_PER_US, MAX_TIME_S * 1e6)
     times_us = _TO_US[column](times, npu).tolist()
     if not any(all(name in table for name in layout) for layout in _LAYOUTS[:2]):
+        refuse_unread(table, ("model", *_LENGTHS), _ALIASES, _UNSAID | _UNSAID_OF_NETWORKS)
         return list(_networks(table, times_us, npu, settings or {}))
+    own = ("m", "n", "k", "groups", "batch") if "k" in table else ("operator", "shape")
+    refuse_unread(table, own, _ALIASES, _UNSAID | _UNSAID_OF_KERNELS)
     if "k" in table:
         refuse_totals(table, [*map(table.numbers, "mnk"), times])
     kernels = _gemms(table) if "k" in table else _operators(table)
@@ -180,10 +192,7 @@ def _networks(
     table: Columns, times_us: Sequence[float], npu: Npu, settings: Mapping[str, Any]
 ) -> Iterator[Measurement]:
     path = table.sheet.path
-    counts = {
-        key: table.numbers(key, 0, whole=True, default=0).tolist()
-        for key in ("batch", "seq", "new_tokens")
-    }
+    counts = {key: table.numbers(key, 0, whole=True, default=0).tolist() for key in _LENGTHS}
     for row, name in enumerate(with_progress("Reading the networks", table.texts("model"))):
         keys = {key: column[row] for key, column in counts.items() if column[row]}
         try:

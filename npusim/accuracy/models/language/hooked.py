@@ -116,8 +116,10 @@ def speech_program(model: Decoder, formats: Formats, device: torch.device) -> Ru
 
         features = inputs.get("input_features", inputs.get(0))
         assert features is not None and model.shape.encoder
+        heard: dict[str, Any]
         if features.shape[-1] > 2 * model.shape.encoder.frames:  # it goes on from window to window
             heard = {"input_features": features, "attention_mask": inputs.get("attention_mask")}
+            heard["return_timestamps"] = True
         else:  # or finding the language would run the encoder again
             heard = {"encoder_outputs": module.get_encoder()(features)}
         most = module.generation_config.max_length or model.shape.positions

@@ -18,6 +18,7 @@ from npusim.networks.zoo.built_in import refuse_lengths
 from npusim.tables import MAX_WHOLE, Columns, Sheet, column_key, find_header, read_table
 from npusim.totals import refuse_totals
 from npusim.units import MAX_TIME_S, PS_PER_US
+from npusim.unread_columns import NUMBER_FORMATS, Unsaid, refuse_unread
 
 Layout = Literal["auto", "gemm", "profiled", "scalesim"]
 
@@ -32,6 +33,8 @@ ALIASES = {
     **dict.fromkeys(("repeat", "repeats", "repetitions", "num repeats", "num layers"), "count"),
     **dict.fromkeys(("batch size", "batch count", "bs", "b"), "batch"),
 }
+_UNSAID: Unsaid = {r"(num|n)?(calls|occurrences|instances|copies)|multiplicity": ("1",)}
+_UNSAID_OF_GEMMS: Unsaid = {**NUMBER_FORMATS, r"(num|n)?heads": ("1",)}
 _KINDS = dict.fromkeys(("", "yes", "true", "1"), "gemm") | dict.fromkeys(
     ("no", "false", "0"), "attention"
 )
@@ -67,7 +70,9 @@ def _read(sheet: Sheet, layout: Layout) -> Model:
     else:
         table = read_table(sheet, _GEMM if layout == "gemm" else _PROFILED, aliases=ALIASES)
         if layout == "profiled":
+            refuse_unread(table, (*_PROFILED, "count", "batch"), ALIASES, _UNSAID)
             return OnePassModel(sheet.path.stem, partial(_as_profiled, sheet.path, _profile(table)))
+        refuse_unread(table, (*_GEMM, *_OPTIONAL), ALIASES, {**_UNSAID, **_UNSAID_OF_GEMMS})
         layers = _gemms(table)
     return Fused(tuple(layers), (True,) * len(layers)).model(sheet.path.stem)
 

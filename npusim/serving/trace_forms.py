@@ -1,0 +1,92 @@
+"""Request traces as other tools write them: in JSON, and with a clock that their form implies."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from npusim.documents import json_values
+from npusim.errors import InputError
+from npusim.tables import Columns, Row, Sheet, column_key
+
+_MOST_OTHER_KEYS = 32
+
+
+class JsonSheet(Sheet):
+    """Records, in a list or one on each line, under a header of their keys.
+
+    One with a list under each key, as vLLM's benchmark saves, is a record for each place in them.
+    """
+
+    separator = ","
+
+    def __iter__(self) -> Iterator[Row]:
+        records = []
+        for line, value in json_values(self.text, self.path):
+            for each in value if isinstance(value, list) else self._by_place(value, line):
+                if not isinstance(each, dict):
+                    raise InputError('expected records, as in {"time_s": 0.5}', self.path, line)
+                records.append((line, each))
+        self.line_count = len(records)
+        kinds = dict.fromkeys((key, type(x) is list) for _, y in records for key, x in y.items())
+        own = [key for key, is_list in kinds if not is_list and self._is_read(key)]
+        others = list(dict.fromkeys(key for key, _ in kinds if not self._is_read(key)))
+        keys = own + others[:_MOST_OTHER_KEYS]
+        yield 0, keys
+        yield from ((line, [_cell(each.get(key)) for key in keys]) for line, each in records)
+
+    def _is_read(self, key: str) -> bool:
+        return column_key(key) in self._keys
+
+    def _by_place(self, value: Any, line: int) -> list[Any]:
+        if not isinstance(value, dict) or list not in map(type, value.values()):
+            if isinstance(value, dict) and "total_input_tokens" in value and "completed" in value:
+                cause = (
+                    "this has only a benchmark's totals; vLLM's --save-detailed adds its requests"
+                )
+                raise InputError(cause, self.path, line)
+            return [value]
+        columns = {key: each for key, each in value.items() if self._is_read(key)}
+        if {*map(type, columns.values())} != {list}:
+            return [value]
+        if len(counts := {len(each) for each in columns.values()}) > 1:
+            raise InputError(f"the lists {', '.join(columns)} differ in length", self.path, line)
+        errors = value.get("errors")  # a request that failed has no length, and may have no time
+        errors = (
+            errors if isinstance(errors, list) and {len(errors)} == counts else [""] * max(counts)
+        )
+        rows = zip(errors, *columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for error, *row in rows if not error]
+
+    def is_comment(self, row: Row, may_be_text: bool = False) -> bool:
+        return False
+
+
+def _cell(value: Any) -> str:
+    return "" if value is None or isinstance(value, list) else str(value)[:200]
+
+
+class Clock(NamedTuple):
+    """What a trace's bare numbers mean."""
+
+    unit: str | None = None
+    doubt: str | None = None
+    """Why the user must give the unit."""
+    has_any_origin: bool = False
+    gives_gaps: bool = False
+
+
+def clock_of(table: Columns) -> Clock:
+    """By the names of the columns, as each maker documents them."""
+    titles = set(map(column_key, table.header[1]))
+    if "starttimes" in titles:  # vLLM's benchmark reads `time.perf_counter`
+        return Clock("s", has_any_origin=True)
+    if titles >= {"time", "promptlength", "targetlength", "cachedlength"}:
+        doubt = "ONNXim gives the cycles since the request before, which at 1 GHz are ns"
+        return Clock(doubt=doubt, gives_gaps=True)
+    is_bailian = titles & {"chatid", "parentchatid"}  # Mooncake's names, but in seconds
+    if "timestamp" in titles and not is_bailian:
+        if "hashids" in titles:
+            return Clock("ms")
+        has_names = isinstance(table.sheet, JsonSheet) and "inputlength" in titles
+        if has_names and all(map(str.isdecimal, table.texts("timestamp"))):
+            return Clock(doubt="under these names Mooncake gives ms, and others give s")
+    return Clock()
