@@ -72,7 +72,9 @@ def _read(sheet: Sheet, layout: Layout) -> Model:
         if layout == "profiled":
             refuse_unread(table, (*_PROFILED, "count", "batch"), ALIASES, _UNSAID)
             return OnePassModel(sheet.path.stem, partial(_as_profiled, sheet.path, _profile(table)))
-        refuse_unread(table, (*_GEMM, *_OPTIONAL), ALIASES, {**_UNSAID, **_UNSAID_OF_GEMMS})
+        refuse_unread(
+            table, (*_GEMM, *_OPTIONAL, "sparsity"), ALIASES, {**_UNSAID, **_UNSAID_OF_GEMMS}
+        )
         layers = _gemms(table)
     return Fused(tuple(layers), (True,) * len(layers)).model(sheet.path.stem)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from npusim.hardware.formats import parse_sparsity
 from npusim.networks.layer import Layer
+from npusim.numerals import is_number
 from npusim.tables import Columns
 
 
@@ -32,6 +33,12 @@ def with_sparsity(layers: list[Layer], table: Columns, rows: Sequence[int]) -> l
     """Each layer takes its row's N:M ratio, which only an NPU that `follows_sparsity` uses."""
     texts = table.texts("sparsity")
     for at, row in enumerate(rows):
+        if (
+            ":" not in texts[row]
+            and is_number(texts[row].rstrip(" %"))
+            and texts[row].strip("0.,% ")
+        ):
+            raise table.blame("sparsity")(row, "is no N:M ratio, such as 2:4")
         if ":" in texts[row] and layers[at].kind != "attention":
             try:
                 layers[at] = layers[at]._replace(sparsity=parse_sparsity(texts[row]))

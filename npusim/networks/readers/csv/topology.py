@@ -10,6 +10,7 @@ from npusim.networks.readers.csv.rows import distinct, previous, product_layer, 
 from npusim.numerals import is_number
 from npusim.tables import MAX_COLUMNS, Columns, Row, Sheet, column_key
 from npusim.totals import refuse_totals
+from npusim.unread_columns import NUMBER_FORMATS
 
 _GEMM = ["name", "m", "n", "k"]
 _INPUT, _KERNEL = "(ifmap|input|image|in|i)?", "(filter|filt|kernel|k|f)"
@@ -26,7 +27,13 @@ _SIZES = {
 _CONV = ["name", *_SIZES]
 _OPTIONAL = {"batch": "batch(size)?", "stride width": "stride(w|width)", "sparsity": "sparsity.*"}
 # What a topology can't say, with the value that changes nothing.
-_UNSAID = {"pad(ding|s)?[hw]?": 0, "dilations?[hw]?": 1, "groups?": 1, "count|repeats?": 1}
+_UNSAID: dict[str, object] = {
+    "pad(ding|s)?[hw]?": 0,
+    "dilations?[hw]?": 1,
+    "groups?": 1,
+    "count|repeats?": 1,
+}
+_UNSAID |= dict.fromkeys(NUMBER_FORMATS, "")
 _BY_POSITION = "give the stream reader: {kind: trace, layout: scalesim} to read it by position"
 
 
