@@ -64,10 +64,10 @@ class Perplexity(_MeanOfSums):
     def truth(self, labels: np.ndarray | None, clean: Outputs, inputs: Inputs) -> np.ndarray:
         scores = self.dense(clean)
         tokens = inputs.get("input_ids", next(iter(inputs.values()))).cpu().numpy()
-        mask = inputs["attention_mask"].cpu().numpy() if "attention_mask" in inputs else None
+        mask = inputs.get("attention_mask", torch.ones(0)).cpu().numpy()
         labels = tokens if labels is None else labels
         if labels.shape == tokens.shape and labels.ndim == 2 and labels.dtype.kind in "iu":
-            is_text = mask > 0 if np.shape(mask) == tokens.shape else np.ones(tokens.shape, bool)
+            is_text = mask > 0 if mask.shape == tokens.shape else np.ones(tokens.shape, bool)
             labels = np.stack(list(map(_following, labels, tokens, is_text)))
         if scores.dim() != 3 or labels.shape != scores.shape[:2] or labels.dtype.kind not in "iu":
             raise self.refusal(clean, "a score for each position and token, and a token for each")

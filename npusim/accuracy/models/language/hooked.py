@@ -100,7 +100,7 @@ def _generated(module: Any, walk: ProductWalk, **options: Any) -> torch.Tensor:
 def one_pass_program(model: Decoder, formats: Formats, device: torch.device) -> Runnable:
     """For the perplexity of given texts."""
 
-    def call(module: nn.Module, inputs: Inputs, _: ProductWalk) -> torch.Tensor:
+    def call(module: nn.Module, inputs: Any, _: ProductWalk) -> torch.Tensor:
         return module(**inputs, use_cache=False).logits
 
     if model.shape.encoder:
