@@ -1,9 +1,11 @@
 """Writes docs/study.md from the schema: python docs/make_reference.py"""
 
+import ast
 import json
 import types
 import typing
-from inspect import cleandoc
+from inspect import cleandoc, get_annotations, getsource
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -30,6 +32,18 @@ it, and then from the current folder.
 `--set KEY=VALUE`, and `settings` in Python, reach any key by its dotted path: `npu.dram.bandwidth`,
 `streams.0.batch`, `streams.NAME.batch` for the stream of that name, or `streams.*.batch` for all.
 """
+
+
+def docstring_of(spec: type[BaseModel], name: str) -> str:
+    """pydantic could find these, but it would then parse the source of users' classes too, which
+    fails from Python 3.13 where a class has no file of its own."""
+    owner = next(each for each in spec.__mro__ if name in get_annotations(each))
+    (definition,) = ast.parse(getsource(owner)).body
+    for statement, following in pairwise(definition.body):
+        is_field = isinstance(statement, ast.AnnAssign) and statement.target.id == name
+        if is_field and isinstance(following, ast.Expr):
+            return following.value.value
+    return ""
 
 
 def specs_in(annotation: object) -> list[type[BaseModel]]:
@@ -63,7 +77,7 @@ def table(spec: type[BaseModel], left_out: typing.Container[str] = ()) -> list[s
                 else json.dumps(field.default, default=str)
             )
             default = f"`{shown}`" if shown else ""
-        notes = [" ".join((field.description or "").split())]
+        notes = [" ".join(docstring_of(spec, name).split())]
         choices = choices_in(field.annotation)
         if len(choices) > 1 and not all(choice in notes[0] for choice in choices):
             notes.append(f"One of {', '.join(choices)}.")

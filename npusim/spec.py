@@ -32,7 +32,6 @@ class Spec(BaseModel):
         extra="forbid",
         allow_inf_nan=False,
         validate_default=True,
-        use_attribute_docstrings=True,
         validate_by_name=True,
         serialize_by_alias=True,
         defer_build=True,
