@@ -54,8 +54,8 @@ def verdict_sentence(safety: dict[str, Any]) -> str:
 def standing_sentences(safety: dict[str, Any]) -> list[str]:
     if (wrong := safety.get("standing_wrong_answers")) is None:
         return []
-    bound = "" if safety["is_measured"] else "up to "
-    return [f"The standing faults give {bound}{fit_text(wrong / 1e9)} wrong answers an hour."]
+    an_hour = fit_range(wrong / 1e9, [x / 1e9 for x in safety["standing_wrong_answers_interval"]])
+    return [f"The standing faults give {an_hour} wrong answers an hour."]
 
 
 def dominant_sentence(safety: dict[str, Any]) -> str:

@@ -140,9 +140,10 @@ def _safety(summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[T
     summary["safety"] = safety = safety_summary(rows, unknown, is_measured)
     if npu.faults:
         accuracies = [figures.get("accuracy", {}) for figures in summary["streams"]]
-        standing = sum(_standing_wrong_per_s(steady, *each) for each in enumerate(accuracies))
-        safety["standing_wrong_answers"] = standing * FIT_SECONDS
-        safety["wrong_answers"] += standing * FIT_SECONDS
+        per_s = [_standing_wrong_per_s(steady, *each) for each in enumerate(accuracies)]
+        standing, *ends = (FIT_SECONDS * np.sum(per_s, axis=0)).tolist()
+        safety |= {"standing_wrong_answers": standing, "standing_wrong_answers_interval": ends}
+        safety["wrong_answers"] += standing
     return {"safety": lambda: frame(rows)} | (
         {"exposure": lambda: frame(exposures)} if exposures else {}
     )
@@ -171,15 +172,16 @@ def _unknown_of_streams(
     return found
 
 
-def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> float:
-    """As measured, unless faults are too rare for the trials to meet. Without trials, a bound."""
-    stream = steady.run.streams[at]
-    share = corrupted = stream.corrupted_share
-    if "sdc_standing" in accuracy:
-        is_rare = corrupted < 0.5 and not accuracy["sdc_standing"]
-        estimate = corrupted * accuracy["sdc_unprotected"] / stream.batch  # a hit is in one sample
-        share = estimate if is_rare else accuracy["sdc_standing"]
-    return float(share * stream.batch * steady.loads[at].requests_per_s)
+def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> np.ndarray:
+    """With the ends of its interval. Without trials, every corrupted request counts as wrong."""
+    stream, requests_per_s = steady.run.streams[at], steady.loads[at].requests_per_s
+    corrupted, samples_per_s = stream.corrupted_share, stream.batch * requests_per_s
+    if "sdc_standing" not in accuracy:
+        return np.array([1, 0, 1]) * corrupted * samples_per_s
+    name, per_s = "sdc_standing", samples_per_s
+    if corrupted < 0.5 and not accuracy[name]:  # too rare to meet: each hit ends as a trial's did
+        name, per_s = "sdc_unprotected", corrupted * requests_per_s
+    return np.array([accuracy[name], *accuracy[f"{name}_interval"]]) * per_s
 
 
 def _unbounded_bytes(run: Run, tenants: Sequence[Tenant]) -> dict[str, float]:

@@ -96,7 +96,12 @@ def _enough(tenant: Tenant) -> int:
 
 
 def _rounds_s(tenant: Tenant, served: Served) -> float:
-    return _enough(tenant) * served.load.standalone_ps / PS_PER_S
+    gap_s = 1 / _offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
+    return _enough(tenant) * max(served.load.standalone_ps / PS_PER_S, gap_s)
+
+
+def _lengths_vary(tenant: Tenant) -> bool:
+    return tenant.model.generates and bool(tenant.stream.lengths_source)
 
 
 def _is_light(tenant: Tenant, served: Served) -> bool:
@@ -115,8 +120,11 @@ def _shortfall(
     if is_shared and not is_finite(stream.arrivals) and _is_uneven(tenant, served, run):
         return 2
     is_lone_answer = tenant.model.generates and not stream.arrivals and stream.concurrency == 1
-    is_like_any = not stream.lengths and (is_lone_answer or _is_light(tenant, served))
-    if not served.in_flight and (is_like_any or is_finite(stream.arrivals)):
+    is_like_any = not _lengths_vary(tenant) and (is_lone_answer or _is_light(tenant, served))
+    is_whole = is_finite(stream.arrivals)
+    if isinstance(stream.arrivals, Trace):
+        is_whole = _issued(served) == len(stream.arrivals.recorded.arrival_ps)
+    if not served.in_flight and (is_like_any or is_whole):
         return 0
     return _enough(tenant) * (1 if stream.arrivals else stream.concurrency) / ended
 

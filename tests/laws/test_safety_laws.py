@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
-from small_systems import CHIP
+from small_systems import CHIP, language
 from tiny_language_models import save_tiny
 from torch import nn
 
@@ -51,6 +51,8 @@ def assert_alike(one, other, within):
     assert one["asil_targets_met"] == other["asil_targets_met"]
     assert one["residual_fit"] > 0 and 1 - one["spfm"] == approx(1 - other["spfm"], rel=within)
     assert [one[x] for x in RATES] == approx([other[x] for x in RATES], rel=within, abs=1e-6)
+    own, others = (each["parts"]["array"]["residual_fit"] for each in (one, other))
+    assert own == approx(others, rel=within)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -79,6 +81,22 @@ def test_safety_ignores_the_length_of_the_run(rated_study, seed):
     study = rated_study(seed)
     long = safety_of(study | {"duration": "40 ms"})
     for length in ({"requests": 1}, {"requests": 25}, {"duration": "1.003 ms"}):
+        assert_alike(safety_of(study | length), long, 0.06)
+
+
+@pytest.mark.parametrize("service", ["clients", "batches", "overload", "trace"])
+def test_a_language_models_exposure_ignores_the_length_of_the_run(tmp_path, service):
+    rows = "".join(f"{at / 100},{8 + at % 5 * 4},{2 + at % 4}\n" for at in range(60))
+    (trace := tmp_path / "trace.csv").write_text(f"time,seq,new_tokens\n{rows}")
+    keys = {
+        "clients": {"concurrency": 8, "batching": 8},
+        "batches": {"arrivals": {"kind": "constant", "rate": "4000/s"}, "batching": 16},
+        "overload": {"arrivals": {"rate": "9000/s"}, "queue_limit": 2},
+        "trace": {"arrivals": {"file": trace}},
+    }
+    study = {"npu": CHIP | {"fit": 100}, "streams": [language(tmp_path, **keys[service])]}
+    long = safety_of(study | {"duration": "1 s" if service == "trace" else "60 ms"})
+    for length in ({"requests": 1}, {"duration": "0.1 ms"}):
         assert_alike(safety_of(study | length), long, 0.06)
 
 
