@@ -4,7 +4,7 @@ Each partition has a process that fetches, and one for each engine. They follow 
 what the accounts say is running and fetched, until something happens that calls for another.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import simpy
@@ -12,7 +12,7 @@ import simpy
 from npusim.compiler.program import COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.queues import Queues
 from npusim.engine.resources import time_for_ps
-from npusim.engine.runs import TaskRun, read_plan, write_trace
+from npusim.engine.runs import Runs, TaskRun
 from npusim.engine.service_times import ServiceTimes
 from npusim.engine.state import GOES_ON, NEVER, NONE
 
@@ -75,23 +75,21 @@ class Machine:
     def __init__(
         self, queues: Queues, times: ServiceTimes, running: int, limit_ps: int, is_last: bool
     ) -> None:
-        self._timeline, self._runs = queues.timeline, read_plan(queues, running)
-        runs, ends_drained = self._runs, is_last and (queues.timeline.slots["task"] == NONE).all()
-        self._is_idle = ends_drained and not runs
+        self.runs = Runs(queues, running)
+        ends_drained = is_last and (queues.timeline.slots["task"] == NONE).all()
+        self._is_idle = ends_drained and not queues.timeline.plan["rows"].item()
         self.env: Any = simpy.Environment(int(queues.timeline.plan[0]["now_ps"]))
         self.times, self.parts, self.stopped = times, queues.parts, self.env.event()
         self.ports = {at: _Port(self.env) for at, part in enumerate(self.parts) if part.is_common}
-        self.landed_ps = queues.slots["landed_ps"].tolist()
         self.holding_bytes = queues.slots["holding_bytes"].tolist()
         self.withheld_bytes = queues.slots["withheld_bytes"].tolist()
         self.partitions = []
-        for here in queues.timeline.partitions:
+        for here, head in zip(queues.timeline.partitions, self.runs.heads, strict=True):
             first, stop = int(here["first_slot"]), int(here["stop_slot"])
-            slots, own = queues.slots[first:stop], [run for run in runs if first <= run.slot < stop]
+            slots = queues.slots[first:stop]
             held_bytes = (slots["prefetched_bytes"] + slots["holding_bytes"]).sum()
-            held_bytes += sum(run.size_bytes[FETCH] for run in own if run.start_ps < NEVER)
-            free_bytes = int(here["capacity_bytes"] - held_bytes)
-            self.partitions.append(_Partition(self, own, free_bytes))
+            free_bytes = int(here["capacity_bytes"] - held_bytes - head["running_bytes"])
+            self.partitions.append(_Partition(self, head, free_bytes))
             unplanned = queues.timeline.slots[first:stop]
             if len(unplanned := unplanned[unplanned["task"] != NONE]):
                 rest = bool(here["is_full"]), unplanned["largest_fetch_ps"].any()
@@ -123,7 +121,7 @@ class Machine:
         if now_ps and now_ps > self.env.now:
             self.env.run(now_ps)
         pieces = {part: port.pieces() for part, port in self.ports.items()}
-        write_trace(self._timeline, self._runs, pieces)
+        self.runs.write_trace(pieces)
         return int(self.env.now)
 
     def stop(self) -> None:
@@ -132,33 +130,37 @@ class Machine:
 
 
 class _Partition:
-    def __init__(self, machine: Machine, runs: list[TaskRun], free_bytes: int) -> None:
-        self._machine, self._runs, self._free_bytes = machine, runs, free_bytes
+    def __init__(self, machine: Machine, head: Any, free_bytes: int) -> None:
+        self._machine, self._runs, self._free_bytes = machine, machine.runs, free_bytes
+        self._middle_row, linked = int(head["middle_row"]), machine.runs.linked
         self._env, self._opened_ps = machine.env, machine.env.now
         self._fetched, self._started, self._ended = (_Signal(self._env) for _ in range(3))
-        self._fetcher = self._env.process(self._fetch_all(runs))
+        self._fetcher = self._env.process(
+            self._fetch_all(linked(int(head["first_fetch"]), "next_fetch"))
+        )
         self.engines = [
-            self._env.process(self._engine([run for run in runs if run.part[COMPUTE] == part]))
-            for part in sorted({run.part[COMPUTE] for run in runs})
+            self._env.process(self._engine(linked(row, "next_task")))
+            for row in head["first_task"].tolist()
+            if row != NONE
         ]
 
     def run_out(self, is_full: bool, has_fetches: bool) -> Process:
         """There is more work than the plan holds, so the host must plan again in time."""
         env, runs = self._env, self._runs
         yield self._fetcher if is_full or has_fetches else env.all_of(self.engines)
-        while is_full and runs[len(runs) // 2].start_ps == NEVER:  # half a window is still ahead
+        while is_full and runs[self._middle_row].start_ps == NEVER:  # half a window is still ahead
             yield self._started.wait()
         yield env.timeout(max(0, self._opened_ps + 1 - env.now))
         self._machine.stop()
 
-    def _fetch_all(self, runs: list[TaskRun]) -> Process:
+    def _fetch_all(self, runs: Iterator[TaskRun]) -> Process:
         """Fetches go in the plan's order, and a task waits for those before its own."""
         env = self._env
         for run in runs:
-            while (gate_ps := run.gate_ps()) > env.now:
+            while (gate_ps := self._runs.gate_ps(run)) > env.now:
                 changed = self._started.wait() | self._ended.wait() if gate_ps == NEVER else None
                 yield changed or env.timeout(gate_ps - env.now)
-            if run.size_bytes[FETCH] and run.start_ps == NEVER:
+            if run.must_fetch:
                 yield from self._fetch(run)
             run.fetched_ps = env.now
             self._fetched.send()
@@ -167,35 +169,32 @@ class _Partition:
         """It fills what is free, and goes on as room is released."""
         machine, size_bytes, loaded_bytes = self._machine, run.size_bytes[FETCH], run.loaded_bytes
         withheld_bytes = machine.withheld_bytes[run.slot]
-        if loaded_bytes < size_bytes or run.owed_ps:
-            while not loaded_bytes and self._free_bytes <= withheld_bytes:
+        while not loaded_bytes and self._free_bytes <= withheld_bytes:
+            yield self._ended.wait()
+        took_ps = run.took_ps[FETCH] = machine.times.begin(run, FETCH, self._env.now)
+        done_ps = max(0, time_for_ps(loaded_bytes, size_bytes, took_ps) - run.owed_ps)
+        while done_ps < took_ps:
+            room_bytes = max(0, self._free_bytes - withheld_bytes)
+            allowed_ps = time_for_ps(loaded_bytes + room_bytes, size_bytes, took_ps)
+            if allowed_ps > done_ps:
+                yield from machine.ports[run.part[FETCH]].use(run, FETCH, allowed_ps - done_ps)
+                done_ps = allowed_ps
+            else:
                 yield self._ended.wait()
-            took_ps = run.took_ps[FETCH] = machine.times.begin(run, FETCH, self._env.now)
-            done_ps = max(0, time_for_ps(loaded_bytes, size_bytes, took_ps) - run.owed_ps)
-            while done_ps < took_ps:
-                room_bytes = max(0, self._free_bytes - withheld_bytes)
-                allowed_ps = time_for_ps(loaded_bytes + room_bytes, size_bytes, took_ps)
-                if allowed_ps > done_ps:
-                    yield from machine.ports[run.part[FETCH]].use(run, FETCH, allowed_ps - done_ps)
-                    done_ps = allowed_ps
-                else:
-                    yield self._ended.wait()
-            machine.times.end(run, FETCH)
-            self._free_bytes -= size_bytes - loaded_bytes
-            machine.landed_ps[run.slot] = self._env.now
-        landed_ps = machine.landed_ps[run.slot] - run.behind_ps
-        run.usable_ps = landed_ps + machine.parts[run.part[FETCH]].latency_ps
+        machine.times.end(run, FETCH)
+        self._free_bytes -= size_bytes - loaded_bytes
+        run.usable_ps = self._env.now + machine.parts[run.part[FETCH]].latency_ps
 
-    def _engine(self, runs: list[TaskRun]) -> Process:
+    def _engine(self, runs: Iterator[TaskRun]) -> Process:
         """Tasks run in the plan's order. Each holds the engine until all of its ops have ended."""
         env, machine = self._env, self._machine
         for run in runs:
             if run.start_ps == NEVER:
-                while run.fetched_ps == NEVER:
+                while not self._runs.is_fetched(run):
                     yield self._fetched.wait()
                 if run.usable_ps > env.now:
                     yield env.timeout(run.usable_ps - env.now)
-                while not run.may_start():
+                while not self._runs.may_start(run):
                     yield self._ended.wait()
                 self._start(run)
             beside = [

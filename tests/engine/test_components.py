@@ -1,5 +1,7 @@
 """Users' SimPy processes in place of stock parts."""
 
+from unittest.mock import patch
+
 import pytest
 import simpy
 import toy
@@ -7,6 +9,7 @@ from hypothesis import given, settings
 from random_machines import studies
 
 import npusim
+from npusim.engine import runs
 from npusim.results.flat import flattened
 
 
@@ -186,3 +189,18 @@ def test_the_mapper_chooses_for_the_component_and_not_the_stock_part(base, gigab
     study = {"npu": npu, "streams": [{"model": "resnet50", "batch": 4}], "requests": 2}
     slower = figures(study, {"npu.dram.bandwidth": f"{gigabytes_per_s} GB/s"})
     assert figures(study, {"npu.dram.model": Slower()}) == pytest.approx(slower, rel=1e-4, abs=1e-5)
+
+
+def test_a_retry_under_a_component_costs_about_what_its_tasks_do():
+    """Everything is fetched long before, so each retry ends a plan of hundreds of tasks."""
+    layers = [toy.gemm(f"g{at}", 4, 4, 4, at - 1 if at else None) for at in range(300)]
+
+    def stepped(odds):
+        stream = toy.stream("a", layers, protections=[toy.Checked(unsettled=(odds, 0.0))])
+        with patch.object(runs, "TaskRun", wraps=runs.TaskRun) as made:
+            result = npusim.run(toy.study(stream, buffer_kb=100), {"npu.dram.model": "banked"})
+        return made.call_count, result.summary["streams"][0]["retries"]
+
+    (without, _), (with_retries, retries) = stepped(0.0), stepped(0.3)
+    assert retries > 50
+    assert with_retries - without <= 12 * retries
