@@ -44,7 +44,7 @@ class Model(ABC):
     kv_elements_per_token: int = 0
     """Until a window is full."""
     windows: tuple[int, ...] = ()
-    """The contexts, in order, at which some blocks' caches stop growing."""
+    """The contexts, in order, at which what some blocks read of their caches stops growing."""
     reach: int | None = None
     """The context past which a token's work doesn't change at all, if there is one."""
     formats: Formats | None = None

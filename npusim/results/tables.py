@@ -110,7 +110,8 @@ def buffers_table(run: Run) -> pd.DataFrame:
     rows = []
     for stream in run.streams:
         workload, budget = stream.workload, stream.workload.budget
-        need = workload.lowering.need(workload.model.passes(stream.batch)[:1])
+        first = workload.model.passes(stream.batch)[0]
+        need = workload.lowering.need([first])
         rows.append(
             {
                 "stream": stream.name,
@@ -118,7 +119,7 @@ def buffers_table(run: Run) -> pd.DataFrame:
                 "weight_buffer_bytes": budget.weight_buffer_bytes,
                 "streaming_bytes": budget.streaming_bytes,
                 "tile_bytes": budget.tile_bytes,
-                "weight_bytes": need.weight_bytes,
+                "weight_bytes": need.weight_bytes + workload.lowering.expert_bytes(first),
                 "kept_bytes": round(budget.kept * need.weight_bytes),
                 "peak_activation_bytes": need.activation_bytes,
                 "activation_share_bytes": budget.activation_bytes,

@@ -19,7 +19,7 @@ from npusim.networks.readers.hub.template import Stage, Template
 from npusim.systems.rewriting import Rewriter, exchange, scaled, with_template
 
 _MEMO_SIZES = 1024
-_BY_PAIRS = ("scores", "softmax", "context")
+_BY_PAIRS = ("scores", "softmax", "context", "index_scores", "index_sum", "top_k")
 _SIGMAS, _POINTS = 6, 96
 
 

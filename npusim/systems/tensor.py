@@ -20,7 +20,7 @@ _WEIGHTS = (
 )
 _RESULTS = ("output_elements", "kv_write_elements")
 # Every chip needs all of these small results, so each makes them itself.
-_REPEATED = ("q_down", "kv_down", "router")
+_REPEATED = ("q_down", "kv_down", "router", "index_q", "index_k", "index_weights")
 # They reduce over one head, or over one chip's words.
 _LOCAL = ("head_norm", "output_norm", "argmax")
 _SHARED_HEADS = {"kv_heads": "KV heads", "key_heads": "key heads", "groups": "groups of heads"}

@@ -1,7 +1,6 @@
-"""A block's attention: grouped, windowed, latent, or across to an encoder."""
+"""A block's attention: grouped, windowed, chunked, or across to an encoder."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from npusim.networks.layer import Layer, causal_scores
@@ -9,6 +8,7 @@ from npusim.networks.operators import operations
 from npusim.networks.readers.hub.template import Core, Inputs, Pool, Template
 
 _SOFTMAX = operations("softmax", 1)
+_MOST_BENDS = 4096
 
 
 class Reach(NamedTuple):
@@ -96,6 +96,28 @@ class Heads(Core):
 
 
 @dataclass(frozen=True)
+class ChunkedHeads(Heads):
+    """A token sees only its own chunk, of `window` tokens. Each chunk starts with no cache."""
+
+    settles = False
+
+    def bends(self, positions: int) -> range:
+        assert self.window
+        return range(self.window, positions, self.window)[:_MOST_BENDS]
+
+    def reach(self, pool: Pool) -> Reach:
+        assert self.window
+        spans = tuple(x._replace(context=x.context % self.window) for x in pool.spans)
+        unmasked = 0
+        for batch, new, context, _ in spans:
+            first = min(new, self.window - context)
+            whole, last = divmod(new - first, self.window)
+            rest = whole * causal_scores(self.window) + causal_scores(last)
+            unmasked += batch * (causal_scores(first, context) + rest)
+        return super().reach(pool._replace(spans=spans))._replace(unmasked=unmasked)
+
+
+@dataclass(frozen=True)
 class EncoderHeads(Heads):
     """Every token sees every other. A later chunk of the input adds the pairs that it is in."""
 
@@ -143,6 +165,8 @@ class Attention:
     caps_scores: bool = False
     gated: bool = False
     """The queries' layer also makes a gate for the result."""
+    chunked: bool = False
+    """Its window doesn't slide, but starts afresh when it is full."""
 
     @property
     def label(self) -> str:
@@ -163,7 +187,7 @@ class Attention:
     ) -> int:
         """With a `source`, keys and values come from that output of an encoder."""
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        core, per = core or self.core(), net.per
+        core, per = core or self.core(ChunkedHeads if self.chunked else Heads), net.per
         q = net.linear("q", hidden, queries * (1 + self.gated), x, bias="q" in self.biased)
         net.per = per if source is None else "source"
         written = keys * (type(core) is not EncoderHeads)
@@ -195,87 +219,3 @@ class Attention:
         return net.linear(
             "o", queries, hidden, y, *residual, bias="o" in self.biased, critical=True
         )
-
-
-@dataclass(frozen=True)
-class Latent(Core):
-    """DeepSeek's: the cache holds one low-rank vector a token, from which every head's follow.
-
-    A prompt expands it into keys and values. A single token takes the absorbed form instead: its
-    queries go into the latent space, and all heads read the cache as it is.
-    """
-
-    heads: int
-    query_rank: int | None
-    kv_rank: int
-    key_size: int
-    """Without the rotated part."""
-    rotary: int
-    value_size: int
-    has_bias: bool = False
-    label = "latent"
-
-    @property
-    def cache_per_token(self) -> int:
-        return self.kv_rank + self.rotary
-
-    def add(self, net: Template, hidden: int, x: int, *residual: int) -> int:
-        queries, cached, q = self.heads * (self.key_size + self.rotary), self.cache_per_token, x
-        if self.query_rank:
-            q = net.linear("q_down", hidden, self.query_rank, x, bias=self.has_bias)
-            q = net.vector("q_norm", "rms_norm", self.query_rank, q, weights=self.query_rank)
-        q = net.linear("q", self.query_rank or hidden, queries, q)
-        kv = net.linear("kv_down", hidden, cached, x, bias=self.has_bias, kv_write_elements=cached)
-        kv = net.vector(
-            "kv_norm", "rms_norm", self.kv_rank, kv, weights=self.kv_rank, output_elements=cached
-        )
-        q = net.vector(
-            "rotary", "rotary", (self.heads + 1) * self.rotary, q, kv, output_elements=queries
-        )
-        values, y = self.heads * self.value_size, net.place(self, q, kv)
-        return net.linear("o", values, hidden, y, *residual, bias=self.has_bias, critical=True)
-
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
-        (q, kv), made = inputs, (first,)
-        if pool.is_prompt:
-            heads = Heads(self.heads, self.heads, self.key_size + self.rotary, self.value_size)
-            reach, width = heads.reach(pool), self.heads * (self.key_size + self.value_size)
-            up = _projection(
-                prefix + pool.label,
-                "kv_up",
-                reach.tokens + reach.cached,
-                width,
-                self.kv_rank,
-                1,
-                kv,
-            )
-            up = up._replace(
-                parameters=0 if pool.label else up.parameters,
-                kv_read_elements=reach.cached * self.cache_per_token,
-            )
-            rest = heads.layers(prefix, pool, (q, made, made), first + 1)
-            return up, *(each._replace(kv_read_elements=0) for each in rest)
-        heads, rows = (
-            Heads(self.heads, 1, self.cache_per_token, self.kv_rank),
-            sum(x.batch * x.tokens for x in pool.spans),
-        )
-        scores, softmax, context = heads.layers(prefix, pool, (made, kv, kv), first + 1)
-        return (
-            _projection(prefix, "k_up", rows, self.kv_rank, self.key_size, self.heads, q),
-            *(scores, softmax, context._replace(kv_read_elements=0)),  # its values are the keys
-            _projection(
-                prefix, "v_up", rows, self.value_size, self.kv_rank, self.heads, (first + 3,)
-            ),
-        )
-
-
-@lru_cache(maxsize=256)
-def _projection(
-    prefix: str, role: str, m: int, n: int, k: int, groups: int, inputs: tuple[int, ...]
-) -> Layer:
-    """The same object for every token, which the compiler then knows."""
-    weights = groups * n * k
-    layer = Layer(
-        prefix + role, "gemm", m, n, k, groups, parameters=weights, weight_elements=weights
-    )
-    return layer._replace(inputs=inputs, output_elements=groups * m * n, role=role)

@@ -47,9 +47,10 @@ class Decoder(Model):
         self._cores = self.template.counted(Core)
         self.formats = shape.quantization.formats if shape.quantization else None
         self.kv_elements_per_token = sum(n * core.cache_per_token for core, n in self._cores)
-        windows = {core.window for core, _ in self._cores if core.cache_per_token}
-        self.windows = tuple(sorted(filter(None, windows)))
-        self.reach = None if None in windows else max(self.windows, default=2)
+        caching = [core for core, _ in self._cores if core.cache_per_token]
+        self.windows = tuple(sorted({at for x in caching for at in x.bends(shape.positions)}))
+        settles = all(core.window and core.settles for core in caching)
+        self.reach = max(self.windows, default=2) if settles else None
         new_tokens = lengths.new_tokens or min(DEFAULT_NEW_TOKENS, max(1, shape.positions // 2))
         room = max(1, shape.positions - new_tokens)
         self.seq: int = lengths.seq or min(DEFAULT_SEQ, room)

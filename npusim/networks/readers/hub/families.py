@@ -7,8 +7,9 @@ from typing import Any
 from npusim.errors import InputError, unknown_name
 from npusim.networks.layer import Routing
 from npusim.networks.readers.hub import older_families
-from npusim.networks.readers.hub.attention import Attention, Latent
+from npusim.networks.readers.hub.attention import Attention
 from npusim.networks.readers.hub.keys import MAX_EXPERTS, Keys
+from npusim.networks.readers.hub.latent import Indexer, Latent
 from npusim.networks.readers.hub.mlps import DenseMlp, Routed
 from npusim.networks.readers.hub.recurrent import GatedDelta, Mamba, Mamba2
 from npusim.networks.readers.hub.shape import Block, Mixer, Shape
@@ -16,6 +17,7 @@ from npusim.networks.readers.hub.shape import Block, Mixer, Shape
 FULL, WINDOWED, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 _LAYER_TYPES = {"attention": FULL, "chunked_attention": WINDOWED, "mamba": RECURRENT}
 _LAYER_TYPES |= {each: each for each in (FULL, WINDOWED, RECURRENT)}
+_INDEXED = ("indexed_attention", "deepseek_sparse_attention")
 
 
 def _dense(keys: Keys, width: str | int = "intermediate_size", bias: bool = False) -> DenseMlp:
@@ -70,11 +72,14 @@ def _llama4_mixture(keys: Keys, block: int) -> DenseMlp | Routed:
 
 def _deepseek_mixture(keys: Keys, block: int) -> DenseMlp | Routed:
     keys.refuse("moe_layer_freq", 1)
-    if block < keys.count("first_k_dense_replace"):
+    keys.refuse("mlp_bias")
+    kind = keys.of_block("mlp_layer_types", block, ("dense", "sparse"))
+    if kind == "dense" if kind else block < keys.count("first_k_dense_replace"):
         return _dense(keys)
     expert, count = _dense(keys, "moe_intermediate_size"), keys.count("n_shared_experts")
     shared = _dense(keys, count * expert.width) if count else None
-    return _routed(keys, ("n_routed_experts", "num_local_experts"), expert, shared=shared)
+    named = keys.either("n_routed_experts", "num_experts") if keys.get("index_topk") else None
+    return _routed(keys, (named or "n_routed_experts", "num_local_experts"), expert, shared=shared)
 
 
 def _jamba_mixture(keys: Keys, block: int) -> DenseMlp | Routed:
@@ -88,7 +93,24 @@ def _latent(keys: Keys, attention: Attention, block: int) -> Latent:
     sizes = map(keys.size, ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     rank, key_size, rotary, value_size = sizes
     query_rank, bias = keys.count("q_lora_rank") or None, keys.flag("attention_bias")
-    return Latent(attention.heads, query_rank, rank, key_size, rotary, value_size, bias)
+    latent = Latent(attention.heads, query_rank, rank, key_size, rotary, value_size, bias)
+    if attention.window:
+        raise InputError("latent attention has no window", key=("layer_types",))
+    if keys.get("index_topk") is None:
+        return latent
+    indexer = Indexer(*map(keys.size, ("index_n_heads", "index_head_dim", "index_topk")))
+    return replace(latent, top_k=indexer.top_k, indexer=indexer if _indexes(keys, block) else None)
+
+
+def _indexes(keys: Keys, block: int) -> bool:
+    """Whether it has an indexer of its own, by the first of GLM's three ways of saying so."""
+    for key in ("indexer_types", "index_topk_pattern"):
+        if kind := keys.of_block(key, block, ("full", "shared", "F", "S")):
+            if not block and kind in ("shared", "S"):
+                raise InputError("the first block has no earlier indexer to share", key=(key,))
+            return kind in ("full", "F")
+    offset = keys.size("index_skip_topk_offset", 2, least=0)
+    return max(block - offset + 1, 0) % max(1, keys.count("index_topk_freq")) == 0
 
 
 def _normed(keys: Keys, attention: Attention, block: int) -> Attention:
@@ -106,6 +128,7 @@ def _llama4_rotates(keys: Keys, block: int) -> bool:
 
 
 def _llama4_attention(keys: Keys, attention: Attention, block: int) -> Attention:
+    attention = replace(attention, chunked=bool(attention.window))
     if _llama4_rotates(keys, block):
         return replace(attention, norm_parameters=0 if keys.flag("use_qk_norm") else None)
     return replace(attention, rotary=0)
@@ -206,6 +229,8 @@ class Family:
 
     def _mixer(self, keys: Keys, attention: Attention, block: int, named: Any) -> Mixer:
         known = [name for name, kind in _LAYER_TYPES.items() if kind != RECURRENT or self.recurrent]
+        if named in _INDEXED and keys.get("index_topk") and self.attention is _latent:
+            named = FULL
         if named and named not in known:
             raise InputError(unknown_name("kind of block", named, known), key=("layer_types",))
         kind = named and _LAYER_TYPES[named]
@@ -253,6 +278,18 @@ _GEMMA = {
     "sliding_window": 4096,
 }
 _MAMBA = {"mamba_d_conv": 4, "mamba_expand": 2, "mamba_conv_bias": True}
+_DEEPSEEK = Family(
+    _usual(None, 4096, head_dim=64, q_lora_rank=1536, first_k_dense_replace=3, n_shared_experts=1),
+    attention=_latent,
+    mlp=_deepseek_mixture,
+)
+
+
+def _sparse(positions: int, **more: int) -> Family:
+    indexer = {"index_topk": 2048, "index_head_dim": 128, "max_position_embeddings": positions}
+    return replace(_DEEPSEEK, defaults={**_DEEPSEEK.defaults, **indexer, **more})
+
+
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Shape]] = {
     **older_families.FAMILIES,
     "llama": _LLAMA,
@@ -351,13 +388,9 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Shape]] = {
         mlp=_mixture,
         layer_norm=True,
     ),
-    "deepseek_v3": Family(
-        _usual(
-            None, 4096, head_dim=64, q_lora_rank=1536, first_k_dense_replace=3, n_shared_experts=1
-        ),
-        attention=_latent,
-        mlp=_deepseek_mixture,
-    ),
+    "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _sparse(163_840, index_n_heads=64),
+    "glm_moe_dsa": _sparse(202_752, index_n_heads=32, q_lora_rank=2048),
     "gpt_oss": Family(
         _usual(
             8,
@@ -422,41 +455,3 @@ FAMILIES |= {
     )
     for suffix in ("", "_text")
 }
-
-# A multimodal model's `text_config` leaves out even the sizes that equal its family's defaults.
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-)
-_USUAL_SIZES = {
-    "llama": (32_000, 4096, 11_008, 32, 32),
-    "mistral": (32_000, 4096, 14_336, 32, 32),
-    "qwen2": (151_936, 4096, 22_016, 32, 32),
-    "gemma": (256_000, 3072, 24_576, 28, 16),
-    "gemma2": (256_000, 2304, 9216, 26, 8),
-    "gemma3_text": (262_208, 2304, 9216, 26, 8),
-}
-_TEXT_OF = {
-    "gemma3": "gemma3_text",
-    "llama4": "llama4_text",
-    "llava": "llama",
-    "mistral3": "mistral",
-}
-
-
-def text_model(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The configuration of the part that generates."""
-    text, whole = values.get("text_config"), str(values.get("model_type"))
-    if not isinstance(text, dict):
-        return values
-    family = str(text.get("model_type") or _TEXT_OF.get(whole, f"{whole}_text"))
-    tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}
-    return (
-        dict(zip(_SIZES, _USUAL_SIZES.get(family, ()), strict=False))
-        | text
-        | tied
-        | {"model_type": family}
-    )

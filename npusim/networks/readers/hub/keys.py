@@ -1,9 +1,9 @@
 """Typed access to a `config.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npusim.errors import InputError, under_key
+from npusim.errors import InputError, under_key, unknown_name
 
 MAX_BLOCKS = 10_000
 MAX_DIMENSION = 100_000_000
@@ -72,6 +72,16 @@ class Keys:
         if value and length is not None and len(value) != length:
             raise InputError(f"it has {len(value)} entries for {length} blocks", key=(key,))
         return value
+
+    def of_block(self, key: str, block: int, kinds: Sequence[str]) -> str | None:
+        """Its entry in a list of `kinds`, or in a text that has a letter for each block."""
+        value = self.get(key)
+        listed = Keys({key: list(value) if isinstance(value, str) else value}, {})
+        if not (entries := listed.listed(key, self.blocks("num_hidden_layers"))):
+            return None
+        if entries[block] not in kinds:
+            raise InputError(unknown_name("kind of block", str(entries[block]), kinds), key=(key,))
+        return str(entries[block])
 
     def refuse(self, key: str, usual: Any = False) -> None:
         """For a key that changes the model in a way that its family's description lacks."""

@@ -114,17 +114,13 @@ def _bart(values: Values, spare_rows: int | None = 2, **norms: bool) -> Shape:
 
 
 def _t5(values: Values, activation: str = "relu") -> Shape:
-    keys = Keys(
-        values,
-        {
-            "feed_forward_proj": activation,
-        },
-    )
+    gate, _, activation = str(values.get("feed_forward_proj") or activation).rpartition("-")
+    keys = Keys(values, {"is_gated_act": bool(gate)})
     hidden, heads, blocks = keys.size("d_model"), keys.size("num_heads"), keys.blocks("num_layers")
-    gate, _, activation = str(keys.get("feed_forward_proj")).rpartition("-")
+    activation = str(keys.get("dense_act_fn", activation))
     block = Block(
         Attention(heads, heads, keys.size("d_kv")),
-        DenseMlp(keys.size("d_ff"), activation, bool(gate)),
+        DenseMlp(keys.size("d_ff"), activation, keys.flag("is_gated_act")),
     )
     by_distance = keys.size("relative_attention_num_buckets", 32) * heads
     return _shape(

@@ -14,10 +14,11 @@ from npusim.errors import InputError
 from npusim.networks.model import Lengths, Reader
 from npusim.networks.readers.hub.config import HubConfig, find_config
 from npusim.networks.readers.hub.decoder import Decoder, decoder_of
-from npusim.networks.readers.hub.families import FAMILIES, text_model
+from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.older_families import ENCODER_DECODERS
 from npusim.networks.readers.hub.quantization import quantization_of
 from npusim.networks.readers.hub.shape import Shape
+from npusim.networks.readers.hub.text_model import architecture, text_model
 from npusim.storage import bundled
 
 _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder")
@@ -36,7 +37,7 @@ class LanguageModelReader(Reader):
         config = _config_of(source)
         if config is None:
             return False
-        if head := _architecture(config.values):
+        if head := architecture(config.values):
             return head.endswith(_GENERATING_HEADS)
         family = str(text_model(config.values).get("model_type"))
         return family in FAMILIES or family in ENCODER_DECODERS or _is_only_causal(config.values)
@@ -67,7 +68,7 @@ class LanguageModelReader(Reader):
 
 
 def shape_of(values: Mapping[str, Any]) -> Shape:
-    text, is_causal = text_model(values), _architecture(values).endswith(_CAUSAL_HEADS)
+    text, is_causal = text_model(values), architecture(values).endswith(_CAUSAL_HEADS)
     family = str(text.get("model_type"))
     if family in FAMILIES:
         return FAMILIES[family](text)
@@ -82,11 +83,6 @@ def shape_of(values: Mapping[str, Any]) -> Shape:
             key=("model_type",),
         )
     return registry.find("readers", "torch").causal_shape(values)
-
-
-def _architecture(values: Mapping[str, Any]) -> str:
-    classes = values.get("architectures")
-    return str(classes[0]) if isinstance(classes, list) and classes else ""
 
 
 def _is_only_causal(values: Mapping[str, Any]) -> bool:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.attention import Attention, CrossHeads, EncoderHeads, Latent
+from npusim.networks.readers.hub.attention import Attention, CrossHeads, EncoderHeads
+from npusim.networks.readers.hub.latent import Latent
 from npusim.networks.readers.hub.mlps import DenseMlp, Routed
 from npusim.networks.readers.hub.quantization import Quantization
 from npusim.networks.readers.hub.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2

@@ -40,6 +40,12 @@ class Core:
 
     window: int | None = None
     """The most tokens whose cache it keeps."""
+    settles = True
+    """Once its window is full, a token's work is always the same."""
+
+    def bends(self, positions: int) -> range:
+        """The contexts at which a token's work stops growing as it did."""
+        return range(self.window, self.window + 1) if self.window else range(0)
 
     @property
     def cache_per_token(self) -> int:

@@ -14,7 +14,7 @@ from torch import nn
 
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.attention import Latent
+from npusim.networks.readers.hub.latent import Latent
 from npusim.networks.readers.hub.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2
 from npusim.networks.readers.hub.shape import Mixer
 from npusim.networks.readers.hub.template import Template
