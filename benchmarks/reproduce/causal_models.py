@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
 from npusim.errors import InputError
+from npusim.hardware.formats import Formats
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.torch.values import KnownValues, tensors_in
 
@@ -102,6 +103,9 @@ def cached(result, tokens):
 def ours(config, folder, tokens=TOKENS):
     config.save_pretrained(folder)
     model = reader_for(folder).read(folder, Lengths(tokens, 1))
+    model = model.in_stream(
+        Formats(kv="fp32"), None
+    )  # as wide as any state, so that elements count
     prompt = model.network(Group(1, tokens))
     return Counts(prompt.parameters, model.kv_elements(tokens), prompt.macs)
 

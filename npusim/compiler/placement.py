@@ -236,12 +236,12 @@ class Placement:
 
 def operand_formats(layer: Layer, formats: Formats) -> tuple[FormatName, FormatName]:
     """The formats of the M × K and the K × N operand."""
+    inputs, weights = formats.activations, formats.weights
+    if own := layer.formats:
+        inputs, weights = own.activations or inputs, own.weights or weights
     if layer.kind != "attention":
-        return formats.activations, formats.weights
-    return (
-        formats.activations,
-        formats.kv_or_default if layer.kv_read_elements else formats.activations,
-    )
+        return inputs, weights
+    return inputs, formats.kv_or_default if layer.kv_read_elements else inputs
 
 
 def sparsity_of(layer: Layer, array: Array, formats: Formats) -> tuple[int, int] | None:

@@ -11,7 +11,7 @@ from npusim.compiler.placement import Placement, operand_formats, place, sparsit
 from npusim.compiler.stored_tensor import TensorPlaces
 from npusim.hardware import parts
 from npusim.hardware.die import BadPe, Die, draw_die
-from npusim.hardware.formats import FORMATS, Formats, size_bytes
+from npusim.hardware.formats import FORMATS, Formats, size_bytes, with_own_weights
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer, VectorKind
 from npusim.units import to_ps
@@ -105,7 +105,7 @@ _Cost = tuple[Placement | None, tuple[Step, ...]]
 _MEMO_SHAPES = 2048
 _cost_key = attrgetter(
     *("kind", "m", "n", "k", "groups", "taps", "sparsity", "masked_share", "given_ps"),
-    *("vector_ops", "vector_kind", "reductions", "output_elements", "has_residual"),
+    *("vector_ops", "vector_kind", "reductions", "output_elements", "has_residual", "formats"),
 )
 
 
@@ -140,9 +140,9 @@ class Target:
     def weight_bytes(self, layer: Layer, elements: int) -> int:
         """So many of this layer's weights, as they are stored."""
         npu = self.npu
-        if layer.wide_beside == npu.formats.weights:
-            return size_bytes(elements, "bf16")
         sparsity = sparsity_of(layer, npu.array, npu.formats)
+        if layer.formats:
+            return with_own_weights(npu.formats, layer.formats).weight_bytes(elements, sparsity)
         return npu.formats.weight_bytes(
             elements, sparsity, layer.zero_share * npu.weights_memory.compresses
         )
@@ -199,7 +199,8 @@ class Target:
         """A collective, less the bytes that move beside the product which makes them."""
         link, formats = self.npu.link_in_use, self.formats
         assert link and layer.collective
-        size = size_bytes(max(layer.input_elements, layer.output_elements), formats.activations)
+        sent = operand_formats(layer, formats)[0]
+        size = size_bytes(max(layer.input_elements, layer.output_elements), sent)
         size += size_bytes(layer.kv_write_elements, formats.kv_or_default)
         transfer = link.transfer(layer.collective, size)
         waits_ps, moving_ps = map(to_ps, link.times_s(transfer))

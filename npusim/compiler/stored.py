@@ -135,7 +135,7 @@ def _owners(layers: Sequence[Layer]) -> list[int]:
 
 
 def _format(layer: Layer, target: Target) -> FormatName:
-    return "bf16" if layer.wide_beside == target.formats.weights else target.formats.weights
+    return (layer.formats and layer.formats.weights) or target.formats.weights
 
 
 def _weights(layer: Layer) -> int:

@@ -1,6 +1,7 @@
 """Number formats: one table for bytes, speed, energy and rounding."""
 
 import re
+from functools import lru_cache
 from math import ceil
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -176,3 +177,18 @@ class Formats(Spec):
     def overridden_by(self, other: "Formats | None") -> "Formats":
         """These formats, except for those that `other` names."""
         return self.changed(**other.model_dump(exclude_unset=True)) if other else self
+
+
+class LayerFormats(NamedTuple):
+    """Those of one layer's operands that a checkpoint sets apart from the stream's."""
+
+    weights: FormatName | None
+    activations: FormatName | None = None
+    group_size: int | None = None
+    zero_points: bool = False
+
+
+@lru_cache(maxsize=256)
+def with_own_weights(formats: Formats, own: LayerFormats) -> Formats:
+    stored = {"weights": own.weights, "group_size": own.group_size, "zero_points": own.zero_points}
+    return formats.model_copy(update=stored) if own.weights else formats

@@ -6,7 +6,7 @@ from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
 from npusim.errors import InputError, check_limit
-from npusim.hardware.formats import FormatName
+from npusim.hardware.formats import LayerFormats
 from npusim.hardware.links import Collective
 
 MAX_LAYERS = 1_000_000
@@ -94,8 +94,8 @@ class Layer(NamedTuple):
     """Of its weights, where the reader saw their values."""
     routing: Routing | None = None
     """Its groups are experts of this mixture."""
-    wide_beside: FormatName | None = None
-    """While the other weights are of this format, its own stay in 16 bits, as in its checkpoint."""
+    formats: LayerFormats | None = None
+    """Where its checkpoint gives it others than the stream's."""
     has_residual: bool = False
     """Another layer's output is added to its own."""
     collective: Collective | None = None

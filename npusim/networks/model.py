@@ -57,8 +57,16 @@ class Model(ABC):
     def network(self, *groups: Group) -> Network:
         """One pass. Only continuous batching puts several groups into one."""
 
+    def formats_on(self, npu_formats: Formats, given: Formats | None) -> Formats:
+        """Those that it runs in, where the stream has `given` some."""
+        return npu_formats.overridden_by(self.formats).overridden_by(given)
+
+    def in_stream(self, formats: Formats, given: Formats | None) -> "Model":
+        """As it runs in these formats, of which its stream has `given` some."""
+        return self
+
     def kv_elements(self, tokens: int) -> int:
-        """What one sequence keeps in DRAM once it has read so many tokens."""
+        """What one sequence keeps in DRAM once it has read so many tokens, in the `kv` format."""
         return tokens * self.kv_elements_per_token
 
     def passes(self, batch: int, lengths: Lengths | None = None) -> Sequence[Group]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from npusim.compiler.lowering import is_decoding
 from npusim.compiler.odds import expected_hits
+from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import Purpose
 from npusim.engine.idle import BUSY, NO_WORK, cause_names
 from npusim.hardware.partitions import listed
@@ -181,7 +182,11 @@ def _peak_mac_ps(run: Run) -> list[float]:
     ):
         formats = stream.workload.npu.formats
         held = {formats.weights, formats.activations, formats.kv_or_default}
-        rate = array.pes * max(array.macs_per_cycle(formats.activations, each) for each in held)
+        pairs, model = {(formats.activations, each) for each in held}, stream.workload.model
+        if model.formats:  # some of a checkpoint's layers may be narrower than the stream
+            layers = model.network(model.passes(stream.batch)[0]).layers
+            pairs |= {operand_formats(each, formats) for each in layers if each.formats}
+        rate = array.pes * max(array.macs_per_cycle(*each) for each in pairs)
         times_ps.append(macs / rate * PS_PER_S / run.npu.clock)
     return times_ps
 

@@ -17,6 +17,7 @@ from npusim.compiler.stored import Storage
 from npusim.compiler.workload import Workload
 from npusim.engine.standalone import run_alone, workload_alone
 from npusim.errors import InputError, under_key
+from npusim.hardware.formats import Formats
 from npusim.hardware.memories import OffChipMemory
 from npusim.hardware.npu import Npu
 from npusim.hardware.partitions import divide_units
@@ -148,11 +149,12 @@ def read_model(stream: Stream) -> Model:
     return model
 
 
-def _with_draft(stream: Stream, model: Model) -> Model | None:
+def _with_draft(stream: Stream, model: Model, formats: Formats) -> Model | None:
     if not (speculation := stream.speculation):
         return None
     with under_key("speculation", "draft"):
         draft = reader_for(speculation.draft).read(speculation.draft, Lengths())
+    draft = draft.in_stream(formats, stream.formats)
     with under_key("speculation"):
         both = Speculating(model, draft, speculation.tokens, speculation.mean_gain)
         both.passes(stream.batch)
@@ -176,15 +178,16 @@ def check_tenants(
     for index, (stream, model) in enumerate(zip(study.streams, models, strict=True)):
         npu = shares[index]
         if model.formats or stream.formats or stream.sparsity:
-            formats = npu.formats.overridden_by(model.formats).overridden_by(stream.formats)
+            formats = model.formats_on(npu.formats, stream.formats)
             formats = formats.changed(sparsity=stream.sparsity) if stream.sparsity else formats
             npu = npu.model_copy(update={"formats": formats})
+        model = model.in_stream(npu.formats, stream.formats)
         with under_key("streams", index):
             target = Target(npu, chip, study.seed, stream.attention)
             tenant = Tenant(stream, stream.name or model.name, model, target)
             model.passes(stream.batch)  # refuses a context beyond the model's
             check_protections(stream.protections, model)
-            tenant.with_draft = _with_draft(stream, model)
+            tenant.with_draft = _with_draft(stream, model, npu.formats)
         tenant.index = index
         if npu.own_units:
             tenant.whole_npu = study.npu.model_copy(update={"formats": npu.formats})

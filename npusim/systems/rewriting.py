@@ -46,6 +46,7 @@ class Rewriter:
     def __init__(self, whole: Template) -> None:
         self.whole, self.own = whole, Template()
         self.own.critical_roles = whole.critical_roles
+        self.own.block_numbers = whole.block_numbers
         self.made: dict[int, tuple[int, ...]] = {}
         """For each of the whole's stages, the new ones that hold its result."""
         self.readers: list[list[int]] = [[] for _ in whole.stages]

@@ -166,7 +166,7 @@ class Shards:
         joined = self.link.slice_npus(self.layout.replica_npus, self.layout.npus)
         hops = 1 if self.link.topology == "switch" else self.link.sides(joined)[-1]
         net, send = stage.shape.template(), Collective("send", (Dimension(2, hops),))
-        state = sum(count * core.state for core, count in net.counted(Core))
+        state = sum(count * core.state_kv_elements for core, count in net.counted(Core))
         if stage.kv_elements_per_token:
             layer = exchange("send_cache", send, 0, kv_write_elements=stage.kv_elements_per_token)
             net.stages.append(Stage(layer, (), "token", ""))

@@ -36,15 +36,9 @@ def block_stages(whole: Decoder, stages: int, send: Collective) -> list[Decoder]
 
 
 def _block_kinds(whole: Decoder) -> list[int]:
-    """Each block's repeat. Where their order isn't known, the kinds are evenly mixed."""
-    if layout := whole.shape.layout:
-        places = {block: at for at, block in enumerate(dict.fromkeys(layout))}
-        return [places[block] for block in layout]
-    counts = [each.count for each in whole.template.repeats]
-    places_in_all = [
-        ((x + 0.5) / count, at) for at, count in enumerate(counts) for x in range(count)
-    ]
-    return [at for _, at in sorted(places_in_all)]
+    """Each block's repeat."""
+    kinds = enumerate(whole.template.block_numbers)
+    return [kind for _, kind in sorted((at, kind) for kind, numbers in kinds for at in numbers)]
 
 
 def _stage(

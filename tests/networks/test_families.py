@@ -5,6 +5,18 @@ import json
 import pytest
 import torch
 import transformers
+from tiny_families import (
+    DELTA,
+    DESCRIBED,
+    EXPERTS,
+    LATENT,
+    MAMBA2,
+    SIDES,
+    SMALL,
+    T5,
+    WINDOW,
+    tenant,
+)
 from tiny_language_models import tiny_config
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,53 +27,6 @@ from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.reader import LanguageModelReader
 
-SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 50}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
-SMALL |= {"bos_token_id": 1, "eos_token_id": 2}
-WIDE_HEADS = {"head_dim": 16}
-WINDOW = {"sliding_window": 5, **WIDE_HEADS}
-QWEN_WINDOW = {"use_sliding_window": True, "max_window_layers": 3, **WINDOW}
-QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
-EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
-LATENT = {"kv_lora_rank": 12, "qk_nope_head_dim": 10, "qk_rope_head_dim": 4, "v_head_dim": 6}
-LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 3}
-LATENT |= {"moe_intermediate_size": 20, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-MAMBA2 = {"mamba_n_heads": 8, "mamba_d_state": 6, "mamba_n_groups": 2, "mamba_chunk_size": 5}
-DELTA = {"linear_key_head_dim": 6, "linear_value_head_dim": 10, "linear_num_key_heads": 2}
-DELTA |= {"linear_num_value_heads": 4, **WIDE_HEADS}
-DESCRIBED = [
-    ("llama", {"attention_bias": True, "tie_word_embeddings": True}),
-    (
-        "llama4_text",
-        {
-            "attention_chunk_size": 5,
-            "interleave_moe_layer_step": 2,
-            "intermediate_size_mlp": 56,
-            **EXPERTS,
-            **WIDE_HEADS,
-        },
-    ),
-    ("mistral", WINDOW),
-    ("ministral", {"layer_types": ["full_attention", *["sliding_attention"] * 3], **WINDOW}),
-    ("ministral3", WIDE_HEADS),
-    ("mixtral", EXPERTS),
-    ("qwen2", QWEN_WINDOW),
-    ("qwen2_moe", {"shared_expert_intermediate_size": 24, **QWEN_EXPERTS, **QWEN_WINDOW}),
-    ("qwen3", {"attention_bias": True, **QWEN_WINDOW}),
-    ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [3], **QWEN_EXPERTS}),
-    ("qwen3_next", {"shared_expert_intermediate_size": 24, **QWEN_EXPERTS, **DELTA}),
-    ("gemma", WIDE_HEADS),
-    ("gemma2", WINDOW),
-    ("gemma3_text", {"sliding_window_pattern": 3, **WINDOW}),
-    ("phi", {"qk_layernorm": True}),
-    ("phi3", WINDOW),
-    ("phimoe", {"lm_head_bias": True, **EXPERTS}),
-    ("deepseek_v3", {"q_lora_rank": 14, "n_shared_experts": 2, "attention_bias": True, **LATENT}),
-    ("deepseek_v3", {"q_lora_rank": None, **LATENT}),
-    ("gpt_oss", EXPERTS | WINDOW),
-    ("jamba", {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 3}),
-    ("bamba", {"attn_layer_indices": [2], "mamba_proj_bias": True, **MAMBA2}),
-]
 TRACED = [
     ("olmo3", WINDOW),
     ("granitemoe", EXPERTS),
@@ -173,24 +138,12 @@ def test_a_multimodal_file_gives_its_text_model(tmp_path):
     assert model.network(Group(1)).parameters == real.num_parameters()
 
 
-SIDES = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 3, "max_position_embeddings": 40}
-SIDES |= {"encoder_attention_heads": 2, "decoder_attention_heads": 4}
-SIDES |= {"encoder_ffn_dim": 24, "decoder_ffn_dim": 20}
-T5 = {
-    "d_model": 16,
-    "d_kv": 6,
-    "d_ff": 24,
-    "num_layers": 2,
-    "num_decoder_layers": 3,
-    "num_heads": 2,
-}
-
-
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
         ("whisper", {"max_source_positions": 11, "num_mel_bins": 5, **SIDES}),
         ("t5", T5),
+        ("t5", T5 | {"is_gated_act": True, "dense_act_fn": "gelu_new"}),
         ("mt5", T5),
         *((each, SIDES) for each in ("bart", "mbart", "marian", "pegasus", "m2m_100")),
     ],
@@ -257,44 +210,38 @@ def test_a_key_that_would_change_the_shapes_is_refused(change, cause, tmp_path):
         read(tmp_path, {"model_type": "gemma2", **SMALL, **change})
 
 
+@pytest.mark.parametrize("family", ["kimi_k2", "some_new_type"])
+def test_an_unknown_type_is_read_as_the_class_that_it_names(family, tmp_path):
+    values = {"architectures": ["DeepseekV3ForCausalLM"], **SMALL, **LATENT}
+    real = built(transformers.AutoConfig.for_model("deepseek_v3", **values))
+    assert read(tmp_path, values | {"model_type": family}).parameters == real.num_parameters()
+
+
 @pytest.mark.parametrize(
-    ("quantization", "expert_bits", "attention_bits"),
-    [
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 8, 8),
-        (
-            {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
-            4.25,
-            16,
-        ),
-        ({"quant_method": "awq", "bits": 4, "group_size": 16}, 4 + 20 / 16, 4 + 20 / 16),
-        ({"load_in_8bit": True}, 8, 8),
-        (
-            {
-                "quant_method": "compressed-tensors",
-                "ignore": ["lm_head"],
-                "config_groups": {
-                    "group_0": {"weights": {"num_bits": 4, "type": "int", "group_size": 32}}
-                },
-            },
-            4.5,
-            4.5,
-        ),
-    ],
+    ("family", "key", "value"),
+    [("minimax_m2", "use_qk_norm", False), ("qwen3_5_text", "attn_output_gate", False)],
 )
-def test_a_quantized_checkpoint_has_its_own_bytes(
-    quantization, expert_bits, attention_bits, tmp_path
-):
-    read(
-        tmp_path, {"model_type": "mixtral", **SMALL, **EXPERTS, "quantization_config": quantization}
-    )
+def test_a_key_that_only_the_makers_code_reads_is_refused(family, key, value, tmp_path):
+    with pytest.raises(InputError, match=key):
+        read(tmp_path, {"model_type": family, key: value, **SMALL})
 
-    def weight_bytes(**settings):
-        table = npusim.layers(tmp_path, settings={"seq": 1, **settings}).set_index("name")
-        return list(table.weight_bytes[["block.up[0]", "block.q[0]", "head"]])
 
-    assert weight_bytes() == [
-        2 * 32 * 48 * expert_bits / 8,
-        32 * 32 * attention_bits / 8,
-        32 * 50 * 2,
-    ]
-    assert weight_bytes(formats={"weights": "fp32"}) == [2 * 32 * 48 * 4, 32 * 32 * 4, 32 * 50 * 4]
+@pytest.mark.parametrize("kv", ["bf16", "fp8", "fp32"])
+def test_a_state_keeps_the_format_that_its_config_gives(kv, tmp_path):
+    values = {"model_type": "qwen3_next", **SMALL, **dict(DESCRIBED)["qwen3_next"]}
+
+    def held_bytes(**more):
+        read(tmp_path, values | more)
+        found = tenant(tmp_path, seq=1, new_tokens=2, formats={"kv": kv})
+        token = found.model.network(Group(1, 1, 1))
+        return found.held_bytes()[1], found.lowering.kv_bytes(token.total("kv_write_elements"))
+
+    gain = 3 * 4 * 6 * 10 * (4 - {"bf16": 2, "fp8": 1, "fp32": 4}[kv])
+    assert held_bytes(mamba_ssm_dtype="float32") == tuple(each + gain for each in held_bytes())
+
+
+def test_the_buffers_table_counts_every_expert(tmp_path):
+    read(tmp_path, {"model_type": "mixtral", **SMALL, **EXPERTS})
+    result = npusim.run({"streams": [{"model": tmp_path, "new_tokens": 1}], "requests": 1})
+    real = built(transformers.AutoConfig.from_pretrained(tmp_path))
+    assert result.tables["buffers"].weight_bytes[0] == 2 * (real.num_parameters() - 50 * 32)

@@ -48,17 +48,17 @@ def find_config(source: Any) -> HubConfig | None:
     """None unless the source is a hub name, a JSON file, or a folder with a `config.json`."""
     if is_hub_name(source):
         file = _fetch_config(source)
-        return HubConfig(source.split("/")[1], source, file, _read_config(file))
+        return HubConfig(source.split("/")[1], source, file, read_config(file))
     if not isinstance(source, Path):
         return None
     file = source / "config.json" if source.is_dir() else source
     if file.suffix.lower() != ".json" or not file.is_file():
         return None
     name = file.absolute().parent.name if file.name == "config.json" else file.stem
-    return HubConfig(name, str(file.parent), file, _read_config(file))
+    return HubConfig(name, str(file.parent), file, read_config(file))
 
 
-def _read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path) -> dict[str, Any]:
     text = read_text(file, MAX_CONFIG_BYTES)
     with json_errors(file):
         values = json.loads(text)
@@ -81,7 +81,7 @@ def _fetch_config(name: str) -> Path:
         again: dict[str, Any] = {}
         if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
             with suppress(InputError):
-                _read_config(Path(cached))
+                read_config(Path(cached))
                 return Path(cached)
             again = {"force_download": True, "revision": Path(cached).parent.name}  # it is damaged
         with without_hub_telemetry():

@@ -1,11 +1,12 @@
 """A language model's passes, as layers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from npusim.errors import InputError, check_limit
+from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Lengths, Model
 from npusim.networks.readers.hub.shape import Shape
@@ -59,10 +60,28 @@ class Decoder(Model):
         self.check_context(self.seq, self.new_tokens)
         self._frame = lru_cache(_MEMO_FRAMES)(self._build_frame)
 
+    def formats_on(self, npu_formats: Formats, given: Formats | None) -> Formats:
+        """The cache is the NPU's affair, unless the checkpoint quantizes it."""
+        own, quantization = self.formats, self.shape.quantization
+        if own and quantization and own.kv and not quantization.kv:
+            asked = given.model_dump(exclude_unset=True) if given else {}
+            usual = quantization.usual.activations
+            kv = npu_formats.kv or ("bf16" if asked.get("activations", usual) == usual else None)
+            own = own.model_copy(update={"kv": kv})
+        return npu_formats.overridden_by(own).overridden_by(given)
+
+    def in_stream(self, formats: Formats, given: Formats | None) -> Model:
+        if not (self.shape.quantization or self.shape.state_format):
+            return self
+        shape = replace(self.shape, kv_format=formats.kv_or_default, stream_formats=given)
+        own = type(self)(self.name, shape, Lengths(self.seq, self.new_tokens), self.weights)
+        own.source, own.reader = self.source, self.reader
+        return own
+
     def kv_elements(self, tokens: int) -> int:
         return sum(
-            count * (core.state + core.cache_per_token * min(tokens, core.window or tokens))
-            for core, count in self._cores
+            count * (x.state_kv_elements + x.cache_per_token * min(tokens, x.window or tokens))
+            for x, count in self._cores
         )
 
     @property

@@ -16,9 +16,15 @@ from npusim.networks.readers.hub.config import HubConfig, find_config
 from npusim.networks.readers.hub.decoder import Decoder, decoder_of
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.older_families import ENCODER_DECODERS
-from npusim.networks.readers.hub.quantization import quantization_of
+from npusim.networks.readers.hub.quantization.checkpoint import checkpoint_of
+from npusim.networks.readers.hub.quantization.layers import quantized
 from npusim.networks.readers.hub.shape import Shape
-from npusim.networks.readers.hub.text_model import architecture, text_model
+from npusim.networks.readers.hub.text_model import (
+    architecture,
+    check_traceable,
+    state_format,
+    text_model,
+)
 from npusim.storage import bundled
 
 _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder")
@@ -51,23 +57,32 @@ class LanguageModelReader(Reader):
         if config is None:
             raise InputError(f"{source!s:.200} has no config.json, and is not a hub name")
         try:
-            shape = shape_of(config.values)
-            quantization = quantization_of(config.values) or quantization_of(
-                text_model(config.values)
-            )
+            shape = _stored_shape(config)
         except InputError as error:
-            error.file = source if isinstance(source, str) else config.file
+            error.file = error.file or (source if isinstance(source, str) else config.file)
             raise
         on_hub = isinstance(source, str) and "/" in source
         # transformers builds a folder's weights from its config.json, and from no other file.
         has_weights = config.file.name == "config.json" and (
             on_hub or any(config.file.parent.glob("*.safetensors"))
         )
-        shape = replace(shape, expert_skew=self.expert_skew, quantization=quantization)
+        shape = replace(shape, expert_skew=self.expert_skew)
         return decoder_of(config.name, shape, lengths, config.source if has_weights else None)
 
 
-def shape_of(values: Mapping[str, Any]) -> Shape:
+def _stored_shape(config: HubConfig) -> Shape:
+    """With the formats that the checkpoint gives."""
+    try:
+        checkpoint = checkpoint_of(config)
+    except InputError:
+        shape_of(config.values)  # no change of formats would help a model that can't be read
+        raise
+    shape = shape_of(config.values, bool(checkpoint))
+    shape = replace(shape, state_format=state_format(text_model(config.values)))
+    return quantized(shape, checkpoint) if checkpoint else shape
+
+
+def shape_of(values: Mapping[str, Any], is_quantized: bool = False) -> Shape:
     text, is_causal = text_model(values), architecture(values).endswith(_CAUSAL_HEADS)
     family = str(text.get("model_type"))
     if family in FAMILIES:
@@ -82,7 +97,8 @@ def shape_of(values: Mapping[str, Any]) -> Shape:
             f"{', '.join(ENCODER_DECODERS)} can; reader: {{kind: torch}} gives one pass of it",
             key=("model_type",),
         )
-    return registry.find("readers", "torch").causal_shape(values)
+    check_traceable(text)
+    return registry.find("readers", "torch").causal_shape(values, is_quantized)
 
 
 def _is_only_causal(values: Mapping[str, Any]) -> bool:

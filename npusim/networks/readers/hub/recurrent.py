@@ -5,8 +5,9 @@ array, where the mixer allows that. Vector layers that multiply and add carry th
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from math import ceil
 from typing import ClassVar
 
 from npusim.networks.layer import Layer
@@ -23,6 +24,12 @@ class Recurrence(Core, ABC):
     role: ClassVar[str] = "scan"
     state_ops: ClassVar[int]
     """For each element of the state and each token, one token at a time."""
+    widening: float = field(default=1.0, kw_only=True)
+    """The bytes of an element of the state, over those of an element of the KV cache."""
+
+    @property
+    def state_kv_elements(self) -> int:
+        return ceil(self.state * self.widening)
 
     @property
     @abstractmethod
@@ -62,8 +69,8 @@ class Recurrence(Core, ABC):
         last = layers.pop()._replace(
             parameters=0 if pool.label else self.weights,
             weight_elements=self.weights,
-            kv_read_elements=self.state * sum(x.batch for x in pool.spans if x.context),
-            kv_write_elements=self.state * sum(x.batch for x in pool.spans),
+            kv_read_elements=self.state_kv_elements * sum(x.batch for x in pool.spans if x.context),
+            kv_write_elements=self.state_kv_elements * sum(x.batch for x in pool.spans),
             output_elements=self.width * sum(x.batch * x.tokens for x in pool.spans),
             on_chip=False,
         )
@@ -231,8 +238,9 @@ class GatedDelta(Recurrence):
 
     def add(self, net: Template, hidden: int, x: int, *residual: int) -> int:
         width, filtered = self.width, self.width + 2 * self.key_heads * self.key_size
-        both = net.linear("in", hidden, width + filtered + 2 * self.heads, x)
-        y = net.place(self, net.place(ShortFilter(filtered, self.taps, False), both))
+        both = net.linear("in", hidden, width + filtered, x)
+        gates = net.linear("in_gates", hidden, 2 * self.heads, x)
+        y = net.place(self, net.place(ShortFilter(filtered, self.taps, False), both), gates)
         y = net.vector("output_norm", "rms_norm", width, y, weights=self.value_size)
         y = net.vector("output_gate", "silu", width, y, both)
         return net.linear("out", width, hidden, y, *residual, critical=True)

@@ -1,18 +1,27 @@
 """A language model, described by the parts of its blocks."""
 
-from collections import Counter
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
+from npusim.hardware.formats import FormatName, Formats, LayerFormats, element_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.attention import Attention, CrossHeads, EncoderHeads
 from npusim.networks.readers.hub.latent import Latent
 from npusim.networks.readers.hub.mlps import DenseMlp, Routed
-from npusim.networks.readers.hub.quantization import Quantization
-from npusim.networks.readers.hub.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2
-from npusim.networks.readers.hub.template import Core, Template
+from npusim.networks.readers.hub.quantization.checkpoint import Quantization
+from npusim.networks.readers.hub.quantization.methods import WIDE
+from npusim.networks.readers.hub.recurrent import (
+    GatedDelta,
+    GatedFilter,
+    Mamba,
+    Mamba2,
+    Recurrence,
+    ShortFilter,
+)
+from npusim.networks.readers.hub.template import Core, Stored, Template
 
 Mixer = Attention | Latent | Mamba | Mamba2 | GatedDelta | GatedFilter
 
@@ -64,8 +73,14 @@ class Shape:
     encoder: Encoder | None = None
     expert_skew: float = 0.0
     quantization: Quantization | None = None
+    state_format: FormatName | None = None
+    """Of a recurrent state, where the configuration gives one."""
+    kv_format: FormatName = "bf16"
+    """That its stream runs in."""
+    stream_formats: Formats | None = None
+    """Those that its stream gives."""
     traced: Template | None = None
-    """In place of a `layout`, for a model that is known only from running it."""
+    """In place of the `layout`: for a model that is known only from running it, or rewritten."""
 
     @property
     def blocks(self) -> int:
@@ -78,25 +93,43 @@ class Shape:
     def template(self) -> Template:
         net = copy(self.traced) if self.traced else self._from_parts()
         net.stages = [x._replace(work=self._adjusted(x.work)) for x in net.stages]
+        if quantization := self.quantization:
+
+            def formats_of(own: LayerFormats | None) -> Stored:
+                linear, other = (
+                    quantization.of(x, self.stream_formats) for x in (own or WIDE, WIDE)
+                )
+                return linear, other
+
+            net.formats_of = cache(formats_of)
         return net
 
     def _adjusted(self, work: Layer | Core) -> Layer | Core:
-        if isinstance(work, Core):
-            return work
-        if work.routing:
-            work = work._replace(routing=work.routing._replace(skew=self.expert_skew))
-        if self.quantization and (not work.on_array or work.role in self.quantization.wide_roles):
-            work = work._replace(wide_beside=self.quantization.formats.weights)
+        if isinstance(work, Recurrence):
+            own = element_bytes(self._state_format(work))
+            return replace(work, widening=own / element_bytes(self.kv_format))
+        if isinstance(work, Layer) and work.routing:
+            return work._replace(routing=work.routing._replace(skew=self.expert_skew))
         return work
+
+    def _state_format(self, core: Recurrence) -> FormatName:
+        """A checkpoint that quantizes its KV cache means only attention's."""
+        if self.state_format and not isinstance(core, ShortFilter):
+            return self.state_format
+        is_given = self.stream_formats and self.stream_formats.kv
+        is_checkpoints = self.quantization and self.quantization.kv and not is_given
+        return "bf16" if is_checkpoints else self.kv_format
 
     def _from_parts(self) -> Template:
         """Blocks of one kind run one after another, so that each kind is compiled once."""
         net = Template()
         source = self._encoder(net, self.encoder) if self.encoder else None
         x = self._embedding(net)
-        counts = Counter(self.layout)
-        for (block, count), label in zip(counts.items(), _labels(list(counts)), strict=True):
-            with net.repeated(f"block.{label}", count):
+        kinds: dict[Block, list[int]] = {}
+        for number, block in enumerate(self.layout):
+            kinds.setdefault(block, []).append(number)
+        for (block, numbers), label in zip(kinds.items(), _labels(list(kinds)), strict=True):
+            with net.repeated(f"block.{label}", numbers):
                 x = self._block(net, block, x, source)
         self._head(net, x)
         return net
@@ -149,7 +182,7 @@ class Shape:
             )
         else:
             x = self._lookup(net, encoder.parameters)
-        with net.repeated("encoder.block.", encoder.blocks):
+        with net.repeated("encoder.block.", range(encoder.blocks)):
             x = self._block(net, encoder.block, x)
         net.prefix = "encoder."
         x = self._norm(net, "final_norm", x) if self.final_norm else x

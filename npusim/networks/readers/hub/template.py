@@ -1,10 +1,11 @@
 """One token's way through a language model, from which the layers of any pass follow."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
+from npusim.hardware.formats import LayerFormats
 from npusim.networks.experts import spread
 from npusim.networks.graph.fusion import batched
 from npusim.networks.layer import Layer, Network, Repeat
@@ -14,6 +15,8 @@ Per = Literal["token", "sequence", "source", "pass"]
 """What a stage's work grows with. A `source` token is one that an encoder reads."""
 Inputs = tuple[tuple[int, ...], ...]
 """For each of a core's operands, the layers that make it."""
+Stored = tuple[LayerFormats | None, LayerFormats | None] | None
+"""In a quantized model, the formats of a stage's linear layers and of its others."""
 
 
 class Span(NamedTuple):
@@ -56,6 +59,11 @@ class Core:
         """Elements that it keeps for a sequence of any length."""
         return 0
 
+    @property
+    def state_kv_elements(self) -> int:
+        """As many of the KV cache's elements as take the same room."""
+        return self.state
+
     def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
         """As many for any lengths. `first` is the first one's index, and the last is the result."""
         raise NotImplementedError
@@ -68,13 +76,27 @@ WorkT = TypeVar("WorkT")
 
 
 @lru_cache(maxsize=32_768)
-def _sized(work: Layer, count: int, inputs: Inputs) -> list[Layer]:
-    return spread(batched(work, count)._replace(inputs=sum(inputs, ())))
+def _sized(work: Layer, count: int, inputs: Inputs, formats: Stored) -> list[Layer]:
+    layer = batched(work, count)._replace(inputs=sum(inputs, ()))
+    return spread(_stored(layer, formats) if formats else layer)
 
 
 @lru_cache(maxsize=8192)
-def _joining(core: Core, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
-    return core.layers(prefix, pool, inputs, first)
+def _joining(
+    core: Core, prefix: str, pool: Pool, inputs: Inputs, first: int, formats: Stored
+) -> tuple[Layer, ...]:
+    layers = core.layers(prefix, pool, inputs, first)
+    return tuple(_stored(each, formats) for each in layers) if formats else layers
+
+
+@lru_cache(maxsize=1024)
+def _stored(layer: Layer, formats: tuple[LayerFormats | None, LayerFormats | None]) -> Layer:
+    return layer._replace(formats=formats[not is_quantizable(layer)])
+
+
+def is_quantizable(layer: Layer) -> bool:
+    """Not attention's products, convolutions, norms or embeddings."""
+    return layer.kind == "gemm"
 
 
 class Stage(NamedTuple):
@@ -83,6 +105,10 @@ class Stage(NamedTuple):
     inputs: tuple[int, ...]
     per: Per
     prefix: str
+    formats: LayerFormats | None = None
+    """Of its linear layers, in a quantized checkpoint."""
+    modules: Sequence[Sequence[str]] = ()
+    """In a traced model, the names of each module whose work its linear layers do."""
 
 
 class Gap(NamedTuple):
@@ -93,6 +119,7 @@ class Gap(NamedTuple):
     pool: int
     inputs: Inputs
     first: int
+    formats: Stored
     after: tuple[Layer, ...]
 
 
@@ -105,8 +132,8 @@ class Frame(NamedTuple):
 
     def network(self, pools: Sequence[Pool]) -> Network:
         layers = self.before
-        for core, prefix, pool, inputs, first, after in self.gaps:
-            layers += _joining(core, prefix, pools[pool], inputs, first) + after
+        for core, prefix, pool, inputs, first, formats, after in self.gaps:
+            layers += _joining(core, prefix, pools[pool], inputs, first, formats) + after
         return Network(layers, self.repeats)
 
 
@@ -116,16 +143,21 @@ class Template:
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.repeats: list[Repeat] = []
+        self.block_numbers: list[Sequence[int]] = []
+        """For each repeat, the places of its blocks in the model."""
+        self.formats_of: Callable[[LayerFormats | None], Stored] | None = None
+        """In a quantized model, what becomes of a stage's formats in its stream."""
         self.per: Per = "token"
         self.prefix = ""
         self.critical_roles: dict[str, None] = {}
         """FT2's rule: the blocks' linear layers that no scaling or activation follows."""
 
     @contextmanager
-    def repeated(self, prefix: str, count: int) -> Iterator[None]:
+    def repeated(self, prefix: str, numbers: Sequence[int]) -> Iterator[None]:
         start, self.prefix = len(self.stages), prefix
         yield
-        self.repeats.append(Repeat(start, len(self.stages), count))
+        self.repeats.append(Repeat(start, len(self.stages), len(numbers)))
+        self.block_numbers.append(numbers)
         self.prefix = ""
 
     def place(self, work: Layer | Core, *inputs: int) -> int:
@@ -162,12 +194,17 @@ class Template:
         )
         return self.add(layer._replace(**fields), *inputs)
 
-    def counted(self, kind: type[WorkT]) -> list[tuple[WorkT, int]]:
-        """The layers or the cores, each with how many times it runs."""
+    @property
+    def counts(self) -> list[int]:
+        """How many times each stage runs."""
         counts = [1] * len(self.stages)
         for start, stop, count in self.repeats:
             counts[start:stop] = [count] * (stop - start)
-        pairs = zip(self.stages, counts, strict=True)
+        return counts
+
+    def counted(self, kind: type[WorkT]) -> list[tuple[WorkT, int]]:
+        """The layers or the cores, each with how many times it runs."""
+        pairs = zip(self.stages, self.counts, strict=True)
         return [(stage.work, count) for stage, count in pairs if isinstance(stage.work, kind)]
 
     def alone(self) -> Network:
@@ -180,19 +217,20 @@ class Template:
         layers: list[Layer] = []
         made: list[tuple[int, ...]] = []
         starts, cuts = [], []
-        for work, sources, per, prefix in self.stages:
+        for work, sources, per, prefix, own, _ in self.stages:
+            formats = self.formats_of(own) if self.formats_of else None
             starts.append(len(layers))
             inputs = tuple(made[each] for each in sources)
             if isinstance(work, Layer):
                 if counts[per]:
-                    layers += _sized(work, counts[per], inputs)
+                    layers += _sized(work, counts[per], inputs, formats)
                 made.append(tuple(range(starts[-1], len(layers))))
                 continue
             results = []
             for at in range(decoders, len(pools)) if per == "source" else range(decoders):
                 first = len(layers)
-                layers += _joining(work, prefix, pools[at], inputs, first)
-                cuts.append((Gap(work, prefix, at, inputs, first, ()), len(layers)))
+                layers += _joining(work, prefix, pools[at], inputs, first, formats)
+                cuts.append((Gap(work, prefix, at, inputs, first, formats, ()), len(layers)))
                 results.append(len(layers) - 1)
             made.append(tuple(results))
         starts.append(len(layers))

@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+from npusim.errors import InputError, unknown_name
+from npusim.hardware.formats import FormatName
 from npusim.networks.readers.hub.families import FAMILIES
+from npusim.networks.readers.hub.keys import Keys
 
 # A multimodal model's `text_config` leaves out even the sizes that equal its family's defaults.
 _SIZES = (
@@ -62,3 +65,34 @@ def text_model(values: Mapping[str, Any]) -> Mapping[str, Any]:
         | tied
         | {"model_type": family}
     )
+
+
+_STATE_KEYS = ("mamba_ssm_dtype", "mamba_ssm_cache_dtype")
+_DTYPES: dict[str, FormatName] = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+
+
+def state_format(text: Mapping[str, Any]) -> FormatName | None:
+    """Of a recurrent state, if the configuration gives one."""
+    for key in _STATE_KEYS:
+        if (name := str(text.get(key) or "auto").removeprefix("torch.")) != "auto":
+            if name not in _DTYPES:
+                raise InputError(unknown_name("type", name, list(_DTYPES)), key=(key,))
+            return _DTYPES[name]
+    return None
+
+
+_QWEN3_5 = {"attn_output_gate": True, "mlp_only_layers": []}
+# The makers' own code reads these keys, and transformers builds its models as if they were so.
+_ASSUMED: dict[str, dict[str, Any]] = {
+    "minimax_m2": {"use_qk_norm": True, "qk_norm_type": "per_layer", "shared_intermediate_size": 0},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5,
+}
+
+
+def check_traceable(text: Mapping[str, Any]) -> None:
+    keys, family = Keys(text, {}), str(text.get("model_type"))
+    for key, usual in _ASSUMED.get(family, {}).items():
+        keys.refuse(key, usual)
+    if family == "minimax_m2" and 0 in (keys.listed("attn_type_list") or ()):
+        raise InputError("only full attention is supported", key=("attn_type_list",))

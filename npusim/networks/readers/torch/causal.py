@@ -4,7 +4,6 @@ Only the first block of each kind runs. Mixers that `hub` has a part for don't r
 transformers spells them out for a CPU says little of their cost.
 """
 
-from collections import Counter
 from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,7 +38,8 @@ class Cached(NamedTuple):
 class BlockKind(NamedTuple):
     path: str
     """Of the first block of the kind."""
-    count: int  # type: ignore[assignment]
+    numbers: list[int]
+    """Of its blocks, each as often as it runs."""
     cached: Cached | None
 
 
@@ -56,10 +56,10 @@ def observe(model: Any, tokens: int) -> Observed:
     firsts: dict[Hashable, int] = {}
     config = model.config.get_text_config()
     types = getattr(config, "layer_types", None) or [None] * len(blocks)
-    runs, results, kept, mixers = Counter[int](), dict[int, Any](), [], {}
+    runs, results, kept, mixers = dict[int, list[int]](), dict[int, Any](), [], {}
 
-    def run_once(block: Any, first: int, *args: Any, **kwargs: Any) -> Any:
-        runs[first] += 1
+    def run_once(block: Any, at: int, first: int, *args: Any, **kwargs: Any) -> Any:
+        runs.setdefault(first, []).append(at)
         if first not in results:
             results[first] = type(block).forward(block, *args, **kwargs)
             # As an output, so that nothing fuses from one block into the next.
@@ -70,7 +70,7 @@ def observe(model: Any, tokens: int) -> Observed:
 
     for at, block in enumerate(blocks):
         first = firsts.setdefault((_signature(block, at), *types[at : at + 1]), at)
-        block.forward = partial(run_once, block, first)
+        block.forward = partial(run_once, block, at, first)
         for name, part in block.named_modules(prefix=f"{path}.{at}") if first == at else ():
             if mixer := _known_mixer(part):
                 mixers[name] = mixer
@@ -84,7 +84,7 @@ def observe(model: Any, tokens: int) -> Observed:
     if getattr(config, "num_kv_shared_layers", 0):
         lenders = {types[at]: each._replace(is_own=False) for at, each in caches.items()}
         caches = {at: caches.get(at) or lenders[types[at]] for at in runs}
-    kinds = [BlockKind(f"{path}.{at}.", count, caches.get(at)) for at, count in runs.items()]
+    kinds = [BlockKind(f"{path}.{at}.", each, caches.get(at)) for at, each in runs.items()]
     return Observed(fused.layers, kinds, mixers)
 
 
@@ -156,13 +156,14 @@ def _held_place(
     return (y, None) if is_attention else y
 
 
-def _caches(result: Any, runs: Counter[int], blocks: int) -> dict[int, Cached]:
+def _caches(result: Any, runs: dict[int, list[int]], blocks: int) -> dict[int, Cached]:
     caches = (
         x for x in result.values() if hasattr(x, "layers") or hasattr(x, "self_attention_cache")
     )
     cache, found = next(caches, None), {}
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", ())
-    if runs.total() > blocks and len(layers) != runs.total():
+    total = sum(map(len, runs.values()))
+    if total > blocks and len(layers) != total:
         raise InputError("its blocks run several times, without a cache for each")
     for at, layer in enumerate(layers):
         states = [value for key, value in vars(layer).items() if key.endswith("_states")]

@@ -12,7 +12,8 @@ from npusim.networks.graph.builder import check_size
 from npusim.networks.model import Lengths, Model
 from npusim.networks.readers.graph_reader import GraphReader
 from npusim.networks.readers.hub.config import find_config
-from npusim.networks.readers.hub.quantization import quantization_of
+from npusim.networks.readers.hub.quantization.checkpoint import Checkpoint, checkpoint_of
+from npusim.networks.readers.hub.quantization.layers import QuantizedPass
 from npusim.networks.readers.hub.shape import Shape
 from npusim.networks.readers.torch.examples import Example, Examples, map_examples
 from npusim.networks.readers.torch.hub import build_on_meta, usual_inputs
@@ -50,16 +51,17 @@ class TorchReader(GraphReader):
         if config is None:
             raise InputError(f"{source!s:.200} is not a torch.nn.Module and has no config.json")
         try:
-            return _read_configured(self, config.name, json.dumps(config.values), lengths)
+            values, checkpoint = json.dumps(config.values), checkpoint_of(config)
+            return _read_configured(self, config.name, values, checkpoint, lengths)
         except InputError as error:
-            if not error.key:
+            if not (error.key or error.file):
                 error.file = source if isinstance(source, str) else config.file
             raise
 
     @staticmethod
-    def causal_shape(values: Mapping[str, Any]) -> Shape:
+    def causal_shape(values: Mapping[str, Any], names_modules: bool) -> Shape:
         """For the reader of language models, where no family describes a configuration."""
-        return traced_shape(json.dumps(values))
+        return traced_shape(json.dumps(values), names_modules)
 
     def read_module(self, name: str, module: "nn.Module", lengths: Lengths) -> Model:
         from npusim.networks.readers.torch.trace import trace
@@ -84,12 +86,12 @@ def _is_module(source: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _read_configured(reader: TorchReader, name: str, values: str, lengths: Lengths) -> Model:
-    config = json.loads(values)
-    model = reader.read_module(name, build_on_meta(config, reader.architecture), lengths)
-    if quantization := quantization_of(config):
-        model.formats = quantization.formats
-    return model
+def _read_configured(
+    reader: TorchReader, name: str, values: str, checkpoint: Checkpoint | None, lengths: Lengths
+) -> Model:
+    module = build_on_meta(json.loads(values), reader.architecture)
+    model = reader.read_module(name, module, lengths)
+    return QuantizedPass(model, checkpoint, str(module.base_model_prefix)) if checkpoint else model
 
 
 def _tensor(example: Example, seq: int, module: "nn.Module") -> Any:

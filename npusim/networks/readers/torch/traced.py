@@ -31,17 +31,17 @@ _SCALED = ("vector_ops", "input_elements", "external_elements", "output_elements
 
 
 @lru_cache(maxsize=16)
-def traced_shape(text: str) -> Shape:
-    """From a configuration's JSON."""
-    values = json.loads(text)
+def traced_shape(text: str, names_modules: bool = False) -> Shape:
+    """From a configuration's JSON. Only a quantized checkpoint needs its stages' `modules`."""
+    values, model = json.loads(text), None
     try:
         require("transformers", "accuracy")
         model = build_on_meta(values, None, causal=True).eval()
         with warnings.catch_warnings(action="ignore"):
-            net = _template(model)
+            net = _template(model, names_modules)
     except Exception as error:  # transformers' own code, which may raise anything
         cause = error.cause if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        advice = "; reader: {kind: torch} may give one pass of it"
+        advice = "; reader: {kind: torch} may give one pass of it" * (model is not None)
         name = f"the architecture {values.get('model_type')!r:.60}"
         raise InputError(
             f"{name} can't be traced: {cause.strip():.400}{advice}", key=("model_type",)
@@ -54,13 +54,16 @@ def traced_shape(text: str) -> Shape:
     return Shape(values["model_type"], (), hidden, config.vocab_size, positions, hidden, traced=net)
 
 
-def _template(model: Any) -> Template:
+def _template(model: Any, names_modules: bool) -> Template:
     from npusim.networks.readers.torch.causal import observe
+    from npusim.networks.readers.torch.saved_names import with_saved_names
 
     short, long = (observe(model, tokens) for tokens in (_TOKENS, 2 * _TOKENS))
     if [(x.kind, x.inputs) for x in short.layers] != [(x.kind, x.inputs) for x in long.layers]:
         raise InputError("its layers change with the prompt's length")
     net = _Translation(short, long).whole()
+    if names_modules:
+        net.stages = [with_saved_names(model, each) for each in net.stages]
     parameters = _text_parameters(model)
     if net.alone().parameters > parameters:  # blocks that run again aren't counted again
         net.stages = [_with_parameters(each, 0) for each in net.stages]
@@ -104,7 +107,7 @@ class _Translation:
         for kind, places in runs:
             if kind:
                 label = f"kind{kinds.index(kind)}." if len(kinds) > 1 else ""
-                with net.repeated(f"block.{label}", kind.count):
+                with net.repeated(f"block.{label}", kind.numbers):
                     self._block(kind, places)
                 continue
             net.per = "sequence" if places[-1] == len(layers) - 1 else "token"  # the head
@@ -138,10 +141,11 @@ class _Translation:
             if at in products or longer[at].vector_ops > 3 * layers[at].vector_ops
         ]
         for at in places:
-            name = layers[at].name
+            name, first = layers[at].name, len(self._net.stages)
             if name in self._short.mixers:
                 (mixer, hidden), (*residual, x) = self._short.mixers[name], self._inputs(at)
                 self._stage_of[at] = mixer.add(self._net, hidden, x, *residual)
+                self._name(first, name)
             elif at not in core:
                 self._plain(at, name.removeprefix(kind.path))
             elif at == core[-1]:
@@ -184,3 +188,9 @@ class _Translation:
         )
         per, net.per = net.per, "pass" if is_fixed else net.per
         self._stage_of[at], net.per = net.place(layer, *self._inputs(at)), per
+        self._name(self._stage_of[at], longer.name.partition("#")[0])
+
+    def _name(self, first: int, path: str) -> None:
+        """The stages from `first` on do the work of this module."""
+        stages = self._net.stages
+        stages[first:] = [each._replace(modules=[[path]]) for each in stages[first:]]

@@ -1,0 +1,1 @@
+"""Quantized checkpoints: the formats of each of their layers."""
