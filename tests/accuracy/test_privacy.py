@@ -16,10 +16,11 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import constants
+from tiny_families import SMALL, tenant
 from tiny_language_models import save_tiny
 
 import npusim
-from npusim.networks.readers.hub import config
+from npusim.networks.readers.hub import beside, config
 
 _FILE = re.compile(r"/(\w+/\w+)/resolve/\w+/(.+)")
 
@@ -77,6 +78,7 @@ def hub(tmp_path, monkeypatch):
     server.shutdown()
     server.server_close()
     config._fetch_config.cache_clear()
+    beside._fetched.cache_clear()
     assert not strays
     assert not constants.HF_HUB_OFFLINE  # the user's own code may still download
 
@@ -131,6 +133,20 @@ def test_only_a_models_own_files_are_asked_for_and_only_once(hub):
     hub.asked.clear()
     (folder / "adapter_config.json").unlink()
     assert answers(folder, folder) == found == answers("firm/sharded", folder)
+    assert not hub.asked
+
+
+@pytest.mark.parametrize("weights", ["bf16", "fp8"])
+def test_a_models_quantization_file_is_asked_for_once(hub, weights):
+    (folder := hub.folder / "firm" / "plain").mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **SMALL}))
+    if weights == "fp8":
+        (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert tenant("firm/plain").target.formats.weights == weights
+    assert files_asked(hub, "firm/plain") == {each.name for each in folder.iterdir()}
+    hub.asked.clear()
+    beside._fetched.cache_clear()
+    assert tenant("firm/plain").target.formats.weights == weights
     assert not hub.asked
 
 

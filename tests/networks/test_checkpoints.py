@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from random import Random
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -217,35 +216,20 @@ def test_modelopts_file_is_read_beside_a_config_but_not_beside_a_shape(tmp_path)
     assert weight_bytes(tmp_path / "wider.json") == wide
 
 
-@pytest.mark.parametrize("answers", [True, False])
-def test_the_hub_is_asked_for_modelopts_file_of_the_named_model(answers, tmp_path, monkeypatch):
-    name, asked = f"maker/answers-{answers}-FP8", []
-    config = saved(tmp_path, LLAMA) / "config.json"
-
-    def probe(url, **_):
-        asked.append(url)
-        if not answers:
-            raise ConnectionError
-        return SimpleNamespace()
-
-    def download(model, file, **_):
-        asked.append(f"{model}/{file}")
-        (tmp_path / file).write_text(json.dumps(MODELOPT_FILE))
-        return str(tmp_path / file)
+def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp_path, monkeypatch):
+    config = str(saved(tmp_path, LLAMA) / "config.json")
 
     def cached(model, file, **_):
-        return str(config) if file == "config.json" else None
+        return config if file == "config.json" else None
+
+    def unreachable(*_, **__):
+        raise ConnectionError
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", probe)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    if answers:
-        assert tenant(name).target.formats.weights == "fp8"
-    else:
-        with pytest.raises(InputError, match="can't be reached for its hf_quant_config"):
-            tenant(name)
-    assert asked
-    assert all(name in each and each.endswith("/hf_quant_config.json") for each in asked)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    assert tenant("maker/cached").target.formats.weights == "bf16"
+    with pytest.raises(InputError, match="can't be reached for its hf_quant_config"):
+        tenant("maker/cached-FP8")
 
 
 @pytest.mark.parametrize(

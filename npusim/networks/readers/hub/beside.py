@@ -1,15 +1,20 @@
 """The files that a checkpoint keeps beside its `config.json`."""
 
 import re
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from npusim.errors import InputError
-from npusim.networks.readers.hub.config import HubConfig, is_hub_name, read_config
+from npusim.networks.readers.hub.config import (
+    HubConfig,
+    check_hub_answers,
+    http_status,
+    is_hub_name,
+    read_config,
+)
+from npusim.privacy import without_hub_telemetry
 
-_HUB_TIMEOUT_S = 5
 _SOUNDS_QUANTIZED = re.compile(r"(?i)fp[48]|int[48]|w[48]a\d|awq")
 
 
@@ -28,18 +33,19 @@ def file_beside(config: HubConfig, name: str, asks_hub: bool) -> tuple[Path, dic
 @cache
 def _fetched(model: str, name: str, revision: str) -> Path | None:
     import huggingface_hub as hub
-    from huggingface_hub.errors import EntryNotFoundError
 
     if hub.try_to_load_from_cache(model, name, revision=revision):  # it knows that there is none
         return None
+    answers = False
     try:
-        url = hub.hf_hub_url(model, name, revision=revision)
-        with suppress(EntryNotFoundError):  # only a download notes that in the cache
-            hub.get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S)
-        return Path(hub.hf_hub_download(model, name, revision=revision))
+        with without_hub_telemetry():
+            check_hub_answers(model)
+            answers = True
+            return Path(hub.hf_hub_download(model, name, revision=revision))
     except Exception as error:  # the transport's errors differ between the client's versions
-        is_absent = getattr(getattr(error, "response", None), "status_code", None) == 404
-        if is_absent or not _SOUNDS_QUANTIZED.search(model):  # a cached model needs no connection
+        is_absent = answers and 404 in (http_status(error), http_status(error.__cause__))
+        # A model in the cache needs no connection.
+        if is_absent or not (answers or _SOUNDS_QUANTIZED.search(model)):
             return None
         raise InputError(
             f"the hub can't be reached for its {name}, which may give its formats: "

@@ -1,7 +1,7 @@
 """What each quantizer's keys say of the formats of a module, and of the KV cache."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.formats import FORMATS, FormatName, LayerFormats, is_microscaled, scale_block
@@ -86,7 +86,7 @@ def _entries(keys: Keys, key: str) -> dict[str, Keys]:
 def _format(name: str) -> FormatName:
     if name not in FORMATS:
         raise InputError(f"no format has elements of {name:.60}")
-    return cast(FormatName, name)
+    return name
 
 
 def _stored(
