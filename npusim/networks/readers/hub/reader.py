@@ -17,7 +17,7 @@ from npusim.networks.readers.hub.decoder import Decoder, decoder_of
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.older_families import ENCODER_DECODERS
 from npusim.networks.readers.hub.quantization.checkpoint import checkpoint_of
-from npusim.networks.readers.hub.quantization.layers import quantized
+from npusim.networks.readers.hub.quantized_layers import quantized
 from npusim.networks.readers.hub.shape import Shape
 from npusim.networks.readers.hub.text_model import (
     architecture,

@@ -13,7 +13,7 @@ from npusim.networks.model import Lengths, Model
 from npusim.networks.readers.graph_reader import GraphReader
 from npusim.networks.readers.hub.config import find_config
 from npusim.networks.readers.hub.quantization.checkpoint import Checkpoint, checkpoint_of
-from npusim.networks.readers.hub.quantization.layers import QuantizedPass
+from npusim.networks.readers.hub.quantized_layers import QuantizedPass
 from npusim.networks.readers.hub.shape import Shape
 from npusim.networks.readers.torch.examples import Example, Examples, map_examples
 from npusim.networks.readers.torch.hub import build_on_meta, usual_inputs
