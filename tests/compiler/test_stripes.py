@@ -132,12 +132,19 @@ def test_stripes_never_cost_traffic_and_never_hide_what_cannot_fit(shapes, space
         assert traffic > 0
 
 
-@pytest.mark.parametrize("base", ["nvdla", "memory-centric"])
-def test_stripes_halve_mobilenets_traffic_in_a_megabyte(base):
+@pytest.mark.parametrize("base", ["nvdla", "memory-centric", "tpu-v1"])
+@pytest.mark.parametrize(
+    "sizes", [{"shared": "1 MB"}, {"weights": "250 kB", "activations": "750 kB"}]
+)
+def test_stripes_halve_mobilenets_traffic_in_a_megabyte(base, sizes):
+    """On peak chips. The mapper aims at time, and with `tpu-v1`'s fitted overheads its fastest
+    mapping spills more."""
+
     def run(stripes):
         formats = {"weights": "int8", "activations": "int8"}
-        buffer = {"weights": "250 kB", "activations": "750 kB", "stripes": stripes}
-        return summary("mobilenet-v2", {"base": base, "buffer": buffer, "formats": formats})
+        buffer = sizes | {"stripes": stripes}
+        npu = {"base": base, "ideal": True, "buffer": buffer, "formats": formats}
+        return summary("mobilenet-v2", npu)
 
     striped, whole = run(True), run(False)
     assert striped["spill_bytes"] < whole["spill_bytes"] / 2

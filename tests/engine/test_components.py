@@ -50,7 +50,8 @@ def test_three_times_as_long_is_a_third_as_fast(part, scheduler):
     first, again = figures(study, component), figures(study, component)
     assert first == again
     assert first == pytest.approx(figures(study, slower), rel=1e-5, abs=1e-6)
-    assert first["0.standalone_s"] > 1.2 * figures(study, {})["0.standalone_s"]
+    least = 1.2 if part == "dram" else 1.3  # most of ResNet-18's fetches hide behind its compute
+    assert first["0.standalone_s"] > least * figures(study, {})["0.standalone_s"]
 
 
 def test_a_faster_component_speeds_up_a_generation():

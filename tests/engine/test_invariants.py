@@ -60,12 +60,17 @@ def test_the_machine_keeps_its_rules(study):
 @given(networks(), npus())
 @settings(max_examples=60)
 def test_more_bandwidth_never_slows_a_network_alone(network, npu):
-    study = {"npu": npu, "streams": [toy.stream("a", network)], "requests": 1}
-    times = [
-        npusim.run(study, {"npu.dram.bandwidth": f"{rate} MB/s"}).summary["makespan_s"]
-        for rate in (1, 2, 5, 40)
-    ]
-    assert all(later <= 1.02 * earlier for earlier, later in combinations(times, 2))
+    def times(buffer):
+        study = {"npu": npu | {"buffer": buffer}, "streams": [toy.stream("a", network)]}
+        settings = [{"npu.dram.bandwidth": f"{x} MB/s", "requests": 1} for x in (1, 2, 5, 40)]
+        return [npusim.run(study, each).summary["makespan_s"] for each in settings]
+
+    given = {"weights" if key == "shared" else key: x for key, x in npu["buffer"].items()}
+    fixed = times(given | {"fine_tiles": False})
+    assert fixed == sorted(fixed, reverse=True)
+    # The mapper chooses tiles and a buffer's division anew for each bandwidth, by an estimate.
+    chosen = times(npu["buffer"])
+    assert all(later <= 1.02 * earlier for earlier, later in combinations(chosen, 2))
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 8)), min_size=1, max_size=12))

@@ -110,7 +110,9 @@ def test_a_hit_saves_the_prefixes_macs_and_shortens_the_first_token():
     assert shared["kv_cache_peak_bytes"] == 1104 * TOKEN_BYTES
     assert shared["standalone_s"] == plain["standalone_s"]
     assert shared["latency_max_s"] == pytest.approx(plain["standalone_s"])
-    assert shared["latency_p50_s"] < plain["latency_p50_s"] / 3
+    # What is left is the 76 tokens past the prefix's whole pages, which still fetch every weight.
+    rest_s = figures(4, seq=76, new_tokens=1)["latency_p50_s"]
+    assert rest_s < shared["latency_p50_s"] < 1.03 * rest_s < plain["latency_p50_s"] / 3
 
 
 def test_paging_runs_more_at_once_and_counts_what_it_does_again():

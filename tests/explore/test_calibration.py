@@ -80,7 +80,7 @@ def test_held_out_shapes_have_no_say_in_the_fit(times, tmp_path):
     assert second.summary["notes"] and not first.summary["notes"]
 
 
-def test_a_tpu_v4_is_predicted_within_10_percent_on_other_shapes(shared_data, tmp_path):
+def test_a_tpu_v4_is_predicted_within_8_percent_on_other_shapes(shared_data, tmp_path):
     measured = pd.read_csv(shared_data / "tpu-v4" / "gemm-times.csv").sample(frac=1, random_state=0)
     measured[:200].to_csv(tmp_path / "times.csv", index=False)
     npusim.calibrate(tmp_path / "times.csv", {"base": "tpu-v4", "ideal": True}).save(
@@ -88,7 +88,7 @@ def test_a_tpu_v4_is_predicted_within_10_percent_on_other_shapes(shared_data, tm
     )
     others = measured[200:]
     predicted_us = latencies_us(others, tmp_path / "fitted.yaml", tmp_path)
-    assert np.abs(predicted_us / others.time_us - 1).mean() < 0.1
+    assert np.abs(predicted_us / others.time_us - 1).mean() < 0.08
     faster = {"base": tmp_path / "fitted.yaml", "dram": {"bandwidth": "2400 GB/s"}}
     assert (latencies_us(others[:20], faster, tmp_path) < predicted_us[:20]).all()
 

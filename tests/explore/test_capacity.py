@@ -132,13 +132,13 @@ def test_mlperf_scenarios_of_a_network_worked_by_hand():
 
 
 def test_multi_stream_sends_eight_samples_and_batching_serves_more(capsys):
-    status, printed = command(capsys, "mlperf", "serve", "--set", "requests=200", "--json")
+    whole = "npu.buffer.fine_tiles"  # which this preset cuts only in a study of one stream
+    settings = "--set", "requests=200", "--set", f"{whole}=false"
+    status, printed = command(capsys, "mlperf", "serve", *settings, "--json")
     bert = json.loads(printed.out)["streams"][1]
-    eight = npusim.run({"streams": [{"model": "bert-base", "seq": 16, "batch": 8}], "requests": 1})
-    assert (status, bert["multi_stream_p99_s"]) == (
-        0,
-        pytest.approx(eight.summary["makespan_s"], rel=0.005),
-    )
+    stream = {"model": "bert-base", "seq": 16, "batch": 8}
+    eight = npusim.run({"streams": [stream], "requests": 1}, {whole: False})
+    assert (status, bert["multi_stream_p99_s"]) == (0, eight.summary["makespan_s"])
     assert bert["offline_samples_per_s"] > 4 / bert["single_stream_p90_s"]
 
 
@@ -169,13 +169,15 @@ def test_offline_serves_what_a_server_sustains_and_the_token_bounds_are_shown():
 
 def test_the_scenarios_keep_a_traces_lengths(tmp_path):
     (file := tmp_path / "t.csv").write_text("time_s,seq,new_tokens\n0,700,2\n1,700,2\n")
+    # A shared buffer would be divided for the stream's own `seq`, which a trace doesn't set.
+    npu = {"base": "tpu-v4", "buffer": {"weights": "100 MB", "activations": "60 MB"}}
     traced, told = (
-        npusim.mlperf({"npu": "tpu-v4", "streams": [CHAT | keys], "requests": 3}).summary["streams"]
+        npusim.mlperf({"npu": npu, "streams": [CHAT | keys], "requests": 3}).summary["streams"]
         for keys in ({"arrivals": {"file": file}}, {"seq": 700, "new_tokens": 2})
     )
     assert traced[0].keys() == told[0].keys()
     for key in (key for key, value in told[0].items() if isinstance(value, float)):
-        assert traced[0][key] == pytest.approx(told[0][key], rel=0.02)  # the buffer's split differs
+        assert traced[0][key] == pytest.approx(told[0][key])
 
 
 def test_an_overloaded_report_says_so(tmp_path):

@@ -86,7 +86,8 @@ def test_one_streams_collectives_hide_behind_anothers_compute(tmp_path):
     stream = language(tmp_path, seq=64, new_tokens=1, parallel={"tensor": 2})
     alone = on(stream, link={"latency": "3 us"}, requests=20).summary
     woven = on([stream, stream], link={"latency": "3 us"}, requests=20).summary
-    assert alone["link_busy"] + alone["matrix_busy"] + alone["vector_busy"] < 1
+    engines = "link_busy", "matrix_busy", "vector_busy"
+    assert sum(alone[each] for each in engines) < 1 < sum(woven[each] for each in engines)
     assert woven["stp"] > 1.15 * alone["stp"]
 
 
