@@ -19,15 +19,6 @@ _CONFIGS = {
 }
 SEQ, NEW_TOKENS, REQUESTS = 12, 4, 4
 
-CLASHES = [
-    *[("system", each) for each in ("upsets", "scrub", "self-test")],
-    ("pipeline", "memory faults"),
-    ("pipeline", "speculation"),
-    ("batch", "speculation"),
-    ("batch", "paged cache"),
-    ("prompt chips", "neighbour"),
-]
-"""Pairs of features that are refused together. No mixed study has both of a pair."""
 _NEEDS = {
     "pipeline": ["system"],
     "prompt chips": ["system", "arrivals"],
@@ -127,8 +118,7 @@ def mix(seed, networks, having=(), lacking=()):
     chosen = {each for name in having for each in (name, *_NEEDS.get(name, ()))}
     for name in drawn:
         more = chosen | {name, *_NEEDS.get(name, ())}
-        clashes = [pair for pair in CLASHES if {*pair} <= more and not {*pair} <= chosen]
-        if not clashes and not more & set(lacking) and not {"faults", "memory faults"} <= more:
+        if not more & set(lacking) and not {"faults", "memory faults"} <= more:
             chosen = more
     features = {name: settings for name, settings in offered.items() if name in chosen}
     if "pipeline" in features:

@@ -10,7 +10,6 @@ import numpy as np
 
 import npusim
 from benchmarks.serving import SERVICE_S, azure_study, cpu_seconds, one_task_study
-from npusim.engine.standalone import alone_ps
 from npusim.networks.model import Lengths
 from npusim.serving import tokens
 from npusim.serving.lengths import interpolated_times_ps, request_lengths
@@ -51,7 +50,7 @@ def errors() -> None:
     seq, new_tokens = request_lengths(tenant.model, tenant.stream.lengths_source)
     sample = np.random.default_rng(0).choice(len(seq), 200, replace=False)
     requests = (Lengths(seq.item(at), new_tokens.item(at)) for at in sample)
-    exact_ps = [alone_ps(tenant.baseline, tenant.model.passes(1, each)) for each in requests]
+    exact_ps = [tenant.baseline.time_ps(tenant.model.passes(1, each)) for each in requests]
     error = abs(interpolated_times_ps(tenant.baseline, 1, seq, new_tokens)[sample] / exact_ps - 1)
     print(f"Standalone time of 200 requests: {error.mean():.3%} off, at worst {error.max():.3%}")
 

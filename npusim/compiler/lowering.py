@@ -1,6 +1,6 @@
 """A model's passes as protected plans: all of compiling that needs no buffer sizes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -36,21 +36,21 @@ class Lowered(NamedTuple):
 class Lowering:
     """One stream's model on one die."""
 
-    chips = 1
-    """That run it in step."""
-
     def __init__(
         self, model: Model, target: Target, protections: Sequence[Protection] = ()
     ) -> None:
         self.model, self.target, self.protections = model, target, protections
         self.labels: dict[str, int] = {}
         """Each layer name's number in the tasks."""
-        self.through_ps: Callable[[Group], int] | None = None
-        """Where it is one stage of a pipeline: a lone pass's time through all of them."""
         self.lower = lru_cache(4)(self._lower)
         self._guarded = lru_cache(_MEMO_LAYERS)(self._guard)
         self._known: tuple[dict[int, _LoweredLayer], ...] = {}, {}
         """For prompts and for later tokens, by the layer's `id`: a model reuses its layers."""
+
+    @property
+    def dies(self) -> Sequence[tuple["Lowering", int]]:
+        """What runs on each distinct die of the chips that work in step, and on how many."""
+        return [(self, 1)]
 
     def plan(self, layer: Layer, decoding: bool) -> LayerPlan:
         if self.protections or self.target.npu.faults:

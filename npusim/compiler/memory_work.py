@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import count
 from typing import NamedTuple
 from weakref import finalize
@@ -47,7 +48,8 @@ class MemoryWork:
 
     def __init__(self, lowering: Lowering, budget: Budget) -> None:
         self._lowering, self._budget, self._npu = lowering, budget, lowering.target.npu
-        self._odds, self._numbers = MemoryOdds(lowering.target), count()
+        self._odds = [(MemoryOdds(die.target), chips) for die, chips in lowering.dies]
+        self._numbers = count()
         parts = parts_of(self._npu)
         homes = {"weights": carrier(parts, "weights"), "kv": carrier(parts, "activations")}
         self._homes = {kind: (at, parts[at]) for kind, at in homes.items()}
@@ -67,9 +69,10 @@ class MemoryWork:
         network, plans, activations, *_ = self._lowering.lower(program.groups)
         moves = activations.moves(self._budget)
         tensors = stored_tensors(network, moves, self._budget, self._lowering.target)
-        odds = list(map(self._odds.of, plans, tensors, network.counts))
-        if (chips := self._lowering.chips) > 1:
-            odds = [each.times(chips) for each in odds]
+        odds = [
+            reduce(ReadOdds.plus, (die.of(*layer).times(chips) for die, chips in self._odds))
+            for layer in zip(plans, tensors, network.counts, strict=True)
+        ]
         tasks, words = self._with_refetches(program, network, tensors, odds)
         corrected, silent, fatal = np.array(network.counts) @ [x[2:5] for x in odds]
         order, demand = program.order, program.demand

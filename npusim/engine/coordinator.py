@@ -27,6 +27,10 @@ Turns = Generator[Wait, bool, None]
 class Party(Protocol):
     """A chip's host, or a route between chips."""
 
+    @property
+    def next_work_ps(self) -> int:
+        """When its streams next have anything to do, as far as it knows."""
+
     def turns(self, clock: "Coordinator") -> Turns: ...
 
 
@@ -43,7 +47,7 @@ class Coordinator:
         """`next_ps` is when another party is due, and so the earliest that it can wake this one."""
         self.may_end_early = bool(until) and len(parties) > 1
         """At a moment that a party can't foresee."""
-        self._share_done, self._until, self._steps = share_done, until, 0
+        self._parties, self._share_done, self._until, self._steps = parties, share_done, until, 0
         self._numbers = {id(each): at for at, each in enumerate(parties)}
         self._turns = [each.turns(self) for each in parties]
         self._agenda = [(0, at, 0) for at in range(len(parties))]
@@ -75,6 +79,18 @@ class Coordinator:
     def wake(self, party: Party) -> None:
         """Cuts its wait short, now."""
         self._wake(self._numbers[id(party)])
+
+    def lull_end_ps(self, own_ps: int) -> int:
+        """No stream has work for the running party before then, given when its own next do.
+
+        With nothing more to come, the run ends with what is under way, and there is no lull.
+        """
+        others_ps = NEVER
+        for party in (each for at, each in enumerate(self._parties) if at != self._running):
+            if (others_ps := min(others_ps, party.next_work_ps)) <= self.next_ps:
+                others_ps = self.next_ps
+                break
+        return min(own_ps, others_ps, self.end_ps) if min(own_ps, others_ps) < NEVER else 0
 
     def is_over(self) -> bool:
         """For a party to ask after its sources have acted."""

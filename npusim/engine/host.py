@@ -130,6 +130,15 @@ class Host:
     def has_filled_records(self) -> bool:
         return 0 < self.ledger.books["records"].item() == len(self.ledger.records)
 
+    @property
+    def _streams_wake_ps(self) -> int:
+        return min([each.wakes_at_ps for each in self._streams])
+
+    @property
+    def next_work_ps(self) -> int:
+        slots = self.ledger.slots[self.ledger.slots["stream"] < len(self._streams)]
+        return 0 if (slots["submitted"] > slots["serial"]).any() else self._streams_wake_ps
+
     def turns(self, clock: Coordinator) -> Turns:
         sources, queues, ledger = self._sources, self._queues, self.ledger
         queues.wake = partial(clock.wake, self)
@@ -153,9 +162,7 @@ class Host:
             self._update_sources(clock.now_ps, ended)
             is_over = clock.is_over()
             if self._lulls and not is_over:
-                wake_ps = min([each.wakes_at_ps for each in self._streams])
-                # With nothing more to come from the streams, the run ends with what is under way.
-                until_ps = min(wake_ps, clock.end_ps, clock.next_ps) if wake_ps < NEVER else 0
+                until_ps = clock.lull_end_ps(self._streams_wake_ps)
                 clock.now_ps = self._lulls.pass_over(clock.now_ps, ended, until_ps)
             keeps_order = not self._scheduler.preempts or queues.submissions == submitted
 

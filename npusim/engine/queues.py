@@ -36,6 +36,12 @@ class Job(NamedTuple):
     weight: float = 1
     request_step: int = 0
 
+    def handed_on(self, now_ps: int, later_ps: int) -> "Job":
+        """As a chip gets it now, which must leave so long for the chips after it."""
+        spent_ps = now_ps - self.arrival_ps + later_ps
+        due_ps = self.deadline_ps - spent_ps * (self.deadline_ps < NEVER)
+        return self._replace(arrival_ps=now_ps, deadline_ps=due_ps)
+
 
 class Queues:
     """Sources call it between plans, when `slots` holds the machine's real state."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from npusim.units import MAX_TIME_S, PS_PER_S
 
 # With more releases and spans than this ahead, comparing two turns costs more than taking one.
 _MOST_COMPARED = 512
+_MEMO_PASSES = 16384
 
 
 def workload_alone(lowering: Lowering, largest_pass: Sequence[Group], stream: str = "") -> Workload:
@@ -61,6 +63,30 @@ def alone_ps(workload: Workload, passes: Sequence[Group]) -> int:
     return alone.end_ps
 
 
+class Baseline:
+    """A stream's stages, each with a chip to itself: what `standalone_s` is measured on."""
+
+    def __init__(self, stages: Sequence[Workload], chunk_tokens: int = NEVER) -> None:
+        """Chunks of a prompt, with so many tokens, follow each other through a pipeline."""
+        self.stages, self.model, self._chunk_tokens = stages, stages[0].model, chunk_tokens
+        self._pass_ps = lru_cache(_MEMO_PASSES)(self._through_ps)
+
+    def time_ps(self, passes: Sequence[Group]) -> int:
+        if len(self.stages) == 1:
+            return alone_ps(self.stages[0], passes)
+        return sum(map(self._pass_ps, with_progress("Timing one request", passes)))
+
+    def _through_ps(self, group: Group) -> int:
+        """A stage hears of a pass only when the one before has ended it, so fetches none early."""
+        (batch, tokens, context), free_ps = group, [0] * len(self.stages)
+        for read in range(0, max(1, tokens), self._chunk_tokens):
+            chunk = Group(batch, min(self._chunk_tokens, tokens - read), context + read)
+            times_ps, now_ps = {x: alone_ps(x, [chunk]) for x in set(self.stages)}, 0
+            for at, stage in enumerate(self.stages):
+                now_ps = free_ps[at] = max(now_ps, free_ps[at]) + times_ps[stage]
+        return free_ps[-1]
+
+
 class Standalone:
     """The time of a request that is given pass by pass. With stock parts it needs no accounts."""
 
@@ -70,9 +96,6 @@ class Standalone:
         self._end_ps: int | None = None
 
     def add(self, group: Group) -> None:
-        if through_ps := self._workload.lowering.through_ps:
-            self._end_ps = (self._end_ps or 0) + through_ps(group)
-            return
         if self._workload.has_components:
             self._passes.append(group)
             self._end_ps = None

@@ -234,6 +234,10 @@ class Npu(Spec):
         return round(cycles * PS_PER_S / self.clock)
 
     @property
+    def area_mm2(self) -> float:
+        return self.area.total_mm2(self)
+
+    @property
     def leakage_w(self) -> float:
         megabytes = self.buffer.total_bytes * self.buffer.built_per_stated / 1e6
         return (

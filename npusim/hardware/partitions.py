@@ -1,6 +1,6 @@
 """Divides an NPU among streams that have units of their own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import numpy as np
@@ -41,24 +41,26 @@ def _in_its_form(given: Any) -> Any:
 Units = Annotated[int | tuple[int, ...] | Healthiest, BeforeValidator(_in_its_form)]
 
 
-def divide_units(npu: Npu, asked: Sequence[Units | None], seed: int, chip: int) -> list[Npu]:
-    """Each stream's share, as an NPU. Lists are met first, then the healthiest, then counts."""
+def divide_units(
+    npu: Npu, asked: Mapping[int, Units | None], seed: int, chip: int
+) -> dict[int, Npu]:
+    """Each stream's share, by its index. Lists are met first, then the healthiest, then counts."""
     if len(asked) > 1 and npu.buffer.fine_tiles == "alone":
         whole_layers = npu.buffer.model_copy(update={"fine_tiles": False})
         npu = npu.model_copy(update={"buffer": whole_layers})
-    if all(each is None for each in asked):
-        return [npu] * len(asked)
+    if all(each is None for each in asked.values()):
+        return dict.fromkeys(asked, npu)
     free, given = list(range(npu.array.units)), {}
     for kind in (tuple, Healthiest, int):
-        for index, units in enumerate(asked):
+        for index, units in asked.items():
             if isinstance(units, kind):
                 with under_key("streams", index, "units"):
                     given[index] = _chosen(npu, units, free, (seed, chip))
                 free = sorted(set(free) - set(given[index]))
-    if None in asked and not free:
+    for index in (each for each in asked if each not in given and not free):
         cause = f"the other streams take all {npu.array.units} units, and leave this one none"
-        raise InputError(cause, key=("streams", list(asked).index(None)))
-    return [npu.partition(given.get(index, tuple(free))) for index in range(len(asked))]
+        raise InputError(cause, key=("streams", index))
+    return {index: npu.partition(given.get(index, tuple(free))) for index in asked}
 
 
 def listed(units: Sequence[int]) -> str:

@@ -45,6 +45,13 @@ class StreamExposure:
     refetches: float = 0.0
     """Words, like the last. Each task that ran brings its expected number."""
 
+    def add(self, other: "StreamExposure", chips: int, in_step: int) -> None:
+        """The counts of words are already those of all the chips that work in step."""
+        for place, seconds in other.seconds.items():
+            self.seconds[place] += chips * seconds
+        self.corrections += other.corrections * chips / in_step
+        self.refetches += other.refetches * chips / in_step
+
 
 @dataclass
 class _Slot:

@@ -1,5 +1,6 @@
 """One row for each layer: its cost, and what bounds it."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -34,11 +35,18 @@ def latency_alone_ps(layer: Layer, npu: Npu) -> int:
     return alone_ps(workload_alone(lowering, passes), passes)
 
 
-def layer_rows(workload: Workload, group: Group) -> list[dict[str, Any]]:
+def layer_rows(stages: Sequence[Workload], group: Group) -> list[dict[str, Any]]:
     """Unprotected, and with no weights kept. A repeated block's layers appear for each block.
 
     `dram_bytes` is a layer's traffic inside the network, and `latency_us` its time by itself.
     """
+    rows = {each: _stage_rows(each, group) for each in set(stages)}
+    if len(stages) == 1:
+        return rows[stages[0]]
+    return [row | {"stage": at} for at, each in enumerate(stages) for row in rows[each]]
+
+
+def _stage_rows(workload: Workload, group: Group) -> list[dict[str, Any]]:
     npu = emptied(workload.npu)
     target = Target(npu, attention=workload.lowering.target.attention)
     cold = workload_alone(Lowering(workload.model, target), [group])

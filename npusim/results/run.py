@@ -1,24 +1,24 @@
 """What a timing run leaves behind."""
 
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npusim.compiler.lowering import Lowering
+from npusim.compiler.plan import Purpose
+from npusim.compiler.program import Demand
 from npusim.compiler.workload import Workload
 from npusim.engine.host import History
 from npusim.hardware.npu import Npu
+from npusim.protections.upkeep import Upkeep
+from npusim.results.exposure import ExposureMeter, StreamExposure
 from npusim.schedulers.base import Scheduler
-from npusim.schedulers.bound import Load
+from npusim.schedulers.bound import ChipLoad, Load
 from npusim.serving.served import Served
 from npusim.systems.layout import Layout
-
-if TYPE_CHECKING:
-    from npusim.protections.upkeep import Upkeep
-    from npusim.results.exposure import ExposureMeter
 
 OUTCOMES = ("clean", "corrected", "retried", "undetected", "failed")
 
@@ -30,10 +30,10 @@ class Spread:
     layout: Layout
     dies: Sequence[tuple[Lowering, float]]
     """What the first request runs on each distinct die, and on how many."""
-    replicas: int
-    """Those that had requests of their own."""
-    in_step: int
-    """Those that had a part of each batch."""
+    working: int
+    """Replicas that had work."""
+    at_once: int
+    """The most passes that one had under way."""
     weight_bytes: int
     """On the fullest chip."""
     prompts: "Spread | None" = None
@@ -43,10 +43,24 @@ class Spread:
 class StreamRun:
     name: str
     batch: int
-    workload: Workload
+    stages: Sequence[Workload]
+    """Of its first replica."""
     served: Served
     seed: np.random.SeedSequence
     spread: Spread | None = None
+    after: Sequence[str] = ()
+    """The streams that it follows."""
+
+    def __post_init__(self) -> None:
+        self.workload, self.end_to_end = self.stages[0], self.served
+        """The second counts from the arrivals that began its requests' chains."""
+
+    @property
+    def npus(self) -> int:
+        """That it has, alone or with others."""
+        if not (spread := self.spread):
+            return 1
+        return spread.layout.npus + (spread.prompts.layout.npus if spread.prompts else 0)
 
     @property
     def corrupted_share(self) -> float:
@@ -75,44 +89,126 @@ class StreamRun:
 
 
 @dataclass
-class Run:
+class Resident:
+    """One stage of one stream, on one chip."""
+
+    stream: int
+    """Its place in `Run.streams`."""
+    name: str
+    """Of its work, such as `llama3-70b stage 2`."""
+    workload: Workload
+    numbers: "range | array[int]"
+    """In the stream, of the requests that its tasks' records count from 0."""
+    demand: Demand
+    """For each request that the whole stream completed."""
+    slots: int
+    route: tuple[int, int] | None
+    """Which replica's passes come through, and how many it has under way. Of chips that have the
+    same stage, only the first says."""
+    filled_share: float
+    """Its times are the fullest chip's, and the mean chip has this share of that one's samples."""
+    in_step: int
+    """Chips that wait while one of them retries."""
+    only_prompts: bool
+    held_bytes: dict[str, float]
+    """In each memory, where the run watches them."""
+
+
+@dataclass
+class Chip:
+    """One that was simulated, for all that do the same work at the same times."""
+
     npu: Npu
-    scheduler: Scheduler
-    streams: list[StreamRun]
+    numbers: Sequence[int]
+    """Of those, in the system."""
     history: History
-    npus: int = 1
-    """The history is then the mean chip's, with the first chip's records."""
-    pools: dict[str, "Run"] = field(default_factory=dict)
-    """Where some chips read prompts and the others decode."""
-    upkeep: Sequence["Upkeep"] = ()
-    """The ledger has their totals after the streams'."""
-    meter: "ExposureMeter | None" = None
+    residents: Sequence[Resident]
+    upkeep: Sequence[Upkeep]
+    """The ledger has their totals after the residents'."""
+    meter: ExposureMeter | None
+    is_recorded: bool
+    """It is the first with its `name`, and the tables have its tasks."""
 
     def __post_init__(self) -> None:
-        self.ledger, self.makespan_ps = self.history.ledger, self.history.makespan_ps
-        self.parts = self.streams[0].workload.parts
-
-    @property
-    def all_streams(self) -> Sequence["StreamRun | Upkeep"]:
-        return [*self.streams, *self.upkeep]
+        self.count, self.ledger = len(self.numbers), self.history.ledger
+        self.name = ", ".join(each.name for each in self.residents)
+        self.parts = self.residents[0].workload.parts
 
     @cached_property
     def partitions(self) -> list[int]:
-        """Each stream's."""
+        """Each resident's."""
         slots = self.ledger.slots
         by_stream = dict(zip(slots["stream"].tolist(), slots["partition"].tolist(), strict=True))
-        return [by_stream[stream] for stream in range(len(self.streams))]
+        return [by_stream[at] for at in range(len(self.residents))]
 
     @cached_property
-    def loads(self) -> list[Load]:
-        """Each stream's average request, at the pace that components really kept."""
-        loads = [stream.served.load for stream in self.streams]
-        for at, stream in enumerate(self.streams):
-            if stream.workload.has_components:
-                factors = np.divide(self.history.pace(at), stream.workload.npu.pace).tolist()
-                loads[at] = loads[at]._replace(demand=loads[at].demand.paced(factors))
-            elif len(loads) > 1 and len(passes := stream.workload.model.passes(stream.batch)) == 1:
-                program = stream.workload.program(*passes)
-                if np.allclose(program.demand, loads[at].demand, rtol=1e-9):
-                    loads[at] = loads[at]._replace(program=program, fill_ps=stream.workload.fill_ps)
-        return loads
+    def totals(self) -> np.ndarray:
+        """The ledger's, with the work of the mean of the chips that are in step."""
+        if all(each.in_step == 1 for each in self.residents):
+            return self.ledger.totals
+        totals = self.ledger.totals.copy()
+        for own, resident in zip(totals, self.residents, strict=False):
+            for name in ("macs", "arithmetic_j", "sram_bytes"):
+                own[name] *= resident.filled_share
+                own[name][Purpose.RETRY] /= resident.in_step
+        return totals
+
+
+@dataclass
+class Run:
+    npu: Npu
+    """The study's."""
+    scheduler: Scheduler
+    streams: list[StreamRun]
+    chips: list[Chip]
+    npus: int
+    """With any that had no work, and so are none of the `chips`."""
+    recorded_tasks: int
+
+    def __post_init__(self) -> None:
+        self.makespan_ps = self.chips[0].history.makespan_ps
+        self.idle_npus = self.npus - sum(each.count for each in self.chips)
+
+    def exposures(self, npu: Npu | None = None) -> list[StreamExposure]:
+        """Each stream's, over all chips or those of one kind. An engine's seconds are those of
+        one chip's engine."""
+        found = [StreamExposure() for _ in self.streams]
+        for chip in (each for each in self.chips if npu is None or each.npu is npu):
+            streams = chip.meter.streams if chip.meter else ()
+            for resident, own in zip(chip.residents, streams, strict=False):
+                found[resident.stream].add(own, chip.count, resident.in_step)
+        return found
+
+    @cached_property
+    def roles(self) -> dict[str, list[Chip]]:
+        """The chips, by the work that they hold."""
+        roles: dict[str, list[Chip]] = {}
+        for chip in self.chips:
+            roles.setdefault(chip.name, []).append(chip)
+        return roles
+
+    @cached_property
+    def loads(self) -> list[ChipLoad]:
+        return [
+            ChipLoad(
+                [_load(each, at, self.streams) for at in range(len(each.residents))], each.parts
+            )
+            for each in self.chips
+        ]
+
+
+def _load(chip: Chip, at: int, streams: Sequence[StreamRun]) -> Load:
+    """At the pace that components really kept."""
+    own = chip.residents[at]
+    workload, load = (
+        own.workload,
+        Load(own.stream, chip.partitions[at], own.demand, own.slots, own.route),
+    )
+    if workload.has_components and own.demand.serial_ps:
+        factors = np.divide(chip.history.pace(at), workload.npu.pace).tolist()
+        return load._replace(demand=own.demand.paced(factors))
+    if len(streams) > 1 and len(passes := workload.model.passes(streams[own.stream].batch)) == 1:
+        program = workload.program(*passes)
+        if np.allclose(program.demand, own.demand, rtol=1e-9):
+            return load._replace(program=program, fill_ps=workload.fill_ps)
+    return load

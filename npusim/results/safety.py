@@ -49,6 +49,8 @@ class SafetyAnalysis:
     """What each memory holds beyond its stated size, where that is unlimited."""
     scrub_s: Mapping[str, float]
     """The period that each memory's scrub achieved."""
+    npus: int = 1
+    """The chips that have work. All other amounts are their sums."""
 
     def rows(self) -> list[Row]:
         """For each part, a row for each thing that it holds, and one for what is idle.
@@ -93,9 +95,10 @@ class SafetyAnalysis:
 
     def _part_fits(self) -> dict[str, float]:
         fits = {"array": self.npu.fit, "vector": self.npu.vector.fit}
+        fits = {part: fit and self.npus * fit for part, fit in fits.items()}
         for site, memory in self.npu.memories.items():
             stated_bytes = getattr(memory, "total_bytes", 0) or getattr(memory, "capacity", 0) or 0
-            size_bytes = stated_bytes * memory.built_per_stated
+            size_bytes = self.npus * stated_bytes * memory.built_per_stated
             size_bytes += self.unbounded_bytes.get(site, 0) * memory.cells_per_bit
             fits[site] = memory.fit and memory.fit * 8 * size_bytes / _MEGABIT
         return {part: fit for part, fit in fits.items() if fit}

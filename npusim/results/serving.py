@@ -123,7 +123,7 @@ def _offered_shares(run: Run) -> list[float]:
             span_ps = max(span_ps, *(each.max(initial=0) for each in _admitted(served)))
     if not offered.any():
         return offered.tolist()
-    asked_ps = usage_ps([load.demand for load in run.loads], run.partitions, run.parts)
+    asked_ps = usage_ps(run.loads, len(run.streams))
     return ((asked_ps > 0) * (asked_ps @ offered / span_ps)[:, None]).max(axis=0).tolist()
 
 

@@ -1,35 +1,57 @@
 """What the summary says of a system of several chips."""
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from npusim.engine.idle import BUSY
-from npusim.results.run import Run, StreamRun
+from npusim.results.amounts import traffic_bytes
+from npusim.results.run import Chip, Run, Spread, StreamRun
+from npusim.results.shares import partition_figures, time_shares
 
 
 def system_figures(run: Run) -> dict[str, Any]:
-    if run.pools:
-        return {f"{name}_chips": _pool(each) for name, each in run.pools.items()}
-    return _wiring(run)
+    """Where chips differ in their work, each kind has its figures, and the busiest is named."""
+    largest = max(run.streams, key=lambda each: _spread(each).layout.replica_npus)
+    figures = _wiring(_spread(largest))
+    if len(run.roles) > 1:
+        kinds = [_role(run, name, chips) for name, chips in run.roles.items()]
+        busiest = max(kinds, key=lambda kind: max(kind[f"{x}_busy"] for x in kind["idle"]))
+        figures |= {"limiting_chips": busiest["name"], "chips": kinds}
+    for at, stream in enumerate(run.streams):
+        if (prompts := _spread(stream).prompts) and "prompt_chips" not in figures:
+            for key, spread in (("prompt_chips", prompts), ("decode_chips", _spread(stream))):
+                chips = [x for x in run.chips if _holds(x, at, spread is prompts)]
+                shares = time_shares(chips, spread.layout.npus - sum(x.count for x in chips))
+                figures[key] = {"npus": spread.layout.npus, **_wiring(spread)}
+                figures[key] |= {x: shares[x] for x in shares if x.endswith("_busy")}
+    return figures
 
 
-def _wiring(run: Run) -> dict[str, Any]:
-    """Of the largest replicas."""
-    link = run.streams[0].workload.npu.link_in_use
-    largest = max(each.spread.layout.replica_npus for each in run.streams if each.spread)
-    if not link or (joined := link.slice_npus(largest, run.npus)) == 1:
-        return {"slices": run.npus}
+def _holds(chip: Chip, stream: int, reads_prompts: bool) -> bool:
+    return any(x.stream == stream and x.only_prompts == reads_prompts for x in chip.residents)
+
+
+def _spread(stream: StreamRun) -> Spread:
+    assert stream.spread
+    return stream.spread
+
+
+def _wiring(spread: Spread) -> dict[str, Any]:
+    link, layout = spread.dies[0][0].target.npu.link_in_use, spread.layout
+    if not link or (joined := link.slice_npus(layout.replica_npus, layout.npus)) == 1:
+        return {"slices": layout.npus}
     shape = " × ".join(map(str, link.sides(joined)))
-    return {"slices": run.npus // joined, "topology": link.wiring(joined), "shape": shape}
+    return {"slices": layout.npus // joined, "topology": link.wiring(joined), "shape": shape}
 
 
-def _pool(run: Run) -> dict[str, Any]:
-    busy = np.array(run.history.shares) @ run.ledger.spent_ps[..., BUSY] / max(1, run.makespan_ps)
-    shares = {
-        f"{part.name}_busy": each for part, each in zip(run.parts, busy.tolist(), strict=True)
+def _role(run: Run, name: str, chips: Sequence[Chip]) -> dict[str, Any]:
+    return {
+        "name": name,
+        "npu": chips[0].npu.name,
+        "npus": sum(each.count for each in chips),
+        **time_shares(chips),
+        **traffic_bytes(chips),
+        **partition_figures(chips, [each.name for each in run.streams]),
     }
-    return {"npus": run.npus, **_wiring(run), **shares}
 
 
 def layout_figures(stream: StreamRun) -> dict[str, Any]:
@@ -45,15 +67,14 @@ def system_notes(run: Run) -> list[str]:
     for stream in run.streams:
         if not (spread := stream.spread):
             continue
-        layout, at_once = spread.layout, stream.served.load.concurrency
-        if (working := max(spread.replicas, spread.in_step)) < layout.data:
+        layout, at_once = spread.layout, spread.at_once
+        if spread.working < layout.data:
             notes.append(
-                f"{stream.name} has work for only {working} of its {layout.data} replicas: raise "
-                "`batch` or `concurrency`, or give it `arrivals`."
+                f"{stream.name} has work for only {spread.working} of its {layout.data} replicas: "
+                "raise `batch` or `concurrency`, or give it `arrivals`."
             )
         if at_once < layout.pipeline:
-            shares_requests = spread.in_step > 1 and stream.batch % layout.data == 0
-            clients = layout.pipeline * (1 if shares_requests else layout.data)
+            clients = layout.pipeline * (layout.data if stream.batch % layout.data else 1)
             notes.append(
                 f"{stream.name} has {layout.pipeline} stages and only {at_once} in flight to fill "
                 f"them with: raise `concurrency` to {clients}."

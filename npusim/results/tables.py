@@ -1,6 +1,6 @@
 """The tables of one run. Times are in seconds from its start."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,20 @@ import pandas as pd
 
 from npusim.compiler.plan import Purpose
 from npusim.hardware.partitions import listed
-from npusim.results.run import OUTCOMES, Run
+from npusim.results.amounts import purposes
+from npusim.results.run import OUTCOMES, Chip, Run
 from npusim.results.serving import is_late, queue_over_time
-from npusim.results.summary import purposes
+from npusim.serving.source import in_stream
 from npusim.units import PS_PER_S
 
 
 def requests_table(run: Run) -> pd.DataFrame:
     """One row for each request that completed or failed."""
-    frames = []
+    frames, names = [], [each.name for each in run.streams]
     for index, stream in enumerate(run.streams):
         served = stream.served
         columns = {
-            "stream": _stream_names(run, np.full(len(served.request), index, np.int16)),
+            "stream": _named(np.full(len(served.request), index, np.int16), names),
             "request": served.request,
             "arrival_s": served.arrival_ps / PS_PER_S,
             "start_s": served.start_ps / PS_PER_S,
@@ -36,8 +37,10 @@ def requests_table(run: Run) -> pd.DataFrame:
             ) / PS_PER_S
             columns["new_tokens"] = served.passes
         columns |= served.columns
+        if stream.after:
+            columns["end_to_end_s"] = (served.end_ps - stream.end_to_end.arrival_ps) / PS_PER_S
         if served.terms.has_deadline:
-            columns["late"] = is_late(served)
+            columns["late"] = is_late(stream.end_to_end)
         frames.append(pd.DataFrame(columns, copy=False))
     table = pd.concat(frames, ignore_index=True)
     if "late" in table:  # a stream without a deadline is never late
@@ -60,16 +63,52 @@ def tasks_table(run: Run) -> pd.DataFrame:
 
     A task holds its engine from start to end. Its compute and its spill both begin at its start.
     """
-    records = run.history.recorded.records[: run.history.recorded.books[0]["records"]]
-    streams = run.ledger.slots["stream"][records["slot"]]
-    fetch_start_ps, fetch_end_ps = _fetch_spans_ps(run, records)
+    table = _by_chip(run, _tasks)
+    if "chip" in table:  # as far as no chip's are missing
+        table = table[table["end_s"] <= _recorded_s(run)].sort_values("end_s", kind="stable")
+    return table.head(run.recorded_tasks).reset_index(drop=True)
+
+
+def _by_chip(run: Run, make: Callable[[Run, Chip], pd.DataFrame]) -> pd.DataFrame:
+    """The rows of the first chip of each kind, with its name if there are several."""
+    tables = {each.name: make(run, each) for each in run.chips if each.is_recorded}
+    if len(tables) == 1:
+        return tables.popitem()[1]
+    table = pd.concat(tables.values(), ignore_index=True)
+    for name, kind in tables[run.chips[0].name].dtypes.items():
+        if kind == "category":
+            table[name] = pd.Categorical(table[name], table[name].unique())
+    codes = np.repeat(np.arange(len(tables)), list(map(len, tables.values())))
+    table.insert(1, "chip", _named(codes, list(tables)))
+    return table
+
+
+def _records(chip: Chip) -> np.ndarray:
+    ledger = chip.history.recorded
+    return ledger.records[: ledger.books[0]["records"]]
+
+
+def _recorded_s(run: Run) -> float:
+    """Until the first chip had no room for more records."""
+    cut = [x for x in run.chips if x.is_recorded and len(_records(x)) < x.totals["tasks"].sum()]
+    ends_ps = [_records(each)["end_ps"].max() for each in cut if len(_records(each))]
+    return min(ends_ps, default=np.inf) / PS_PER_S
+
+
+def _tasks(run: Run, chip: Chip) -> pd.DataFrame:
+    records = _records(chip)
+    streams, requests = chip.ledger.slots["stream"][records["slot"]], records["request"].copy()
+    for at, each in enumerate(chip.residents):
+        requests[streams == at] = in_stream(each.numbers, requests[streams == at])
+    fetch_start_ps, fetch_end_ps = _fetch_spans_ps(chip, records)
+    has_port = any(part.name == "buffer" for part in chip.parts)
     return pd.DataFrame(
         {
-            "stream": _stream_names(run, streams),
-            "request": records["request"],
+            "stream": _stream_names(run, chip, streams),
+            "request": requests,
             "pass": records["pass_index"],
-            "layer": _layer_names(run, streams, records["layer"]),
-            "engine": _part_names(run, records["engine"]),
+            "layer": _layer_names(chip, streams, records["layer"]),
+            "engine": _part_names(chip, records["engine"]),
             "purpose": _named(records["purpose"], [purpose.label for purpose in Purpose]),
             "start_s": records["start_ps"] / PS_PER_S,
             "end_s": records["end_ps"] / PS_PER_S,
@@ -79,7 +118,7 @@ def tasks_table(run: Run) -> pd.DataFrame:
             "fetch_end_s": fetch_end_ps / PS_PER_S,
             "spill_bytes": records["spill_bytes"],
             "spill_s": records["spill_ps"] / PS_PER_S,
-            **({"buffer_s": records["access_ps"] / PS_PER_S} if run.npu.buffer.bandwidth else {}),
+            **({"buffer_s": records["access_ps"] / PS_PER_S} if has_port else {}),
             "released_bytes": records["released_bytes"],
             "attempt": records["attempt"],
             "alarm": records["alarm"].astype(bool),
@@ -89,15 +128,19 @@ def tasks_table(run: Run) -> pd.DataFrame:
 
 def fetches_table(run: Run) -> pd.DataFrame:
     """One row for each unbroken piece of the recorded tasks' fetches into the weight buffer."""
-    pieces = _fetch_records(run)
+    return _by_chip(run, _fetches)
+
+
+def _fetches(run: Run, chip: Chip) -> pd.DataFrame:
+    pieces = _fetch_records(chip)
     goes_on = pieces["start_ps"][1:] == pieces["end_ps"][:-1]
     goes_on &= (np.diff(pieces["slot"]) == 0) & (np.diff(pieces["part"]) == 0)
     is_first, is_last = (np.insert(~goes_on, at, True)[: len(pieces)] for at in (0, len(goes_on)))
     firsts = pieces[is_first]
     return pd.DataFrame(
         {
-            "stream": _stream_names(run, run.ledger.slots["stream"][firsts["slot"]]),
-            "memory": _part_names(run, firsts["part"]),
+            "stream": _stream_names(run, chip, chip.ledger.slots["stream"][firsts["slot"]]),
+            "memory": _part_names(chip, firsts["part"]),
             "start_s": firsts["start_ps"] / PS_PER_S,
             "end_s": pieces["end_ps"][is_last] / PS_PER_S,
             "bytes": np.diff(pieces["size_bytes"].cumsum()[is_last], prepend=0),
@@ -107,9 +150,13 @@ def fetches_table(run: Run) -> pd.DataFrame:
 
 def buffers_table(run: Run) -> pd.DataFrame:
     """How the compiler divided the on-chip memory."""
+    return _by_chip(run, _buffers)
+
+
+def _buffers(run: Run, chip: Chip) -> pd.DataFrame:
     rows = []
-    for stream in run.streams:
-        workload, budget = stream.workload, stream.workload.budget
+    for each in chip.residents:
+        stream, workload, budget = run.streams[each.stream], each.workload, each.workload.budget
         first = workload.model.passes(stream.batch)[0]
         need = workload.lowering.need([first])
         rows.append(
@@ -136,32 +183,33 @@ def _named(codes: np.ndarray, names: Sequence[str]) -> Any:
     return pd.Categorical.from_codes(codes, list(names))
 
 
-def _part_names(run: Run, parts: np.ndarray) -> Any:
+def _part_names(chip: Chip, parts: np.ndarray) -> Any:
     return _named(
-        parts.astype(np.int8), [part.name for part in run.parts]
+        parts.astype(np.int8), [part.name for part in chip.parts]
     ).remove_unused_categories()
 
 
-def _stream_names(run: Run, streams: np.ndarray) -> Any:
-    return _named(streams, [each.name for each in run.all_streams])
+def _stream_names(run: Run, chip: Chip, streams: np.ndarray) -> Any:
+    names = [run.streams[each.stream].name for each in chip.residents]
+    return _named(streams, names + [each.name for each in chip.upkeep])
 
 
-def _layer_names(run: Run, streams: np.ndarray, labels: np.ndarray) -> Any:
-    each_stream = [list(stream.workload.labels) for stream in run.all_streams]
+def _layer_names(chip: Chip, streams: np.ndarray, labels: np.ndarray) -> Any:
+    each_stream = [list(x.workload.labels) for own in (chip.residents, chip.upkeep) for x in own]
     firsts = np.cumsum([0, *map(len, each_stream)])
     codes, names = pd.factorize(pd.Series([name for names in each_stream for name in names]))
     return _named(codes[firsts[streams] + labels], names)
 
 
-def _fetch_records(run: Run) -> np.ndarray:
-    ledger = run.history.recorded
+def _fetch_records(chip: Chip) -> np.ndarray:
+    ledger = chip.history.recorded
     pieces = ledger.fetch_records[: ledger.books[0]["fetch_records"]]
     return pieces[pieces["start_ps"].argsort(kind="stable")]
 
 
-def _fetch_spans_ps(run: Run, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fetch_spans_ps(chip: Chip, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A slot's tasks take its fetched bytes in order, so their offsets say which pieces."""
-    pieces = _fetch_records(run)
+    pieces = _fetch_records(chip)
     start_ps, end_ps = np.full((2, len(records)), np.nan)
     offsets, stops = (
         records["fetch_offset_bytes"],

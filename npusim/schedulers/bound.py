@@ -1,6 +1,8 @@
 """The throughput that no scheduler beats."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -10,53 +12,71 @@ from npusim.hardware.parts import MATRIX, Part
 
 
 class Load(NamedTuple):
-    """One stream's average request."""
+    """What a stream's average request asks of one chip."""
 
+    stream: int
+    partition: int
     demand: Demand
-    standalone_ps: float
-    concurrency: int = 1
-    arrivals_per_ps: float = float("inf")
+    concurrency: int
+    route: tuple[int, int] | None
+    """The replica whose passes come through, and how many it has under way on all of its chips."""
     program: Program | None = None
     """Where every request is this one pass, on stock parts."""
     fill_ps: int = 0
     """To fill the weight buffer."""
 
 
-def usage_ps(
-    demands: Sequence[Demand], partitions: Sequence[int], parts: Sequence[Part]
-) -> np.ndarray:
-    """A column for each demand; a row for each resource, and each partition's queue of fetches."""
-    asked_ps = np.array([(*each.busy_ps[: len(parts)], each.buffered_ps) for each in demands]).T
-    owners = np.equal.outer(np.unique(partitions), partitions)
-    is_common = [part.is_common for part in parts] + [False]
-    return np.vstack(
-        [row if common else row * owners for row, common in zip(asked_ps, is_common, strict=True)]
-    )
+class ChipLoad(NamedTuple):
+    loads: Sequence[Load]
+    parts: Sequence[Part]
 
 
-def upper_bound(loads: Sequence[Load], partitions: Sequence[int], parts: Sequence[Part]) -> float:
+def usage_ps(chips: Sequence[ChipLoad], streams: int) -> np.ndarray:
+    """A column for each stream; a row for each resource, and each partition's queue of fetches."""
+    rows: list[list[float]] = []
+    for loads, parts in chips:
+        asked_ps = [(*x.demand.busy_ps[: len(parts)], x.demand.buffered_ps) for x in loads]
+        for at, is_common in enumerate([*(part.is_common for part in parts), False]):
+            own = defaultdict[int, list[float]](lambda: [0.0] * streams)
+            for load, each_ps in zip(loads, asked_ps, strict=True):
+                own[0 if is_common else load.partition][load.stream] = each_ps[at]
+            rows += own.values()
+    return np.array(rows)
+
+
+def upper_bound(
+    chips: Sequence[ChipLoad], standalone_ps: Sequence[float], arrivals_per_ps: Sequence[float]
+) -> float:
     """The most STP for which no resource is asked for more than all of its time.
 
     The unknowns are the streams' shares of STP, which keeps the programme well scaled.
     """
-    most = [
-        load.standalone_ps * min(load.arrivals_per_ps, load.concurrency / load.demand.serial_ps)
-        for load in loads
-    ]
-    if len(loads) == 1:  # a design point shouldn't pay for a solver
-        demand = loads[0].demand
-        return min(most[0], loads[0].standalone_ps / max(*demand.busy_ps, demand.buffered_ps))
+    rates = map(min, arrivals_per_ps, _most_per_ps(chips, len(standalone_ps)))
+    most, costs = list(map(mul, standalone_ps, rates)), usage_ps(chips, len(standalone_ps))
+    if len(most) == 1:  # a design point shouldn't pay for a solver
+        return min(most[0], standalone_ps[0] / float(costs.max()))
     from scipy.optimize import linprog
 
-    costs = usage_ps([load.demand for load in loads], partitions, parts)
-    costs = np.vstack([costs, *_starved_rows(loads, partitions)])
-    costs /= [load.standalone_ps for load in loads]
+    starved = [row for each in chips for row in _starved_rows(each.loads, len(most))]
+    costs = np.vstack([costs, *starved]) / np.maximum(1, standalone_ps)
     limits = [(0, each) for each in most]
-    best = linprog(-np.ones(len(loads)), A_ub=costs, b_ub=np.ones(len(costs)), bounds=limits)
+    best = linprog(-np.ones(len(most)), A_ub=costs, b_ub=np.ones(len(costs)), bounds=limits)
     return float(-best.fun) + 0.0
 
 
-def _starved_rows(loads: Sequence[Load], partitions: Sequence[int]) -> Iterator[np.ndarray]:
+def _most_per_ps(chips: Sequence[ChipLoad], streams: int) -> list[float]:
+    """A pass holds its slot on each chip, and its place in its route, while its tasks run."""
+    most, routes = [np.inf] * streams, defaultdict[tuple[int, int, int], float](float)
+    for load in (load for each in chips for load in each.loads if load.demand.serial_ps):
+        most[load.stream] = min(most[load.stream], load.concurrency / load.demand.serial_ps)
+        if load.route:
+            routes[load.stream, *load.route] += load.demand.serial_ps
+    for (stream, _, at_once), serial_ps in routes.items():
+        most[stream] = min(most[stream], at_once / serial_ps)
+    return most
+
+
+def _starved_rows(loads: Sequence[Load], streams: int) -> Iterator[np.ndarray]:
     """The array's time, with the idle time that one stream's hungriest stretch forces on it.
 
     From the start of one task to that of a later one, all that they and the tasks woven between
@@ -65,11 +85,12 @@ def _starved_rows(loads: Sequence[Load], partitions: Sequence[int]) -> Iterator[
     stretches_ps = np.array([_stretches_ps(each.program) for each in loads])
     matrix_ps = np.array([each.demand.busy_ps[MATRIX] for each in loads])
     for at, load in enumerate(loads):
-        is_near = np.equal(partitions, partitions[at])
+        is_near = np.equal([each.partition for each in loads], load.partition)
         others = is_near * [each.concurrency for each in loads] - (np.arange(len(loads)) == at)
         relief_ps = others[others > 0] @ stretches_ps[others > 0, 1]
         if (idle_ps := stretches_ps[at, 0] - relief_ps - load.fill_ps) > 0:
-            yield matrix_ps * is_near + idle_ps * (np.arange(len(loads)) == at)
+            row = matrix_ps * is_near + idle_ps * (np.arange(len(loads)) == at)
+            yield np.bincount([each.stream for each in loads], row, streams)
 
 
 def _stretches_ps(program: Program | None) -> tuple[float, float]:

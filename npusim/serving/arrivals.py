@@ -148,6 +148,15 @@ class Trace(Arrivals):
         return self.model_copy(update={"speed": self.speed * factor})
 
 
+class Handed(Arrivals):
+    """Requests that come as other sources end theirs. No study names this kind."""
+
+    kind: str = "handed"
+
+    def _times_ps(self, seed: np.random.SeedSequence, most: int, end_ps: int) -> np.ndarray:
+        return np.zeros(0, np.int64)
+
+
 KINDS: dict[str, type[Arrivals]] = {
     each.model_fields["kind"].default: each for each in (Constant, Poisson, Bursty, Offline, Trace)
 }
@@ -174,4 +183,4 @@ AnyArrivals = Annotated[SerializeAsAny[Arrivals], BeforeValidator(_of_its_kind)]
 
 def is_finite(arrivals: Arrivals | None) -> bool:
     """Whether the requests run out by themselves, as a trace's do."""
-    return bool(arrivals) and not isinstance(arrivals, Process)
+    return bool(arrivals) and not isinstance(arrivals, Process | Handed)

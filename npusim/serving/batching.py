@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from npusim.compiler.program import NO_DEMAND, Demand, Program
 from npusim.compiler.workload import Workload
-from npusim.engine.standalone import Standalone, alone_ps
+from npusim.engine.standalone import Baseline, Standalone
 from npusim.engine.state import NEVER
 from npusim.networks.model import Group
 from npusim.progress import with_progress
@@ -66,25 +66,41 @@ class Pass(NamedTuple):
     """To its oldest request so far, like the index."""
     tokens: Sequence[int] = ()
     """That it reads for each member. Without tokens, members are alike."""
+    gives_tokens: bool = True
+    """That a later pass must wait for, unlike a chunk from the middle of a prompt."""
+    has_more_prompt: bool = False
+
+
+def fullest(stages: Sequence[Workload]) -> Workload:
+    """The first to run out of room for its KV cache."""
+    if len(stages) == 1:
+        return stages[0]
+    return max(stages, key=lambda each: each.model.kv_elements(sum(each.model.lengths())))
 
 
 @dataclass
 class Composer(ABC):
     """Makes the passes of one kind of request."""
 
-    workload: Workload
-    baseline: Workload
+    stages: Sequence[Workload]
+    baseline: Baseline
     batch: int
     batching: Batching
+    arrives_cached: bool
+    """Other chips have read each prompt, and made its first token."""
 
     def __post_init__(self) -> None:
+        self.workload = fullest(self.stages)
         self.passes = len(self.workload.model.passes(self.batch))
         """Of a request with the stream's own lengths."""
         self._demand = NO_DEMAND
 
     @abstractmethod
-    def compose(self, carried: Carried, queue: deque[int]) -> Pass:
-        """Takes the requests that join off the front of the queue, and changes nothing else."""
+    def compose(self, carried: Carried, queue: deque[int] | None) -> Pass:
+        """Takes the requests that join off the front of the queue, and changes nothing else.
+
+        Without a queue, the last tokens aren't back yet, so only unfinished prompts go on.
+        """
 
     @abstractmethod
     def tokens_so_far(self, carried: Carried) -> Iterator[tuple[int, int, int]]:
@@ -102,18 +118,27 @@ class Composer(ABC):
         self._demand = self._demand.plus(program.demand)
         return one.carried
 
-    def average(self, standalone_ps: np.ndarray, failed: np.ndarray) -> tuple[Demand, float]:
-        """A completed request's demand, in the batches that really ran, and its standalone time."""
-        if failed.all():  # the first request stands for all
-            return self.rough_demand(), float(self.standalone_ps(np.zeros(1, int))[0])
-        completed_ps = standalone_ps[~failed]
-        return self._demand.times(1 / len(completed_ps)), float(completed_ps.mean())
+    def hazards(self, program: Program) -> tuple[float, float]:
+        """Of a corrected and of an undetected error in its pass, on any stage."""
+        if len(self.stages) == 1:
+            return program.corrected, program.undetected
+        programs = [each.program(*program.groups) for each in self.stages]
+        return sum([x.corrected for x in programs]), sum([x.undetected for x in programs])
+
+    def mean_demand(self, completed: int) -> Demand:
+        """A completed request's, in the batches that really ran on its one stage."""
+        return self._demand.times(1 / completed) if completed else self.rough_demand()
+
+    def rough_demand(self) -> Demand:
+        """Of a typical request alone, over all stages."""
+        demands = {each: self.typical_demand(each) for each in self.stages}
+        return reduce(Demand.plus, map(demands.__getitem__, self.stages))
 
     @abstractmethod
     def standalone_ps(self, requests: np.ndarray) -> np.ndarray: ...
 
     @abstractmethod
-    def rough_demand(self) -> Demand:
+    def typical_demand(self, stage: Workload) -> Demand:
         """Of a typical request alone, without compiling all of its passes."""
 
     @abstractmethod
@@ -131,13 +156,16 @@ class AlikeComposer(Composer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._groups = self.workload.model.passes(self.batch)
-        self._alone, self._whole, self._reached = Standalone(self.baseline), NO_DEMAND, 0
+        self._alone = {each: Standalone(each) for each in self.baseline.stages}
+        """Only a request of one pass has several stages."""
+        self._whole, self._reached = NO_DEMAND, 0
         self._cost_ps = cache(self._time_alone)
 
-    def compose(self, carried: Carried, queue: deque[int]) -> Pass:
+    def compose(self, carried: Carried, queue: deque[int] | None) -> Pass:
         if carried:
             (members, at), joined = carried, []
         else:
+            assert queue
             members = joined = [queue.popleft() for _ in range(min(self.batching.size, len(queue)))]
             at = 0
         groups = [self._groups[at] if len(members) == 1 else Group(self.batch * len(members))]
@@ -158,32 +186,33 @@ class AlikeComposer(Composer):
 
     def _reach(self) -> None:
         group, self._reached = self._groups[self._reached], self._reached + 1
-        self._alone.add(group)
+        for each in self._alone.values():
+            each.add(group)
         self._whole = self._whole.plus(self.workload.program(group).demand)
 
     def _time_alone(self, group: Group) -> int:
-        is_standalone = self.workload is self.baseline and group == self._groups[0]
-        return self.whole()[1] if is_standalone else alone_ps(self.workload, [group])
+        is_standalone = self.stages == self.baseline.stages and group == self._groups[0]
+        return self.whole()[1] if is_standalone else Baseline(self.stages).time_ps([group])
 
     def whole(self) -> tuple[Demand, int]:
         """One request's demand, and its standalone time."""
         for _ in with_progress("Timing one request", range(self._reached, self.passes)):
             self._reach()
-        return self._whole, self._alone.end_ps
+        return self._whole, sum([self._alone[each].end_ps for each in self.baseline.stages])
 
     def ended(self, one: Pass, program: Program, failed: bool) -> Carried:
         if self.batching.size == 1 and not failed:  # `whole` has its demand
             return one.carried
         return super().ended(one, program, failed)
 
-    def average(self, standalone_ps: np.ndarray, failed: np.ndarray) -> tuple[Demand, float]:
-        return self.whole() if self.batching.size == 1 else super().average(standalone_ps, failed)
+    def mean_demand(self, completed: int) -> Demand:
+        return self.whole()[0] if self.batching.size == 1 else super().mean_demand(completed)
 
     def standalone_ps(self, requests: np.ndarray) -> np.ndarray:
         return np.broadcast_to(self.whole()[1], len(requests))
 
-    def rough_demand(self) -> Demand:
-        first, middle = (self.workload.program(self._groups[at]) for at in (0, self.passes // 2))
+    def typical_demand(self, stage: Workload) -> Demand:
+        first, middle = (stage.program(self._groups[at]) for at in (0, self.passes // 2))
         return first.demand.plus(middle.demand.times(self.passes - 1))
 
     def columns(self, requests: np.ndarray, last_batches: np.ndarray) -> dict[str, np.ndarray]:

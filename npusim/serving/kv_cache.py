@@ -47,12 +47,14 @@ class KvCache(Spec):
 class Pages:
     """The elements that one sequence holds."""
 
-    def __init__(self, model: Model, cache: KvCache | None, proposed: int = 0) -> None:
-        """A request also needs room for the tokens that a draft has `proposed`."""
+    def __init__(self, model: Model, cache: KvCache | None, proposed: int, batch: int) -> None:
+        """It also needs room for the tokens that a draft has `proposed`. A request's `batch` of
+        sequences have one prefix between them."""
         self._model, self._page, self._proposed = model, cache.page if cache else 1, proposed
         self.held = lru_cache(_MEMO_LENGTHS)(self._held)
         self.shared_tokens = cache.prefix // self._page * self._page if cache else 0
-        self.prefix_elements = self.shared_tokens and model.kv_elements(self.shared_tokens)
+        prefix_elements = self.shared_tokens and model.kv_elements(self.shared_tokens)
+        self.prefix_elements = -(-prefix_elements // batch)
         self.saved_elements = 0
         """By a request that shares a prefix. A window or a state soon differs from the prefix's."""
         if self.shared_tokens:

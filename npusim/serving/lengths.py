@@ -7,8 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, model_validator
 
-from npusim.compiler.workload import Workload
-from npusim.engine.standalone import alone_ps
+from npusim.engine.standalone import Baseline
 from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths, Model
 from npusim.serving.arrivals import Trace
@@ -86,26 +85,26 @@ def request_lengths(model: Model, source: LengthsFile | Trace | None) -> Request
 
 
 def standalone_times_ps(
-    baseline: Workload, batch: int, seq: np.ndarray, new_tokens: np.ndarray
+    baseline: Baseline, batch: int, seq: np.ndarray, new_tokens: np.ndarray
 ) -> np.ndarray:
     distinct, places = np.unique(np.array([seq, new_tokens]), axis=1, return_inverse=True)
     if distinct.shape[1] > 1 and distinct[1].sum() > _EXACT_PASSES:
         return interpolated_times_ps(baseline, batch, seq, new_tokens)
     requests = (baseline.model.passes(batch, Lengths(*each)) for each in distinct.T.tolist())
-    return np.array([alone_ps(baseline, each) for each in requests], np.int64)[places.ravel()]
+    return np.array([baseline.time_ps(each) for each in requests], np.int64)[places.ravel()]
 
 
 def interpolated_times_ps(
-    baseline: Workload, batch: int, seq: np.ndarray, new_tokens: np.ndarray
+    baseline: Baseline, batch: int, seq: np.ndarray, new_tokens: np.ndarray
 ) -> np.ndarray:
     """From a few simulated prompts, and what one more token adds at a few contexts."""
     prompts = _knots(seq, _PROMPT_KNOTS)
-    prompt_ps = [alone_ps(baseline, [Group(batch, each, 0)]) for each in prompts]
+    prompt_ps = [baseline.time_ps([Group(batch, each, 0)]) for each in prompts]
     every_context = np.arange((seq + new_tokens).max())
     contexts, token_ps = _knots(every_context[seq.min() :], _CONTEXT_KNOTS), []
     for context in contexts:
         token = Group(batch, 1, context)
-        token_ps.append(alone_ps(baseline, [token, token]) - alone_ps(baseline, [token]))
+        token_ps.append(baseline.time_ps([token, token]) - baseline.time_ps([token]))
     until_ps = np.concatenate([[0], np.interp(every_context, contexts, token_ps).cumsum()])
     later_ps = until_ps[seq + new_tokens - 1] - until_ps[seq]
     return np.rint(np.interp(seq, prompts, prompt_ps) + later_ps).astype(np.int64)

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.engine.state import NEVER
-from npusim.schedulers.bound import Load
 
 
 class Terms(NamedTuple):
-    """What a stream's requests are promised."""
+    """What a stream's requests are promised, counted from the arrivals that began their chains."""
 
     deadline_ps: int = NEVER
     first_token_ps: int = NEVER
@@ -20,6 +19,10 @@ class Terms(NamedTuple):
     priority: int = 0
     weight: float = 1
     warm_up_ps: int = 0
+    chain_ps: int = NEVER
+    """When it must end for the streams after it to meet their deadlines. Only schedulers see it."""
+    drop_ps: int = NEVER
+    """A request that hasn't started by then is dropped."""
 
     @property
     def has_deadline(self) -> bool:
@@ -28,8 +31,9 @@ class Terms(NamedTuple):
     def due_ps(self, tokens: int) -> int:
         """When the pass after this many tokens is due, counted from its request's arrival."""
         if not tokens:
-            return min(self.deadline_ps, self.first_token_ps)
-        return min(self.deadline_ps, self.first_token_ps % NEVER + tokens * self.token_ps)
+            return min(self.deadline_ps, self.chain_ps, self.first_token_ps)
+        paced_ps = self.first_token_ps % NEVER + tokens * self.token_ps
+        return min(self.deadline_ps, self.chain_ps, paced_ps)
 
 
 def promises(streams: Sequence[Terms]) -> list[str]:
@@ -58,8 +62,11 @@ class Served:
     failed: np.ndarray
     corrected_hazard: np.ndarray
     undetected_hazard: np.ndarray
-    load: Load
-    """The average request, for the bound."""
+    mean_standalone_ps: float
+    """Of those that completed or, if none did, of the first."""
+    arrivals_per_ps: float
+    """Infinite in a closed loop."""
+    in_flight_request: np.ndarray
     in_flight_ps: np.ndarray
     """When those arrived that neither ended nor were dropped."""
     in_flight_token_ps: np.ndarray
@@ -68,6 +75,7 @@ class Served:
     """The tokens that they have had, for each sequence."""
     in_flight_owed: np.ndarray
     """The tokens still to come, for those that have had any."""
+    dropped_request: np.ndarray
     dropped_ps: np.ndarray
     terms: Terms
     is_open_loop: bool
@@ -79,6 +87,10 @@ class Served:
     """Added to the table of requests."""
     summary: dict[str, Any]
     """Laid over the stream's summary."""
+
+    @property
+    def completed(self) -> int:
+        return len(self.failed) - int(np.count_nonzero(self.failed))
 
     @property
     def in_flight(self) -> int:

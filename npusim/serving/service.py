@@ -1,5 +1,6 @@
 """How a stream's requests arrive, what they are promised, and the source that follows."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Self
@@ -10,14 +11,17 @@ from pydantic import Field, model_validator
 from npusim.compiler.buffers import Need
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
+from npusim.engine.standalone import Baseline
 from npusim.engine.state import NEVER
 from npusim.errors import InputError, check_limit
 from npusim.hardware.formats import element_bytes
 from npusim.networks.model import Group, Model
-from npusim.serving.arrivals import AnyArrivals, Offline, Trace
-from npusim.serving.batching import MAX_BATCH, AlikeComposer, Batching, Composer
+from npusim.serving.after import Afters
+from npusim.serving.arrivals import AnyArrivals, Handed, Offline, Trace
+from npusim.serving.batching import MAX_BATCH, AlikeComposer, Batching, Composer, fullest
 from npusim.serving.kv_cache import KvCache, Pages
-from npusim.serving.lengths import LengthsFile, request_lengths
+from npusim.serving.lengths import LengthsFile, RequestLengths, request_lengths
+from npusim.serving.route import Route
 from npusim.serving.served import Terms
 from npusim.serving.source import MAX_TASKS, Source
 from npusim.serving.speculation import Speculation
@@ -36,16 +40,24 @@ Span = Annotated[Seconds, Field(ge=1e-9)]
 class Supply:
     """What a stream's source is made from."""
 
-    workload: Workload
-    """As it runs: protected, and with its share of the buffers."""
-    baseline: Workload
+    stages: Sequence[Sequence[Workload]]
+    """As each runs on its distinct chips: protected, and with its share of their buffers."""
+    baseline: Baseline
     """Alone, unprotected and fault-free, for `standalone_s`."""
+    terms: Terms
     requests: int | None
     seed: np.random.SeedSequence
     spare_dram_bytes: float
     """This stream's share of the DRAM that no stream's weights or `kv_elements` claim."""
-    is_cut_short: bool = False
+    is_cut_short: bool
     """A duration may end the run before its `requests` do."""
+    is_followed: bool
+    turn: range | None
+    """The numbers of its requests, unless they are handed to it."""
+
+    @property
+    def is_routed(self) -> bool:
+        return sum(map(len, self.stages)) > 1
 
 
 class Service(Spec):
@@ -55,6 +67,9 @@ class Service(Spec):
     """Samples or sequences in one request."""
     arrivals: AnyArrivals | None = None
     """Of the `kind` constant, poisson, bursty, offline or trace. Without it, a closed loop."""
+    after: Afters = ()
+    """In place of `arrivals`: the name of a stream that it follows, `{stream: NAME, share: 0.2}`,
+    or a list of those, which must all end. Its deadlines count from the start of the chain."""
     lengths: LengthsFile | None = None
     """A file of language requests' token counts, for any `arrivals` or a closed loop."""
     concurrency: Annotated[Count, Field(le=MAX_CONCURRENCY)] = 1
@@ -70,6 +85,8 @@ class Service(Spec):
     """Decodes with the help of a draft model."""
     queue_limit: Whole | None = None
     """The most requests that may wait, apart from those being served. Others are dropped."""
+    drop_late: bool = False
+    """Drops a request that is past its deadline, or its chain's, before it starts."""
     deadline: Span | None = None
     """From a request's arrival to its end."""
     first_token_deadline: Span | None = None
@@ -89,25 +106,19 @@ class Service(Spec):
 
     @model_validator(mode="after")
     def _fits_its_loop(self) -> Self:
-        if self.queue_limit is not None and not self.arrivals:
-            raise InputError("a closed loop drops nothing; give `arrivals`", key=("queue_limit",))
-        if self.arrivals and self.concurrency > MAX_SLOTS:
+        if self.after and self.arrivals:
+            raise InputError("a stream that follows others has no `arrivals`", key=("after",))
+        drops = {"queue_limit": self.queue_limit is not None, "drop_late": self.drop_late}
+        for key in (key for key in drops if drops[key] and not self.is_open_loop):
+            raise InputError("a closed loop drops nothing; give `arrivals`", key=(key,))
+        if self.is_open_loop and self.concurrency > MAX_SLOTS:
             cause = f"{self.concurrency} at once on the NPU is past the limit of {MAX_SLOTS}"
             raise InputError(cause, key=("concurrency",))
         return self
 
-    @model_validator(mode="after")
-    def _one_sequence_each(self) -> Self:
-        if self.batch > 1 and self.needs_one_sequence:
-            cause = "`speculation` and a shared prefix need requests of one sequence"
-            raise InputError(
-                f"{cause}; join them with `concurrency` and `batching`", key=("batch",)
-            )
-        return self
-
     @property
-    def needs_one_sequence(self) -> bool:
-        return bool(self.speculation or (self.kv_cache and self.kv_cache.prefix))
+    def is_open_loop(self) -> bool:
+        return bool(self.arrivals or self.after)
 
     @property
     def lengths_source(self) -> LengthsFile | Trace | None:
@@ -126,7 +137,7 @@ class Service(Spec):
     @property
     def batches_in_vain(self) -> bool:
         wants_batches = self.batching and self.batching.size > 1 and not self.batching.tokens
-        return bool(wants_batches and not self.arrivals and self.concurrency == 1)
+        return bool(wants_batches and not self.is_open_loop and self.concurrency == 1)
 
     @property
     def most_batched(self) -> int:
@@ -135,26 +146,38 @@ class Service(Spec):
 
     @property
     def _slots(self) -> int:
-        return 1 if self.batching and not self.arrivals else min(self.concurrency, MAX_SLOTS)
+        return 1 if self.batching and not self.is_open_loop else min(self.concurrency, MAX_SLOTS)
 
     @property
     def _batching(self) -> Batching:
         batching = self.batching or Batching(kind="dynamic", size=1)
-        size = batching.size if self.arrivals else min(batching.size, self.concurrency)
+        size = batching.size if self.is_open_loop else min(batching.size, self.concurrency)
         return batching.model_copy(update={"size": size})
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most of each sequence's prompt in one pass."""
+        return max(1, self._batching.most_tokens // self.batch)
+
+    @property
+    def reads_prompts(self) -> bool:
+        return True
+
+    def lengths_for(self, model: Model) -> RequestLengths:
+        return request_lengths(model, self.lengths_source)
 
     def largest_pass(self, model: Model) -> Sequence[Group]:
         """Of one request alone: the pass to size its activation space for."""
         if not model.generates:
             return model.passes(self.batch)
-        return [Group(self.batch, int(request_lengths(model, self.lengths_source).seq.max()))]
+        return [Group(self.batch, int(self.lengths_for(model).seq.max()))]
 
     def need(self, lowering: Lowering) -> Need:
         self._check_against(lowering.model)
         batching, (largest,) = self._batching, self.largest_pass(lowering.model)
         size, seq = batching.size, largest.new_tokens
         if seq:  # as many prompts, or as much of one, as a pass may hold
-            tokens = max(1, batching.most_tokens // self.batch)
+            tokens = self.chunk_tokens
             size, seq = min(size, -(-tokens // seq)), min(seq, tokens)
         need = lowering.need([Group(self.batch * size, seq)])
         return need._replace(concurrency=self._slots, reserved_bytes=self.reserved_buffer)
@@ -163,41 +186,55 @@ class Service(Spec):
         """The KV cache that must fit in DRAM at once. Batches grow into what is left."""
         if not model.generates:
             return 0
-        pages = Pages(model, self.kv_cache, self.speculation.tokens if self.speculation else 0)
-        longest = request_lengths(model, self.lengths_source).most_kv_tokens
-        return self._slots * self.batch * pages.least(longest)
+        proposed = self.speculation.tokens if self.speculation else 0
+        pages = Pages(model, self.kv_cache, proposed, self.batch)
+        return self._slots * self.batch * pages.least(self.lengths_for(model).most_kv_tokens)
 
     def source(self, supply: Supply) -> Source:
-        arrivals, requests, model = self.arrivals, supply.requests, supply.workload.model
+        arrivals, requests = self.arrivals if supply.turn else Handed(), supply.requests
         if self.lengths and isinstance(arrivals, Offline) and not (arrivals.count or requests):
             arrivals = arrivals.changed(count=len(self.lengths.recorded.lines))
-        is_foreseen, composer = self._is_foreseen(model), self._composer(supply)
+        if supply.turn and requests and not arrivals:
+            requests = len(range(supply.turn.start, requests, supply.turn.step))
+        numbers, is_foreseen = supply.turn or array("q"), self._is_foreseen(supply)
+        composer = self._composer(supply, numbers)
         if is_foreseen and composer.passes > 1:  # refuses a long one before it is compiled
             demand = composer.rough_demand().times(1 if supply.is_cut_short else requests or 1)
             check_limit("simulated seconds", max(demand.busy_ps) / PS_PER_S, MAX_TIME_S)
             check_limit("tasks in one stream", demand.tasks, MAX_TASKS)
-        loop = self._slots, self.concurrency, self.queue_limit, self.early_fetch, is_foreseen
-        return Source(composer, self._batching, arrivals, supply.seed, requests, self.terms, *loop)
+        queue_limit = self.queue_limit if self.reads_prompts else None
+        source = (Route if supply.is_routed else Source)(
+            *(composer, self._batching, arrivals, supply.seed, requests, supply.terms, numbers),
+            *(self._slots, self.concurrency, queue_limit, self.early_fetch),
+            *(is_foreseen, supply.is_followed),
+        )
+        if isinstance(source, Route):
+            source.lay(supply.stages)
+        return source
 
-    def _is_foreseen(self, model: Model) -> bool:
+    def _is_foreseen(self, supply: Supply) -> bool:
         if self.batching or self.concurrency > MAX_SLOTS or self.queue_limit is not None:
             return False
-        if self.lengths or self.kv_cache or self.speculation:
+        if self.lengths or self.kv_cache or self.speculation or self.drop_late:
             return False
-        return not (self.arrivals and (model.generates or self.concurrency > 1))
+        if supply.is_routed or not supply.turn:
+            return False
+        is_plain = not (supply.baseline.model.generates or supply.is_followed)
+        return not self.arrivals or (is_plain and self.concurrency == 1)
 
-    def _composer(self, supply: Supply) -> Composer:
-        workload, model = supply.workload, supply.workload.model
-        if self._is_foreseen(model) or not model.generates:
-            return AlikeComposer(workload, supply.baseline, self.batch, self._batching)
-        lengths, room = request_lengths(model, self.lengths_source), self._kv_room(supply)
-        own = lengths, room, self.kv_cache, self.speculation, supply.seed
-        return TokenComposer(workload, supply.baseline, self.batch, self._batching, *own)
+    def _composer(self, supply: Supply, numbers: Sequence[int]) -> Composer:
+        stages = [each[0] for each in supply.stages]
+        given = stages, supply.baseline, self.batch, self._batching, not self.reads_prompts
+        if self._is_foreseen(supply) or not stages[0].model.generates:
+            return AlikeComposer(*given)
+        lengths, room = self.lengths_for(stages[0].model), self._kv_room(supply, fullest(stages))
+        own = lengths, numbers, room, self.kv_cache, self.speculation, supply.seed
+        return TokenComposer(*given, *own)
 
-    def _kv_room(self, supply: Supply) -> float:
+    def _kv_room(self, supply: Supply, workload: Workload) -> float:
         """In elements, for each sequence of a slot's requests."""
-        each_bytes = element_bytes(supply.workload.npu.formats.kv_or_default)
-        least_bytes = self.kv_elements(supply.workload.model) * each_bytes
+        each_bytes = element_bytes(workload.npu.formats.kv_or_default)
+        least_bytes = self.kv_elements(workload.model) * each_bytes
         room_bytes = least_bytes + supply.spare_dram_bytes
         if self.kv_cache and (size_bytes := self.kv_cache.size) is not None:
             if not least_bytes <= size_bytes <= room_bytes:

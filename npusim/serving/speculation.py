@@ -6,7 +6,15 @@ import numpy as np
 from pydantic import Field
 
 from npusim.networks.model import ModelSource
-from npusim.spec import Count, Fraction, Spec
+from npusim.spec import Count, Fraction, Spec, written
+
+
+class DraftLayout(Spec):
+    """How a draft is divided among the chips of the stream's first stage."""
+
+    tensor: Count | None = None
+    """Chips that split its layers. Each such group runs a copy. By default, as many of the
+    stream's `tensor` chips as divide its heads."""
 
 
 class Speculation(Spec):
@@ -18,12 +26,21 @@ class Speculation(Spec):
     """The probability that a proposed token is kept, if those before it were."""
     tokens: Annotated[Count, Field(le=64)] = 4
     """Proposed in each round."""
+    parallel: DraftLayout = written({})
 
     @property
     def mean_gain(self) -> float:
         """A round gives the tokens that were kept, and one more."""
         return sum(self.acceptance**kept for kept in range(self.tokens + 1))
 
-    def gains(self, random: np.random.Generator, rounds: int) -> list[int]:
-        is_kept = random.random((rounds, 1)) < self.acceptance ** np.arange(self.tokens + 1)
-        return list(is_kept.sum(axis=1).tolist())
+    def gains(self, random: np.random.Generator, tokens: int, batch: int) -> list[int]:
+        """For each token at which a round may start. A batch is as slow as its slowest sequence."""
+        is_kept = random.random((batch, tokens, 1)) < self.acceptance ** np.arange(self.tokens + 1)
+        return list(max(is_kept.sum(axis=2).tolist(), key=_rounds))
+
+
+def _rounds(gains: list[int]) -> int:
+    at = rounds = 0
+    while at < len(gains):
+        at, rounds = at + gains[at], rounds + 1
+    return rounds

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.compiler.program import Demand, Program
+from npusim.compiler.workload import Workload
 from npusim.engine.state import NEVER, NONE
 from npusim.networks.model import Group
 from npusim.serving.batching import Composer, Pass
@@ -40,7 +41,7 @@ Progress = tuple[Generating, int, int, int]
 are all that it had; and its passes so far. Plain, since each pass makes one for every member."""
 
 
-class Calm(NamedTuple):
+class Steady(NamedTuple):
     """For so many `passes`, unless a request joins, each member just takes one more token."""
 
     passes: int
@@ -49,12 +50,12 @@ class Calm(NamedTuple):
     """Their sum."""
 
 
-def _calm(running: Sequence[Progress]) -> Calm | None:
+def _steady(running: Sequence[Progress]) -> Steady | None:
     requests, contexts, prompts, _ = zip(*running, strict=True)
     if any(map(lt, contexts, prompts)):
         return None
     numbers, _, lasts, _, _ = zip(*requests, strict=True)
-    return Calm(min(map(sub, lasts, contexts)) - 1, numbers, sum(contexts))
+    return Steady(min(map(sub, lasts, contexts)) - 1, numbers, sum(contexts))
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class Batch:
     """Of the pass that left it, if the summary tells of such things."""
     ahead: int = 0
     """Tokens that every request has had since `running` was written."""
-    calm: Calm | None = None
+    steady: Steady | None = None
 
     def __bool__(self) -> bool:
         return bool(self.running or self.evicted)
@@ -80,54 +81,59 @@ class TokenComposer(Composer):
     """Running requests get their tokens first, and prompts fill the rest of the pass."""
 
     lengths: RequestLengths
+    numbers: Sequence[int]
+    """Each request's in its stream, which fixes its lengths and its draws."""
     kv_elements: float
     """Room in DRAM, for each of the `batch` sequences of one slot's requests."""
     cache: KvCache | None = None
     speculation: Speculation | None = None
     seed: np.random.SeedSequence | None = None
-    arrives_cached: bool = False
-    """Other chips have read all of each prompt but its last token."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         model, self._most_tokens = self.workload.model, self.batching.most_tokens // self.batch
-        self._reach = model.reach or NEVER
-        self._windows = [each for each in model.windows if each < self._reach]
+        self._reach = max(each.model.reach or NEVER for each in self.stages)
+        windows = {window for each in self.stages for window in each.model.windows}
+        self._windows = sorted(each for each in windows if each < self._reach)
         self._step = 1 + (self.speculation.tokens if self.speculation else 0)
-        self._pages = Pages(model, self.cache, self._step - 1)
+        self._pages = Pages(model, self.cache, self._step - 1, self.batch)
         self._grows = self.cache is not None and self.cache.kind == "paged"
-        self._may_be_calm = not (self.cache or self.speculation or model.windows or model.reach)
+        self._may_be_steady = not (self.cache or self.speculation or windows or model.reach)
         self._request = lru_cache(_MEMO_REQUESTS)(self._drawn)
         self._tally, self._peak_elements = Counter[str](), 0
 
     def _drawn(self, number: int) -> Generating:
         """By its number, so that a request is the same under every schedule."""
-        (seq, new_tokens), cache = self.lengths.of(number), self.cache
+        (seq, new_tokens), cache = self.lengths.of(drawn := self.numbers[number]), self.cache
         prefixes = cache.prefixes if cache and 0 < cache.prefix < seq else 0
         prefix, gains = 0 if prefixes else NONE, []
         if self.seed and (prefixes > 1 or self.speculation):
-            own = np.random.SeedSequence(
-                self.seed.entropy, spawn_key=(*self.seed.spawn_key, number)
-            )
+            own = np.random.SeedSequence(self.seed.entropy, spawn_key=(*self.seed.spawn_key, drawn))
             random = np.random.default_rng(own)
-            gains = self.speculation.gains(random, new_tokens - 1) if self.speculation else []
+            if self.speculation:
+                gains = self.speculation.gains(random, new_tokens - 1, self.batch)
             prefix = int(random.integers(prefixes)) if prefixes else NONE
         return Generating(number, seq, seq + new_tokens - 1, prefix, gains)
 
-    def compose(self, carried: Batch | None, queue: deque[int]) -> Pass:
+    def compose(self, carried: Batch | None, queue: deque[int] | None) -> Pass:
         batch = Batch()
         if carried is not None:
-            calm, ahead, running = carried.calm, carried.ahead, carried.running
-            if calm and ahead < calm.passes and (not queue or len(running) == self.batching.size):
-                return self._calmly(running, ahead, calm)
+            steady, ahead, running = carried.steady, carried.ahead, carried.running
+            if (
+                steady
+                and ahead < steady.passes
+                and (not queue or len(running) == self.batching.size)
+            ):
+                return self._steadily(running, ahead, steady)
             if ahead:
                 running = [(each, at + ahead, to, ran + ahead) for each, at, to, ran in running]
             batch = Batch(running.copy(), carried.evicted, carried.prefixes)
         if self.cache or self.speculation:
             batch.tally = Counter()
-        joined = self._seat(batch, queue) if queue or self.cache else []
+        joined = self._seat(batch, queue) if queue is not None and (queue or self.cache) else []
         running, room, step = batch.running, self._most_tokens, self._step
         groups, contexts, members, prompted, finished, going_on, sizes = [], [], [], [], [], [], []
+        prompts = unfinished = 0
         for request, context, prompt, passes in running:
             if context < prompt:
                 tokens = gain = min(prompt - context, max(1, room))
@@ -136,6 +142,9 @@ class TokenComposer(Composer):
                 groups.append(Group(self.batch, tokens + again, context - again))
                 if context + tokens == request.seq == prompt:
                     prompted.append(request.number)
+                prompts, unfinished = prompts + 1, unfinished + (context + tokens < prompt)
+            elif queue is None:
+                tokens = gain = 0
             else:
                 tokens, gain = step, 1 if step == 1 else request.gains[context - request.seq]
                 contexts.append(context)
@@ -149,19 +158,23 @@ class TokenComposer(Composer):
                 going_on.append((request, context + gain, prompt, passes + 1))
             else:
                 finished.append(request.number)
-        if self._may_be_calm and going_on:
-            batch.calm = _calm(going_on)
+        if self._may_be_steady and going_on:
+            batch.steady = _steady(going_on)
         groups += self._decoding(contexts)
         (oldest, context, prompt, passes), batch.running = running[0], going_on
         given = max(context + 1, prompt) - oldest.seq
-        return Pass(groups, members, joined, prompted, finished, batch, passes, given, sizes)
+        rest = passes, given, sizes, bool(contexts) or unfinished < prompts, unfinished > 0
+        return Pass(groups, members, joined, prompted, finished, batch, *rest)
 
-    def _calmly(self, running: list[Progress], ahead: int, calm: Calm) -> Pass:
+    def _steadily(self, running: list[Progress], ahead: int, steady: Steady) -> Pass:
         """What `compose` would give, in a time that doesn't grow with the batch."""
         (oldest, context, _, passes), count = running[0], len(running)
-        group = self._at_mean(calm.contexts + ahead * count, count)
-        after, given = Batch(running, ahead=ahead + 1, calm=calm), context + ahead + 1 - oldest.seq
-        return Pass([group], calm.members, (), (), (), after, passes + ahead, given)
+        group = self._at_mean(steady.contexts + ahead * count, count)
+        after, given = (
+            Batch(running, ahead=ahead + 1, steady=steady),
+            context + ahead + 1 - oldest.seq,
+        )
+        return Pass([group], steady.members, (), (), (), after, passes + ahead, given)
 
     def _decoding(self, contexts: list[int]) -> list[Group]:
         """Several requests run at their mean context, rounded to a token or by less than 0.8%."""
@@ -237,12 +250,12 @@ class TokenComposer(Composer):
             prefix = request.prefix
             cached = pages.shared_tokens if prefix in batch.prefixes else 0
             if self.arrives_cached and not batch.evicted:
-                cached = prompt - 1
+                cached, passes = prompt, 1
             more = self._own_elements(progress := (request, cached, prompt, passes))
             more += pages.prefix_elements * (prefix != NONE and prefix not in users)
             if running and (room <= 0 or used + more > self.kv_elements):
                 break
-            room, used = room - (prompt - cached), used + more
+            room, used = room - (prompt - cached or self._step), used + more
             running.append(progress)
             if prefix != NONE:
                 users[prefix] += 1
@@ -284,14 +297,19 @@ class TokenComposer(Composer):
         return figures
 
     def standalone_ps(self, requests: np.ndarray) -> np.ndarray:
-        return standalone_times_ps(self.baseline, self.batch, *self.lengths.of_each(requests))
+        seq, new_tokens = self.lengths.of_each(requests)
+        times_ps = standalone_times_ps(self.baseline, self.batch, seq, new_tokens)
+        if self.arrives_cached:
+            times_ps -= standalone_times_ps(self.baseline, self.batch, seq, np.ones_like(seq))
+        return times_ps
 
-    def rough_demand(self) -> Demand:
+    def typical_demand(self, stage: Workload) -> Demand:
         seq, new_tokens = self.lengths.typical
         passes = Group(self.batch, seq, 0), Group(self.batch, 1, seq + new_tokens // 2)
-        prompt, token = (self.workload.program(group).demand for group in passes)
+        prompt, token = (stage.program(group).demand for group in passes)
         gain = self.speculation.mean_gain if self.speculation else 1
-        return prompt.plus(token.times((new_tokens - 1) / gain))
+        later = token.times((new_tokens - 1) / gain)
+        return later if self.arrives_cached and new_tokens > 1 else prompt.plus(later)
 
     def columns(self, requests: np.ndarray, last_batches: np.ndarray) -> dict[str, np.ndarray]:
         return self.lengths.of_each(requests)._asdict()

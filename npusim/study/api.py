@@ -54,7 +54,7 @@ def list_layers(model: Any, npu: Any, settings: Mapping[str, Any] | None) -> lis
     if tenant.stream.protections:
         cause = "layers are listed unprotected; a run's `purposes` table has what protections add"
         raise InputError(cause, key=("protections",))
-    return layer_rows(tenant.unprotected, tenant.model.passes(tenant.stream.batch)[0])
+    return layer_rows(tenant.alone.stages, tenant.model.passes(tenant.stream.batch)[0])
 
 
 def lone_tenant(model: Any, npu: Any, settings: Mapping[str, Any] | None) -> Tenant:

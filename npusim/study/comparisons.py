@@ -8,9 +8,9 @@ from typing import Any
 from npusim import registry
 from npusim.errors import InputError
 from npusim.results.summary import summarise
+from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant
 
 _CLOSED_LOOP_RIVALS = ("double-buffer", "ai-mt", "layerweaver")
 _OPEN_LOOP_RIVALS = ("fifo", "edf", "layerweaver")
@@ -68,7 +68,7 @@ def _other_schedulers(
 ) -> Iterator[Case]:
     kinds = ["fair"]
     if len(tenants) > 1 and summary["tasks"] <= _MOST_TASKS_FOR_RIVALS:
-        has_arrivals = any(tenant.stream.arrivals for tenant in tenants)
+        has_arrivals = any(tenant.stream.is_open_loop for tenant in tenants)
         kinds += _OPEN_LOOP_RIVALS if has_arrivals else _CLOSED_LOOP_RIVALS
     for kind in kinds:
         if kind != study.scheduler.kind:
@@ -79,6 +79,8 @@ def _each_alone(study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]
     if not 1 < len(tenants) <= _MOST_STREAMS_ALONE:
         return
     for tenant, figures in zip(tenants, summary["streams"], strict=True):
+        if tenant.stream.after:  # it would have no requests
+            continue
         alone = _under(study, "fair")
         if study.duration and not study.requests and not tenant.stream.arrivals:
             # With the chip to itself, a small network would run far more tasks than the study did.

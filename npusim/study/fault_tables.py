@@ -15,7 +15,7 @@ from npusim.protections.faws.tables import faws_tables
 from npusim.protections.redundancy.base import Redundancy
 from npusim.results.frames import by_stream, frame
 from npusim.results.run import StreamRun
-from npusim.study.tenants import Tenant
+from npusim.study.deployment import Tenant
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -14,10 +14,10 @@ from npusim.engine.standalone import alone_ps, exposure
 from npusim.results.safety import FIT_SECONDS
 from npusim.results.summary import summarise
 from npusim.study.comparisons import without_protections
+from npusim.study.deployment import Tenant
 from npusim.study.over_dies import bad_cell_hazard, mean_over_dies
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady
-from npusim.study.tenants import Tenant
 from npusim.systems.dies import dies_differ
 from npusim.units import PS_PER_S
 
@@ -85,7 +85,10 @@ def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
     summary = summarise(replace(run, npu=run.npu.model_copy(update={"faults": ()})))
     streams, run_s = summary["streams"], max(1, run.makespan_ps) / PS_PER_S
     common_w = (summary["energy_j"] - sum(x["dynamic_energy_j"] for x in streams)) / run_s
-    macs, rows = run.ledger.totals["macs"].sum(axis=1), []
+    macs, rows = np.zeros(len(streams)), []
+    for chip in run.chips:
+        for resident, totals in zip(chip.residents, chip.totals, strict=False):
+            macs[resident.stream] += chip.count * totals["macs"].sum()
     for at, (stream, load) in enumerate(zip(run.streams, steady.loads, strict=True)):
         served, per_s = stream.served, load.requests_per_s
         each_per_s = ~served.failed * per_s / max(1, len(served.failed))

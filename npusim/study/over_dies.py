@@ -25,10 +25,10 @@ from npusim.hardware.population import (
     without_bad_pes,
 )
 from npusim.progress import with_progress
+from npusim.study.deployment import Tenant, npus_in_use
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.steady_load import Steady, steady_load
-from npusim.study.tenants import Tenant
 from npusim.systems.dies import dies_differ, protections_on
 
 SYSTEMS_DRAWN = 24
@@ -39,7 +39,7 @@ Measure = Callable[[Steady], np.ndarray]
 def mean_over_dies(study: Study, tenants: Sequence[Tenant], measure: Measure) -> np.ndarray:
     """It doesn't depend on the study's seed, and leaves out what `bad_cell_hazard` counts."""
     npu = _with_faults(study.npu, [x for x in study.npu.faults if not _is_bad_cells(x)])
-    chips = tenants[0].stream.npus if tenants[0].shards else 1
+    chips = npus_in_use(tenants)
     varies = dies_differ(_with_faults(npu, [x for x in npu.faults if not picks_pes(x)]))
 
     def mean(npu: Npu, systems: Iterable[DrawnSystem]) -> np.ndarray:
@@ -95,13 +95,15 @@ def _run_on(study: Study, tenants: Sequence[Tenant], npu: Npu, system: DrawnSyst
 def _on_system(tenant: Tenant, npu: Npu, system: DrawnSystem) -> Tenant:
     """What its protections measured on the study's own die doesn't hold for another."""
     own = _with_faults(tenant.target.npu, npu.faults)
-    target = replace(tenant.target, npu=own, chip=0, seed=system.seed, bad_pe=system.bad_pe)
+    target = replace(
+        tenant.target, npu=own, chip=tenant.first_npu, seed=system.seed, bad_pe=system.bad_pe
+    )
     model = tenant.shards.across if tenant.shards else tenant.model
     protections = [
         each if each.moves_work else each.prepare(model, target, None)
         for each in protections_on(target, tenant.protections, model)
     ]
-    return replace(tenant, target=target, protections=protections, _workloads={})
+    return replace(tenant, target=target, protections=protections, _compiled={})
 
 
 def _pes_in_use(npu: Npu, tenant: Tenant) -> InUse:

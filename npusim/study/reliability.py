@@ -1,6 +1,8 @@
 """A run's figures on its memories: errors met, upkeep, exposure and safety."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,15 +14,14 @@ from npusim.compiler.protection import is_chosen
 from npusim.hardware.npu import Npu
 from npusim.protections.self_test import broken_pes, known_die
 from npusim.protections.upkeep import Upkeep
-from npusim.results.exposure import Place
+from npusim.results.amounts import purposes
+from npusim.results.exposure import StreamExposure
 from npusim.results.frames import frame
-from npusim.results.run import Run
+from npusim.results.run import Chip, Run
 from npusim.results.safety import FIT_SECONDS, SafetyAnalysis, Tenancy, safety_summary
-from npusim.results.summary import purposes
+from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady, steady_load
-from npusim.study.tenants import Tenant
-from npusim.study.watching import held_bytes
 from npusim.units import PS_PER_S
 
 Tables = dict[str, Callable[[], Any]]
@@ -31,21 +32,23 @@ def add_reliability(
     summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[Tenant]
 ) -> Tables:
     """Adds to the summary, and gives the tables."""
-    npu = run.npu
-    if run.upkeep:
+    npus = [*{id(each.npu): each.npu for each in run.chips}.values()]
+    if chores := _chores(run):
         by_purpose = purposes(run)
-        summary["upkeep"] = [_upkeep(each, run, by_purpose, tenants) for each in run.upkeep]
+        summary["upkeep"] = [_upkeep(each, run, by_purpose) for each in chores]
         summary["notes"] += [
             f"The {each['name']} fell behind its period: the scheduler gave it too little time."
             for each in summary["upkeep"]
             if each["achieved_period_s"] > _SLACK * each["period_s"]
         ]
-    if not run.meter:
+    if not any(each.meter for each in run.chips):
         return {}
-    for figures, found in zip(summary["streams"], run.meter.streams, strict=True):
-        if npu.has_ecc and npu.faults:
+    for figures, found in zip(summary["streams"], run.exposures(), strict=True):
+        if any(each.has_ecc and each.faults for each in npus):
             figures |= {"corrections": found.corrections, "refetches": found.refetches}
-    return _safety(summary, study, run, tenants) if npu.fit or npu.has_fit_beyond_array else {}
+    if not any(each.fit or each.has_fit_beyond_array for each in npus):
+        return {}
+    return _safety(summary, steady_load(study, tenants, run), run, tenants, npus)
 
 
 def figures_added_later(npu: Npu, streams: int) -> Iterator[str]:
@@ -58,29 +61,51 @@ def figures_added_later(npu: Npu, streams: int) -> Iterator[str]:
         yield from (f"streams.{at}.corrections", f"streams.{at}.refetches")
 
 
+def _chores(run: Run) -> list[list[tuple[Chip, Upkeep]]]:
+    """Each scrub or self-test, on every chip that has it."""
+    named: dict[str, list[tuple[Chip, Upkeep]]] = {}
+    for chip in run.chips:
+        for each in chip.upkeep:
+            named.setdefault(each.name, []).append((chip, each))
+    return list(named.values())
+
+
 def _upkeep(
-    upkeep: Upkeep, run: Run, by_purpose: Sequence[dict[str, Any]], tenants: Sequence[Tenant]
+    chore: Sequence[tuple[Chip, Upkeep]], run: Run, by_purpose: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
+    """Its periods and jobs are those of the chip where it lags most."""
+    chip, upkeep = max(chore, key=lambda each: _lag(each[1], run.makespan_ps))
     own = [row for row in by_purpose if row["stream"] == upkeep.name]
-    span_s, due = max(1, run.makespan_ps) / PS_PER_S, upkeep.rhythm.due(run.makespan_ps)
-    # The last job may still be under way.
-    lag = max(1, (due - 1) / max(1, upkeep.spacing.jobs))
+    span_s, lag = max(1, run.makespan_ps) / PS_PER_S, _lag(upkeep, run.makespan_ps)
     figures = {
         "name": upkeep.name,
         "period_s": upkeep.period_ps / PS_PER_S,
         "achieved_period_s": lag * upkeep.period_ps / PS_PER_S,
         "duty_share": upkeep.duty,
         "jobs": upkeep.spacing.jobs,
-        **{f"{x.name}_busy": sum(row[f"{x.name}_s"] for row in own) / span_s for x in run.parts},
+        **{f"{x.name}_busy": sum(row[f"{x.name}_s"] for row in own) / span_s for x in chip.parts},
         "energy_j": sum(each for row in own for key, each in row.items() if key.endswith("_j")),
     }
     if upkeep.purpose != Purpose.SELF_TEST:
         return figures
-    target = next(
-        x.target for x in tenants if x.target.npu.own_units == upkeep.workload.npu.own_units
-    )
-    counts = {"broken_pes": broken_pes(die_of(target)), "found_pes": broken_pes(known_die(target))}
-    return figures | counts | _times_to_detect(upkeep)
+    dies = [
+        (die.target, count * chip.count / resident.in_step)
+        for chip, own in chore
+        for resident in [
+            next(
+                x for x in chip.residents if x.workload.npu.own_units == own.workload.npu.own_units
+            )
+        ]
+        for die, count in resident.workload.lowering.dies
+    ]
+    for name, die in (("broken_pes", die_of), ("found_pes", known_die)):
+        figures[name] = round(sum(count * broken_pes(die(target)) for target, count in dies))
+    return figures | _times_to_detect(upkeep)
+
+
+def _lag(upkeep: Upkeep, makespan_ps: int) -> float:
+    """Its last job may still be under way."""
+    return max(1, (upkeep.rhythm.due(makespan_ps) - 1) / max(1, upkeep.spacing.jobs))
 
 
 def _times_to_detect(upkeep: Upkeep) -> dict[str, float | None]:
@@ -93,52 +118,34 @@ def _times_to_detect(upkeep: Upkeep) -> dict[str, float | None]:
     }
 
 
-def _safety(summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[Tenant]) -> Tables:
-    assert run.meter
-    npu, steady, tenancies, exposures = run.npu, steady_load(study, tenants, run), [], []
-    for at, (figures, found) in enumerate(zip(summary["streams"], run.meter.streams, strict=True)):
-        harm = figures.get("accuracy", {}).get(HARM, ())
-        if harm:
-            figures["accuracy"] = {key: x for key, x in figures["accuracy"].items() if key != HARM}
-        mean, stream = _mean_exposure(steady, at), steady.run.streams[at]
-        batched = stream.served.summary.get("batch_size_mean") or 1
-        pace = steady.loads[at].requests_per_s, stream.batch, batched
-        tenancies.append(Tenancy(figures["name"], mean, harm, *pace))
-        exposures += [
-            {
-                "stream": figures["name"],
-                "layer": place.layer,
-                "tensor": place.holds,
-                "memory": place.part,
-                "lasting": place.lasts,
-                "bit_seconds": found.seconds.get(place, 0.0),
-                "mean_bits": bits,
-                "fit": (npu.memories[place.part].fit or np.nan) * bits / 1e6,
-            }
-            for place, bits in mean.items()
-            if place.part in npu.memories
-        ]
-    bits: dict[str, dict[str, float]] = {site: {} for site in npu.memories}
+def _safety(
+    summary: dict[str, Any],
+    steady: Steady,
+    run: Run,
+    tenants: Sequence[Tenant],
+    npus: Sequence[Npu],
+) -> Tables:
+    """The system is the item: each kind of chip adds its rows."""
+    harms = [figures.get("accuracy", {}).get(HARM, ()) for figures in summary["streams"]]
+    for figures in (x for x, harm in zip(summary["streams"], harms, strict=True) if harm):
+        figures["accuracy"] = {key: x for key, x in figures["accuracy"].items() if key != HARM}
+    rows, exposures, unknown, is_measured = [], [], dict[str, str](), True
+    for npu in npus:
+        tenancies = [_tenancy(steady, npu, *each) for each in enumerate(harms)]
+        chips = [each for each in run.chips if each.npu is npu]
+        sizes = _unbounded_bytes(chips), _scrub_s(npu, chips), sum(each.count for each in chips)
+        analysis = SafetyAnalysis(npu, tenancies, *sizes)
+        rows += analysis.rows()
+        exposures += _exposure_rows(npu, tenancies, run.exposures(npu))
+        unknown |= _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows)
+        is_measured &= all(each.harm for each in tenancies if each.mean)
+    bits: dict[str, dict[str, float]] = {site: {} for each in npus for site in each.memories}
     summary["exposed_bits"] = bits
     for row in exposures:
         held = bits[row["memory"]]
         held[row["tensor"]] = held.get(row["tensor"], 0) + float(row["mean_bits"])
-    scrub_s = {
-        site: max(x["achieved_period_s"] for x in own)
-        for site in npu.memories
-        if (
-            own := [
-                x
-                for x in summary.get("upkeep", ())
-                if x["name"].lower().startswith(f"{site} scrub")
-            ]
-        )
-    }
-    analysis = SafetyAnalysis(npu, tenancies, _unbounded_bytes(run, tenants), scrub_s)
-    rows, is_measured = analysis.rows(), all(each.harm for each in tenancies if each.mean)
-    unknown = _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows)
     summary["safety"] = safety = safety_summary(rows, unknown, is_measured)
-    if npu.faults:
+    if any(each.faults for each in npus):
         accuracies = [figures.get("accuracy", {}) for figures in summary["streams"]]
         per_s = [_standing_wrong_per_s(steady, *each) for each in enumerate(accuracies)]
         standing, *ends = (FIT_SECONDS * np.sum(per_s, axis=0)).tolist()
@@ -149,12 +156,46 @@ def _safety(summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[T
     )
 
 
-def _mean_exposure(steady: Steady, stream: int) -> dict[Place, float]:
+def _tenancy(steady: Steady, npu: Npu, at: int, harm: Sequence[dict[str, Any]]) -> Tenancy:
     """Nothing reads the weights of a stream that sends no request."""
-    assert steady.run.meter
-    load, run_s = steady.loads[stream], max(1, steady.run.makespan_ps) / PS_PER_S
-    seconds = steady.run.meter.streams[stream].seconds if load.sends else {}
-    return {x: each / (run_s if x.is_resting else load.span_s) for x, each in seconds.items()}
+    stream, load = steady.run.streams[at], steady.loads[at]
+    run_s = max(1, steady.run.makespan_ps) / PS_PER_S
+    seconds = steady.run.exposures(npu)[at].seconds if load.sends else {}
+    mean = {x: each / (run_s if x.is_resting else load.span_s) for x, each in seconds.items()}
+    batched = stream.served.summary.get("batch_size_mean") or 1
+    # An upset in one replica's weights meets only that replica's share of the samples.
+    replicas = stream.spread.working if stream.spread else 1
+    return Tenancy(stream.name, mean, harm, load.requests_per_s / replicas, stream.batch, batched)
+
+
+def _exposure_rows(
+    npu: Npu, tenancies: Sequence[Tenancy], measured: Sequence[StreamExposure]
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "stream": tenancy.name,
+            "layer": place.layer,
+            "tensor": place.holds,
+            "memory": place.part,
+            "lasting": place.lasts,
+            "bit_seconds": found.seconds.get(place, 0.0),
+            "mean_bits": bits,
+            "fit": (npu.memories[place.part].fit or np.nan) * bits / 1e6,
+        }
+        for tenancy, found in zip(tenancies, measured, strict=True)
+        for place, bits in tenancy.mean.items()
+        if place.part in npu.memories
+    ]
+
+
+def _scrub_s(npu: Npu, chips: Sequence[Chip]) -> dict[str, float]:
+    """The longest period that each memory's scrub achieved."""
+    periods_s: dict[str, float] = {}
+    for chip, site in product(chips, npu.memories):
+        for each in (x for x in chip.upkeep if x.name.lower().startswith(f"{site} scrub")):
+            achieved_s = _lag(each, chip.history.makespan_ps) * each.period_ps / PS_PER_S
+            periods_s[site] = max(achieved_s, periods_s.get(site, 0))
+    return periods_s
 
 
 def _unknown_of_streams(
@@ -184,11 +225,13 @@ def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> 
     return np.array([accuracy[name], *accuracy[f"{name}_interval"]]) * per_s
 
 
-def _unbounded_bytes(run: Run, tenants: Sequence[Tenant]) -> dict[str, float]:
+def _unbounded_bytes(chips: Sequence[Chip]) -> dict[str, float]:
     """A memory of unlimited size is taken to be just large enough."""
-    npu, sizes = run.npu, held_bytes(tenants)
-    found = {x: size for x, size in sizes.items() if not getattr(npu, x).capacity}
-    if not (npu.buffer.shared or npu.buffer.activations):
-        needs = (each.stream.need(each.lowering) for each in tenants)
-        found["buffer"] = sum(each.activation_bytes * each.concurrency for each in needs)
+    found = defaultdict[str, float](float)
+    for chip in chips:
+        buffer = chip.npu.buffer
+        sizes = {site: vars(x).get("capacity") for site, x in chip.npu.memories.items()}
+        sizes["buffer"] = buffer.shared or buffer.activations
+        for site in (each for each in sizes if not sizes[each]):
+            found[site] += chip.count * sum(each.held_bytes[site] for each in chip.residents)
     return found

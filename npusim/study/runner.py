@@ -95,7 +95,7 @@ def gather(
         tables |= fault_tables(tenants)
         for tenant, stream, figures in zip(tenants, run.streams, summary["streams"], strict=True):
             figures |= {} if tenant.stream.batching or tenant.shards else retry_bound(stream)
-    if run.meter or run.upkeep:
+    if any(each.meter or each.upkeep for each in run.chips):
         from npusim.study.reliability import add_reliability
 
         tables |= add_reliability(summary, study, run, tenants)
@@ -114,7 +114,7 @@ def _describe(value: Any) -> str:
 
 
 def _layers(tenant: Tenant) -> Any:
-    return frame(layer_rows(tenant.baseline, tenant.model.passes(tenant.stream.batch)[0]))
+    return frame(layer_rows(tenant.baseline.stages, tenant.model.passes(tenant.stream.batch)[0]))
 
 
 def _table(name: str, run: Run) -> Any:

@@ -1,94 +1,155 @@
-"""Runs prepared tenants together, in time and in values."""
+"""Runs deployed streams together, in time and in values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 
 import numpy as np
 
 from npusim.accuracy.campaign import Assessment
-from npusim.compiler.buffers import Budget, Need, divide
 from npusim.compiler.workload import Workload
+from npusim.engine.accounting import Ledger
 from npusim.engine.host import History, Host, run_together
 from npusim.engine.standalone import exposure
-from npusim.errors import InputError, check_limit, under_key
-from npusim.networks.model import Group
-from npusim.results.run import Run, StreamRun
+from npusim.errors import under_key
+from npusim.results.run import Chip, Run
 from npusim.serving.ending import ending
+from npusim.serving.handover import Handover, after_prompt
+from npusim.serving.route import Hop, Route
 from npusim.serving.service import Supply
 from npusim.serving.source import Source
+from npusim.study.chains import selection, terms_of
+from npusim.study.deployment import Tenant, npus_in_use
 from npusim.study.schema import Study
-from npusim.study.system_runs import simulate_system
-from npusim.study.tenants import Tenant, spare_dram_bytes
-from npusim.study.watching import Watch, watch_for, watches_memories
-from npusim.systems.pipeline import PipelinedSource
-from npusim.units import at_least, pretty
-
-MAX_AT_ONCE = 1024
-"""Over all streams. A scheduler looks at each of them for every task."""
-_ARRIVALS, _ALARMS, _OUTCOMES = range(3)
+from npusim.study.seating import DistinctChip, Replica, Seat, seat
+from npusim.study.streams import ALARMS, ARRIVALS, StreamRuns, seed_of
+from npusim.study.watching import Watch, check_watched, watch_for, watches_memories
 
 
 def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
     """The timing run. It reads the study's NPU, scheduler and length, but not its streams."""
-    if tenants[0].shards:
-        return simulate_system(study, tenants, _simulate_chip)
-    return _simulate_chip(study, tenants)
+    check_watched(study, tenants)
+    replicas, chips = seat(study, tenants)
+
+    @cache
+    def replayed() -> list[Ledger]:
+        return [each.ledger for each in _Simulation(study, tenants, replicas, chips).run(True)]
+
+    simulation = _Simulation(study, tenants, replicas, chips, replayed)
+    return simulation.gathered(simulation.run())
 
 
-def _simulate_chip(study: Study, tenants: Sequence[Tenant]) -> Run:
-    chip = tenants[0].target.chip
-    seeds = [
-        int(_seed(study, tenant, _ALARMS, chip).generate_state(1, np.uint64)[0]) >> 1
-        for tenant in tenants
-    ]
+class _Simulation:
+    """A source for each replica, and a host for each distinct chip. It runs once."""
 
-    def run(is_replay: bool = False) -> tuple[list[Source | PipelinedSource], Watch, History]:
-        sources = _sources(study, tenants)
-        end_ps, until = ending(sources, study.duration, study.requests)
-        feeders = list(map(_feeder, tenants, sources, seeds))
-        watch = watch_for(study, tenants, [each.workload for each in sources])
-        replay = None if is_replay else lambda: run(True)[2].ledger
-        host = Host(feeders, study.scheduler.for_one_run(), seeds, *watch, study.stepping, replay)
+    def __init__(
+        self,
+        study: Study,
+        tenants: Sequence[Tenant],
+        replicas: Sequence[Replica],
+        chips: Sequence[DistinctChip],
+        replayed: Callable[[], list[Ledger]] | None = None,
+    ) -> None:
+        self._study, self._tenants, self._chips = study, tenants, chips
+        self._terms = terms_of(tenants)
+        self._feeders: dict[Seat, Source | Hop] = {}
+        self._sources = {each: self._source(each) for each in replicas}
+        self._link_sources()
+        # The first chip of each role has its tasks recorded.
+        self._recorded = [*{chip.role: at for at, chip in reversed([*enumerate(chips)])}.values()]
+        records = min(study.recorded_tasks, -(-2 * study.recorded_tasks // len(self._recorded)))
+        self._watches: list[Watch] = []
+        self._hosts: list[Host] = []
+        for at, chip in enumerate(chips):
+            feeders = [self._feeders[each] for each in chip.seats]
+            workloads, kept = [x.workload for x in feeders], records * (at in self._recorded)
+            self._watches.append(watch_for(study, chip.seats, workloads, kept))
+            replay = partial(_ledger, replayed, at) if replayed else None
+            scheduler, seeds = study.scheduler.for_one_run(), list(map(self._seed, chip.seats))
+            self._hosts.append(
+                Host(feeders, scheduler, seeds, *self._watches[-1], study.stepping, replay)
+            )
+
+    def _source(self, replica: Replica) -> Source:
+        study, phase = self._study, replica.phase
+        is_followed = not phase.stream.gives_answers or any(
+            after.stream == phase.name for each in self._tenants for after in each.stream.after
+        )
+        with under_key("streams", phase.index):
+            stages = [list(map(_watched, each)) for each in replica.seats]
+            supply = Supply(
+                *(stages, phase.baseline, self._terms[phase.index], study.requests),
+                *(seed_of(study, phase, ARRIVALS), replica.spare_dram_bytes, bool(study.duration)),
+                *(is_followed, replica.numbers),
+            )
+            source = replica.tenant.stream.source(supply)
+        if isinstance(source, Route):
+            self._feeders |= zip(chain(*replica.seats), chain(*source.hops), strict=True)
+        else:
+            self._feeders[replica.seats[0][0]] = source
+        return source
+
+    def _link_sources(self) -> None:
+        of_phase: dict[Tenant, list[Source]] = {}
+        for replica, source in self._sources.items():
+            of_phase.setdefault(replica.phase, []).append(source)
+        last = {each.name: of_phase[each.phases[-1]] for each in self._tenants}
+        for tenant in (each for each in self._tenants if each.stream.after):
+            first, before = of_phase[tenant.phases[0]], tenant.stream.after
+            handover = Handover(first, len(before), selection(tenant, self._study.seed))
+            for name in (each.stream for each in before):
+                for source in last[name]:
+                    source.followers.append(handover)
+        for tenant in (each for each in self._tenants if len(each.phases) > 1):
+            first, decoding = (of_phase[each] for each in tenant.phases)
+            after_prompt(first, decoding, tenant.stream.lengths_for(tenant.model))
+
+    def _seed(self, seat: Seat) -> int:
+        """The chips of one stage draw alike, since they retry together."""
+        sequence = seed_of(self._study, seat.replica.phase, ALARMS, seat.replica.die(seat.stage))
+        return int(sequence.generate_state(1, np.uint64)[0]) >> 1
+
+    def run(self, is_replay: bool = False) -> list[History]:
+        """A replay goes only as far as the records do."""
+        study, sources = self._study, list(self._sources.values())
+        filled = [each.filled for each in self._sources]
+        end_ps, until = ending(sources, study.duration, study.requests, filled)
 
         def is_recorded() -> bool:
-            return host.has_filled_records or bool(until and until())
+            is_full = any(self._hosts[at].has_filled_records for at in self._recorded)
+            return is_full or bool(until and until())
 
         def share_done() -> float:
-            return min(each.share_done() for each in feeders)
+            return min(each.share_done() for each in sources)
 
+        routes = [each for each in sources if isinstance(each, Route)]
         with under_key("duration" if study.duration else "requests"):
-            (history,) = run_together(
-                [host], share_done, end_ps, is_recorded if is_replay else until
-            )
-        return feeders, watch, history
+            early = is_recorded if is_replay else until
+            return run_together(self._hosts, share_done, end_ps, early, routes)
 
-    sources, (_, upkeep, meter), history = run()
-    if meter:
-        passes = [each.lowering.model.passes(each.stream.batch)[:1] for each in tenants]
-        meter.finish(history.ledger, history.makespan_ps, passes)
-    streams = [
-        StreamRun(
-            tenant.name,
-            tenant.stream.batch,
-            source.workload,
-            source.finish(history.makespan_ps),
-            _seed(study, tenant, _OUTCOMES, chip),
-        )
-        for tenant, source in zip(tenants, sources, strict=True)
-    ]
-    for source, totals in zip(sources, history.ledger.totals, strict=False):
-        if isinstance(source, PipelinedSource):
-            source.average_stages(totals)
-    return Run(study.npu, study.scheduler, streams, history, upkeep=upkeep, meter=meter)
+    def gathered(self, histories: Sequence[History]) -> Run:
+        study, makespan_ps = self._study, histories[0].makespan_ps
+        streams, chips = StreamRuns(study, self._tenants, self._sources, makespan_ps), []
+        for at, (chip, history) in enumerate(zip(self._chips, histories, strict=True)):
+            _, upkeep, meter = self._watches[at]
+            residents = [streams.resident(each, self._feeders[each]) for each in chip.seats]
+            if meter:
+                passes = [x.lowering.model.passes(x.replica.phase.stream.batch) for x in chip.seats]
+                meter.finish(history.ledger, makespan_ps, [each[:1] for each in passes])
+            own = history, residents, upkeep, meter, at in self._recorded
+            chips.append(Chip(chip.npu, chip.numbers, *own))
+        npus = study.system.npus or npus_in_use(self._tenants)
+        return Run(study.npu, study.scheduler, streams.runs, chips, npus, study.recorded_tasks)
 
 
-def _feeder(tenant: Tenant, source: Source, seed: int) -> Source | PipelinedSource:
-    if not tenant.shards:
-        return source
-    tenant.stream.take_turns(source)
-    pipeline = tenant.replica.pipeline
-    return PipelinedSource(source, pipeline, seed) if pipeline else source
+def _ledger(replayed: Callable[[], list[Ledger]], chip: int) -> Ledger:
+    return replayed()[chip]
+
+
+def _watched(seat: Seat) -> Workload:
+    is_watched = watches_memories(seat.lowering.target.npu)
+    return replace(seat.workload, watches_memories=True) if is_watched else seat.workload
 
 
 def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
@@ -102,74 +163,3 @@ def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
             exposed = partial(exposure, tenant.on_one_chip)
             assessments.append(tenant.campaign.assess(tenant.protections, exposed))
     return assessments
-
-
-def _sources(study: Study, tenants: Sequence[Tenant]) -> list[Source]:
-    needs = []
-    for tenant in tenants:
-        with under_key("streams", tenant.index):
-            needs.append(tenant.stream.need(tenant.lowering))
-    with under_key("streams"):
-        at_once = sum(need.concurrency for need in needs)
-        check_limit("requests or batches on the NPU at once", at_once, MAX_AT_ONCE)
-    budgets = _budgets(tenants, needs, study.scheduler.interleaves)
-    all_spare_bytes = spare_dram_bytes(tenants)
-    spare_bytes = all_spare_bytes / max(1, sum(each.model.generates for each in tenants))
-    sources = []
-    for tenant, budget in zip(tenants, budgets, strict=True):
-        with under_key("streams", tenant.index):
-            workload = tenant.workload(budget)
-            if watches_memories(tenant):
-                workload = replace(workload, watches_memories=True)
-            if not study.npu.has_dram:
-                _check_fits_on_chip(workload, tenant.stream.largest_pass(tenant.model))
-            elif not tenant.model.generates:  # a server would cut a prompt that didn't fit
-                _check_spills_fit(workload, tenant.stream.batch, all_spare_bytes)
-            seed = _seed(study, tenant, _ARRIVALS)
-            own_bytes = spare_bytes * (tenant.replica.cache_share if tenant.shards else 1)
-            supply = Supply(
-                workload, tenant.baseline, study.requests, seed, own_bytes, bool(study.duration)
-            )
-            sources.append(tenant.stream.source(supply))
-    return sources
-
-
-def _check_fits_on_chip(workload: Workload, largest_pass: Sequence[Group]) -> None:
-    lowered = workload.lowering.lower(tuple(largest_pass))
-    spills = np.flatnonzero(lowered.activations.moves(workload.budget)["spill_bytes"])
-    if any(layer.kv_read_elements or layer.kv_write_elements for layer in lowered.network.layers):
-        raise InputError("its KV cache needs DRAM, and this chip has none", key=("model",))
-    if len(spills):
-        raise InputError(
-            f"the activations of layer {lowered.network.layers[spills[0]].name!r} would spill, and "
-            f"this chip has no DRAM: a request has {pretty(workload.budget.activation_bytes, 'B')} "
-            f"of the buffer, and {at_least(lowered.activations.peak_bytes, 'B')} holds them all "
-            "if npu.buffer.keep_activations is on",
-            key=("model",),
-        )
-
-
-def _check_spills_fit(workload: Workload, batch: int, spare_bytes: float) -> None:
-    lowered = workload.lowering.lower((Group(batch),))
-    if lowered.activations.peak_bytes <= spare_bytes:
-        return
-    sizes = lowered.activations.in_dram_bytes(workload.budget)
-    if sizes.max() > spare_bytes:
-        raise InputError(
-            f"at layer {lowered.network.layers[sizes.argmax()].name!r}, its activations take "
-            f"{at_least(sizes.max(), 'B')} of DRAM, which has {pretty(spare_bytes, 'B')} to spare; "
-            f"{'lower `batch`, or ' * (batch > 1)}raise npu.dram.capacity"
-        )
-
-
-def _budgets(tenants: Sequence[Tenant], needs: Sequence[Need], interleaved: bool) -> list[Budget]:
-    """Each partition divides its own buffers."""
-    budgets: dict[int, Budget] = {}
-    for npu in {each.target.npu.own_units: each.target.npu for each in tenants}.values():
-        own = [at for at, each in enumerate(tenants) if each.target.npu.own_units == npu.own_units]
-        budgets |= zip(own, divide(npu.buffer, [needs[at] for at in own], interleaved), strict=True)
-    return [budgets[at] for at in range(len(tenants))]
-
-
-def _seed(study: Study, tenant: Tenant, use: int, chip: int = 0) -> np.random.SeedSequence:
-    return np.random.SeedSequence(study.seed, spawn_key=(tenant.index, use, chip))

@@ -7,7 +7,7 @@ show is measured on a further run, in which every stream keeps sending until the
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from math import inf, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,10 @@ from npusim.results.run import Run
 from npusim.results.serving import depth_of, overloads
 from npusim.serving.arrivals import Arrivals, Constant, Process, Trace, is_finite
 from npusim.serving.served import Served
+from npusim.study.chains import in_chain_order
+from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant
 from npusim.units import MAX_TIME_S, PS_PER_S
 
 _ENOUGH_REQUESTS, _ENOUGH_GENERATIONS = 20, 5
@@ -45,8 +46,12 @@ class Steady(NamedTuple):
 
 def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
     """Given the study's own run, which serves if it can."""
-    sends = [_sends(x, own.served, run) for x, own in zip(tenants, run.streams, strict=True)]
-    span_s = 0.0
+    places, order = {x.name: at for at, x in enumerate(tenants)}, in_chain_order(tenants)
+    sends, span_s = [False] * len(tenants), 0.0
+    for tenant in order:
+        is_reached = all(sends[places[each.stream]] for each in tenant.stream.after)
+        at = places[tenant.name]
+        sends[at] = is_reached and _sends(tenant, run.streams[at].served, run)
     for _ in range(_MOST_RUNS):
         sending = [(x, run.streams[at].served) for at, x in enumerate(tenants) if sends[at]]
         shortfall = max((_shortfall(*each, sending, run) for each in sending), default=0)
@@ -60,11 +65,13 @@ def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
             run = simulate(study.model_copy(update=length), sustained)
         except InputError:  # a limit that the user's own run kept to
             break
-    own = zip(tenants, run.streams, overloads(run), strict=True)
-    loads = [
-        _load(tenant, stream.served, bool(overload), run) if is_sending else StreamLoad(False)
-        for is_sending, (tenant, stream, overload) in zip(sends, own, strict=True)
-    ]
+    loads, causes = [StreamLoad(False)] * len(tenants), overloads(run)
+    for tenant, at in ((each, places[each.name]) for each in order if sends[places[each.name]]):
+        offered = _offered_per_s(tenant.stream.arrivals)
+        if after := tenant.stream.after:
+            offered = min(loads[places[each.stream]].requests_per_s for each in after)
+            offered *= prod(each.share for each in after)
+        loads[at] = _load(tenant, run.streams[at].served, offered, bool(causes[at]), run)
     return Steady(run, loads)
 
 
@@ -91,13 +98,13 @@ def _sends(tenant: Tenant, served: Served, run: Run) -> bool:
 
 
 def _enough(tenant: Tenant) -> int:
-    is_long = tenant.model.generates and not tenant.stream.arrivals
+    is_long = tenant.model.generates and not tenant.stream.is_open_loop
     return _ENOUGH_GENERATIONS if is_long else _ENOUGH_REQUESTS
 
 
 def _rounds_s(tenant: Tenant, served: Served) -> float:
     gap_s = 1 / _offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
-    return _enough(tenant) * max(served.load.standalone_ps / PS_PER_S, gap_s)
+    return _enough(tenant) * max(served.mean_standalone_ps / PS_PER_S, gap_s)
 
 
 def _lengths_vary(tenant: Tenant) -> bool:
@@ -116,6 +123,8 @@ def _shortfall(
     stream, ended = tenant.stream, len(served.end_ps)
     if not ended:
         return inf
+    if stream.after:  # the streams before it set its pace
+        return _enough(tenant) / ended if served.in_flight else 0
     is_shared = len(sending) > 1 and not all(_is_light(*each) for each in sending)
     if is_shared and not is_finite(stream.arrivals) and _is_uneven(tenant, served, run):
         return 2
@@ -133,7 +142,7 @@ def _is_uneven(tenant: Tenant, served: Served, run: Run) -> bool:
     """Whether the other streams had more of the chip, or less, than its load leaves them."""
     if tenant.stream.arrivals:
         due = _offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
-        return abs(_issued(served) - due) * served.load.standalone_ps > _UNEVEN * run.makespan_ps
+        return abs(_issued(served) - due) * served.mean_standalone_ps > _UNEVEN * run.makespan_ps
     return not served.in_flight and served.end_ps.max() < (1 - _UNEVEN) * run.makespan_ps
 
 
@@ -149,11 +158,13 @@ def _sustained(tenant: Tenant, sends: bool, span_s: float) -> Tenant:
     return replace(tenant, stream=tenant.stream.model_copy(update={"arrivals": arrivals}))
 
 
-def _load(tenant: Tenant, served: Served, is_overloaded: bool, run: Run) -> StreamLoad:
+def _load(
+    tenant: Tenant, served: Served, offered: float, is_overloaded: bool, run: Run
+) -> StreamLoad:
     """Its arrivals set its pace, unless it can't keep up with them."""
     if not (ended := len(served.end_ps)):
         return StreamLoad(True, max(1, run.makespan_ps) / PS_PER_S)
-    depth, offered = depth_of(served), _offered_per_s(tenant.stream.arrivals)
+    depth = depth_of(served)
     present_s, until_last_s = (
         np.diff(np.append(depth.at_ps, end_ps).clip(max=end_ps)) @ (depth.requests > 0) / PS_PER_S
         for end_ps in (run.makespan_ps, served.end_ps.max())

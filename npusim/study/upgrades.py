@@ -77,7 +77,7 @@ def _as_laid_out(study: Study, tenants: Sequence[Tenant], npus: int) -> Study:
 def _is_slow(study: Study, tenants: Sequence[Tenant]) -> bool:
     """Whether a task costs tens of times what it usually does."""
     searches = study.scheduler.kind == "lookahead" and len(tenants) > 1
-    return searches or tenants[0].baseline.has_components
+    return searches or tenants[0].baseline.stages[0].has_components
 
 
 def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[Study, float]:
@@ -85,7 +85,7 @@ def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[St
     shares = [_SHARE, _LEAST_TASKS / (10 if is_slow else 1) / max(1, summary["tasks"])]
     for stream, figures in zip(study.streams, streams, strict=True):
         together = max(stream.concurrency, figures.get("batch_size_mean") or 1)
-        replicas = stream.layout.data if stream.arrivals else 1
+        replicas = stream.layout.data if stream.is_open_loop else 1
         least = max(_LEAST_REQUESTS, 3 * together) * replicas / max(1, figures["completed"])
         shares.append(least + stream.warm_up / (run_s or 1))
     share = min(1.0, max(shares))

@@ -132,11 +132,13 @@ class LayoutChooser:
         """Of equals, the first has the least to send."""
         counts = [x for x in range(1, npus + 1) if npus % x == 0] if self.target.npu.link else [1]
         kinds = (self._dividing(kind, counts) for kind in ("tensor", "expert", "pipeline"))
-        return [
+        layouts = [
             Layout.model_construct(data=npus // (t * e * p), pipeline=p, expert=e, tensor=t)
             for t, e, p in product(*kinds)
             if npus % (t * e * p) == 0
         ]
+        draft_chips = (self.stream.speculation and self.stream.speculation.parallel.tensor) or 1
+        return [each for each in layouts if each.tensor % draft_chips == 0] or layouts
 
     @property
     def _room_bytes(self) -> tuple[float, ...]:
@@ -156,7 +158,7 @@ class LayoutChooser:
 
     def _spare_bytes(self, shards: Shards) -> float:
         stages = (Lowering(model, self.target) for model in dict.fromkeys(shards.running))
-        weight_bytes, kv_bytes = held_bytes(stages, shards.first_stream(shards.stream))
+        weight_bytes, kv_bytes = held_bytes(stages, shards.stream.dealt(0))
         *flash_bytes, dram_bytes = self._room_bytes
         if not flash_bytes:
             return dram_bytes - weight_bytes - kv_bytes

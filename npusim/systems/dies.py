@@ -1,6 +1,6 @@
 """Chips that work in step, each on a die of its own, compiled as one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import zip_longest
@@ -32,6 +32,11 @@ def dies_differ(npu: Npu) -> bool:
     )
 
 
+def dies_are_drawn(npu: Npu) -> bool:
+    """They differ in their PEs, or in which of their memories' cells or their lanes are broken."""
+    return dies_differ(npu) or any(x.is_permanent and x.rate.value for x in npu.faults)
+
+
 def check_dies(npu: Npu, npus: int) -> None:
     """Dies that may differ are each drawn and kept."""
     if dies_differ(npu):
@@ -55,16 +60,48 @@ def protections_on(
     ]
 
 
-def distinct_dies(first: Target, places: Sequence[int]) -> Dies:
-    """Of the chips that lie so far after the first."""
-    if not dies_differ(first.npu):
+def in_step_stages(
+    models: Sequence[Model],
+    places: Sequence[Sequence[int]],
+    first: Target,
+    protections: Sequence[Protection],
+    across: Model,
+) -> list["InStep"]:
+    """Each stage's model, on the chips that lie so far after the first. Like stages are one."""
+    prepared, made = {first.chip: protections}, dict[Hashable, InStep]()
+
+    def protect(die: Target) -> Sequence[Protection]:
+        if die.chip not in prepared:
+            prepared[die.chip] = protections_on(die, protections, across)
+        return prepared[die.chip]
+
+    stages = []
+    for model, own in zip(models, places, strict=True):
+        dies = _distinct_dies(first, own)
+        if (key := (model, *((_mark(target), count) for target, count in dies))) not in made:
+            made[key] = InStep(model, dies, protect)
+        stages.append(made[key])
+    return stages
+
+
+def marks_of(stages: Sequence[Lowering]) -> Hashable:
+    """Equal for replicas whose dies are alike."""
+    return tuple(tuple((_mark(x.target), count) for x, count in each.dies) for each in stages)
+
+
+def _mark(die: Target) -> Hashable:
+    has_own_cells = any(x.site != "pe" and x.is_permanent and x.rate.value for x in die.npu.faults)
+    return die.chip if has_own_cells else dies_differ(die.npu) and die_of(die).fingerprint
+
+
+def _distinct_dies(first: Target, places: Sequence[int]) -> Dies:
+    if not dies_are_drawn(first.npu):
         return ((first, len(places)),)
-    found: dict[str, tuple[Target, int]] = {}
+    found: dict[Hashable, tuple[Target, int]] = {}
     for place in places:
         target = replace(first, chip=first.chip + place)
-        fingerprint = die_of(target).fingerprint
-        known, count = found.get(fingerprint, (target, 0))
-        found[fingerprint] = known, count + 1
+        known, count = found.get(mark := _mark(target), (target, 0))
+        found[mark] = known, count + 1
     return tuple(found.values())
 
 
@@ -73,9 +110,12 @@ class InStep(Lowering):
 
     def __init__(self, model: Model, dies: Dies, protect: Protect) -> None:
         super().__init__(model, dies[0][0], protect(dies[0][0]))
-        self.dies = [(Lowering(model, target, protect(target)), count) for target, count in dies]
-        self.chips = sum(count for _, count in dies)
+        self._dies = [(Lowering(model, target, protect(target)), count) for target, count in dies]
         self._joined = lru_cache(_MEMO_LAYERS)(self._join)
+
+    @property
+    def dies(self) -> Sequence[tuple[Lowering, int]]:
+        return self._dies
 
     def plan(self, layer: Layer, decoding: bool) -> LayerPlan:
         is_faulty = self.target.npu.faults

@@ -11,8 +11,7 @@ from npusim.compiler.plan import Target
 from npusim.compiler.workload import Workload
 from npusim.engine.standalone import alone_ps, workload_alone
 from npusim.networks.model import Group, Lengths
-from npusim.serving.arrivals import Process, Trace
-from npusim.serving.lengths import request_lengths
+from npusim.serving.arrivals import Offline, Process, Trace
 from npusim.systems.layout import Layout
 from npusim.systems.service import ParallelService
 from npusim.systems.shards import Shards
@@ -35,7 +34,7 @@ class Ranking:
     def __init__(self, stream: ParallelService) -> None:
         self.best: Shards | None = None
         self._merit = False, False, -inf
-        self._is_alone = not stream.arrivals and stream.concurrency == 1
+        self._is_alone = not stream.is_open_loop and stream.concurrency == 1
         self._least_ps: dict[tuple[int, int], float] = {}
 
     def may_win(self, layout: Layout) -> bool:
@@ -88,7 +87,7 @@ def _arrivals_per_ps(shards: Shards) -> float:
 
 class _Estimate:
     def __init__(self, shards: Shards, spare_bytes: float) -> None:
-        self._shards, self._stream = shards, shards.first_stream(shards.stream)
+        self._shards, self._stream = shards, shards.stream.dealt(0)
         stream, model = self._stream, shards.running[0]
         bare = shards.target.npu.model_copy(update={"faults": ()})
         target, largest = (
@@ -100,10 +99,10 @@ class _Estimate:
             for stage, count in Counter(shards.running).items()
         ]
         self.slots, self.size, self._most_tokens = stream.batches_at_once()
-        self.copies = shards.replicas
+        self.copies = shards.stream.turns
         lengths = None
         if model.generates:
-            lengths = Lengths(*request_lengths(model, stream.lengths_source).typical)
+            lengths = Lengths(*stream.lengths_for(model).typical)
             lowerings = [workload.lowering for workload, _ in self._stages]
             tokens = sum(filter(None, lengths))
             each_bytes = max(x.kv_bytes(x.model.kv_elements(tokens)) for x in lowerings)
@@ -131,7 +130,7 @@ class _Estimate:
             busiest_ps = max(busiest_ps, stage_ps)
         latency_ps, replicas = first_ps + later_ps, self.copies
         at_once = replicas * self.slots * size
-        if not whole.arrivals:
+        if not whole.is_open_loop:
             at_once, replicas = min(at_once, whole.concurrency), min(replicas, whole.concurrency)
         else:
             # Tokens wait behind other batches' prompts. Passes of random lengths, as many as there
@@ -155,6 +154,7 @@ class _Estimate:
         """A batch's first pass and a later one, each with how often it runs."""
         first, later = self._passes[0], self._passes[len(self._passes) // 2]
         together = min(size, max(1, self._most_tokens // (first.batch * max(1, first.new_tokens))))
+        later_passes = max(len(self._passes) - 1, not self._stream.reads_prompts)
         if self._mixes:
             together = min(together, ceil(size / len(self._passes)))
         return [
@@ -162,10 +162,12 @@ class _Estimate:
                 first._replace(batch=first.batch * together),
                 size / together * self._stream.reads_prompts,
             ),
-            (later._replace(batch=later.batch * size), len(self._passes) - 1),
+            (later._replace(batch=later.batch * size), later_passes),
         ]
 
     def _time_ps(self, workload: Workload, group: Group) -> int:
         once_ps = alone_ps(workload, [group])
-        is_fetched_ahead = self._stream.layout.pipeline == 1
+        stream = self._stream
+        is_unforeseen = stream.is_open_loop and not isinstance(stream.arrivals, Offline)
+        is_fetched_ahead = stream.layout.pipeline == 1 and not (is_unforeseen and not group.context)
         return alone_ps(workload, [group, group]) - once_ps if is_fetched_ahead else once_ps

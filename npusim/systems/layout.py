@@ -11,6 +11,8 @@ from pydantic import BeforeValidator, Field
 from npusim.documents import merged, read_document
 from npusim.errors import InputError, under_key
 from npusim.hardware.links import Chips, Link
+from npusim.hardware.npu import Npu
+from npusim.hardware.presets import resolve_npu
 from npusim.serving.batching import Batching
 from npusim.spec import Count, Spec, resolve_path, validate
 
@@ -66,7 +68,9 @@ class PromptChips(Spec):
     """Chips that only read prompts, and send each KV cache to the others, which decode."""
 
     npus: Chips
-    """How many of `system.npus`."""
+    """How many of `system.npus`, or of the stream's own `npus`."""
+    npu: Annotated[Npu, BeforeValidator(lambda given: resolve_npu(given))] | None = None
+    """Another kind of chip, given like the study's `npu`."""
     parallel: Parallel = "auto"
     """Their own layout."""
     batching: Batching | None = None
@@ -80,7 +84,7 @@ def _link_keys(given: Any) -> Any:
 
 
 class System(Spec):
-    """Identical chips, joined by links."""
+    """Chips, joined by links."""
 
     npus: Annotated[Chips | None, BeforeValidator(_unless_auto)] = 1
     """How many; or `auto`, for as many as the streams' `parallel` takes."""

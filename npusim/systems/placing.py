@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError, under_key
 from npusim.networks.model import Lengths, Model
@@ -15,35 +16,33 @@ from npusim.systems.layout import Layout
 from npusim.systems.shards import Shards, StreamT
 
 
-class Pools(NamedTuple):
+class Sharded(NamedTuple):
     main: Shards
     prompts: Shards | None = None
     """Of the chips that are set aside for them."""
 
 
 def npus_taken(chooser: LayoutChooser) -> int:
-    """By its layouts; or, for one that is left open, the fewest chips that hold the model."""
-    stream = chooser.stream
-    layout = stream.parallel if isinstance(stream.parallel, Layout) else chooser.least()
-    return (layout.npus if layout else 1) + (stream.prompt_chips.npus if stream.prompt_chips else 0)
+    """By its layout; or, if that is left open, the fewest chips that hold the model."""
+    asked = chooser.stream.parallel
+    layout = asked if isinstance(asked, Layout) else chooser.least()
+    return layout.npus if layout else 1
 
 
-def place(chooser: LayoutChooser, npus: int) -> Pools:
+def place(chooser: LayoutChooser, npus: int, prompt_target: Target | None) -> Sharded:
+    """On so many chips, beside any for its prompts."""
     stream = chooser.stream
     check_dies(chooser.target.npu, npus)
-    if not (aside := stream.prompt_chips):
-        return Pools(chooser.choose(npus))
+    if not ((aside := stream.prompt_chips) and prompt_target):
+        return Sharded(chooser.choose(npus))
     with under_key("prompt_chips"):
-        if aside.npus >= npus:
-            cause = f"{aside.npus} of {npus} chips leaves none to decode; raise system.npus"
-            raise InputError(cause, key=("npus",))
-        if not stream.arrivals:
+        if not stream.is_open_loop:
             raise InputError("they need `arrivals`; `offline` ones give the highest throughput")
-        if not chooser.target.npu.link:
+        if not prompt_target.npu.link:
             raise InputError("they send KV caches over links: give system.link")
-        prompts = _prompt_chooser(chooser).fitting(aside.npus)
-    decoding = replace(chooser, stream=stream.decoding())
-    return Pools(decoding.choose(npus - aside.npus), prompts)
+        check_dies(prompt_target.npu, aside.npus)
+        prompts = _prompt_chooser(chooser, prompt_target).fitting(aside.npus)
+    return Sharded(replace(chooser, stream=stream.decoding()).choose(npus), prompts)
 
 
 def laid_out(stream: StreamT, main: Shards, prompts: Shards | None) -> StreamT:
@@ -66,13 +65,13 @@ def check_campaign(shards: Shards, protections: Sequence[Protection]) -> None:
         )
 
 
-def _prompt_chooser(chooser: LayoutChooser) -> LayoutChooser:
+def _prompt_chooser(chooser: LayoutChooser, target: Target) -> LayoutChooser:
     model, stream = chooser.model, chooser.stream
     if isinstance(model, Speculating) and (rounds := stream.speculation):
         short: Model = Speculating(_prompt_only(model.main), model.draft, rounds.tokens, 1)
     else:
         short = _prompt_only(model)
-    return replace(chooser, model=short, stream=stream.prompting(model), sends_cache=True)
+    return LayoutChooser(short, stream.prompting(), target, sends_cache=True)
 
 
 def _prompt_only(model: Model) -> Decoder:

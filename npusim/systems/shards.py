@@ -1,12 +1,13 @@
 """A model under a layout: what one chip of each stage runs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from npusim.compiler.plan import Target
-from npusim.errors import InputError
+from npusim.errors import InputError, under_key
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.layer import Network
 from npusim.networks.model import Group, Lengths, Model, OnePassModel
@@ -26,14 +27,10 @@ StreamT = TypeVar("StreamT", bound=ParallelService)
 def check_layout(model: Model, layout: Layout) -> None:
     """Refuses one that doesn't divide the model."""
     if isinstance(model, Speculating):
-        if layout.pipeline > 1:
-            raise InputError("`speculation` can't run in a pipeline")
         check_layout(model.main, layout)
-        has_experts = model.draft.active_parameters < model.draft.parameters
-        try:
-            check_layout(model.draft, layout if has_experts else layout.changed(expert=1))
-        except InputError as error:
-            raise InputError(f"{error.cause} of the draft") from None
+        if model.draft and model.draft.active_parameters < model.draft.parameters:
+            with under_key("speculation", "draft"):
+                check_experts(model.draft.template, layout.expert)
     elif isinstance(model, Decoder):
         check_tensor(model.template, layout.tensor)
         check_experts(model.template, layout.expert)
@@ -61,58 +58,73 @@ class Shards:
 
     def __post_init__(self) -> None:
         layout = self.layout = self.stream.layout
-        self.in_step = layout.data if self.stream.splits_batch else 1
+        self.in_step = self.stream.in_step
         """Replicas that divide each batch."""
-        self.link, sizes = self.target.npu.link, (layout.tensor, layout.expert, layout.pipeline)
-        groups: list[tuple[Dimension, ...]] = [()] * 4
-        if self.link:
-            joined = self.link.slice_npus(layout.replica_npus, layout.npus)
-            groups = self.link.groups([*sizes, joined // layout.replica_npus])
-        self._tensor_axes, self._expert_axes, along, _ = groups
+        self.link = self.target.npu.link
+        self._tensor_axes, _, self._expert_axes, along = self._axes(layout.tensor)
         self._send = Collective("send", (Dimension(2, max((x.hops for x in along), default=1)),))
 
-    @property
-    def replicas(self) -> int:
-        """That have requests of their own."""
-        return self.layout.data // self.in_step
+    def _axes(self, tensor: int) -> list[tuple[Dimension, ...]]:
+        """Of so many of a tensor group's chips, of the rest, of the experts, and of the stages."""
+        layout = self.layout
+        if not self.link:
+            return [()] * 4
+        joined = self.link.slice_npus(layout.replica_npus, layout.npus)
+        sizes = [tensor, layout.tensor // tensor, layout.expert, layout.pipeline]
+        return self.link.groups([*sizes, joined // layout.replica_npus])[:4]
 
-    def first_stream(self, stream: StreamT) -> StreamT:
-        """What the first replica, which has the most to do, sees of it."""
-        is_dealt = self.replicas > 1 and stream.layout.data > 1
-        return stream.dealt(self.model, 0) if is_dealt else stream
+    @cached_property
+    def places(self) -> list[list[int]]:
+        """Each stage's chips, for the first group of replicas. A small batch leaves some idle."""
+        layout, working = self.layout, range(min(self.in_step, self.stream.batch))
+        width = layout.tensor * layout.expert
+        first = [x * layout.replica_npus + y for x in working for y in range(width)]
+        return [[at * width + each for each in first] for at in range(layout.pipeline)]
+
+    def chips(self, turn: int) -> list[list[int]]:
+        """The same, for any group."""
+        first = turn * self.in_step * self.layout.replica_npus
+        return [[first + each for each in stage] for stage in self.places]
+
+    @property
+    def filled_share(self) -> float:
+        """The mean working chip's samples, over the fullest's."""
+        batch = self.stream.batch
+        return batch / -(-batch // self.in_step) / min(batch, self.in_step)
 
     @cached_property
     def across(self) -> Model:
         """Every layer, as wide as on one chip, and without a draft."""
-        return self._narrowed(
-            self.model.main if isinstance(self.model, Speculating) else self.model
-        )
+        main = self.model.main if isinstance(self.model, Speculating) else self.model
+        return _narrowed(main, self.layout.tensor, self._tensor_axes)
 
     @cached_property
     def plain(self) -> list[Model]:
         """For each stage, without a draft. Stages that are alike are one object."""
-        stages = self._stages(self.across)
-        own = {each: self._dealt(each) for each in stages}
-        return [own[each] for each in stages]
+        own = {each: self._by_samples(each) for each in self._divided}
+        return [own[each] for each in self._divided]
 
     @cached_property
     def running(self) -> list[Model]:
-        if not isinstance(self.model, Speculating) or not (rounds := self.stream.speculation):
+        """The first stage has the draft, since the last sends it the tokens that were kept."""
+        whole, rounds = self.model, self.stream.speculation
+        if not (isinstance(whole, Speculating) and whole.draft and rounds):
             return self.plain
-        draft = self._dealt(self._narrowed(self.model.draft))
-        return [Speculating(self.plain[0], draft, rounds.tokens, rounds.mean_gain)]
+        chips = _draft_chips(whole.draft, rounds.parallel.tensor, self.layout.tensor)
+        draft = self._dealt(_narrowed(whole.draft, chips, self._axes(chips)[0]))
+        stages = cast(list[Decoder], self._divided)
 
-    def _narrowed(self, whole: Model) -> Model:
-        chips, axes = self.layout.tensor, self._tensor_axes
-        if chips == 1:
-            return whole
-        if isinstance(whole, Decoder):
-            return with_template(whole, tensor_shard(whole.template, chips, axes))
+        @cache
+        def checking(stage: Decoder, own_draft: Decoder | None) -> Model:
+            return self._by_samples(Speculating(stage, own_draft, rounds.tokens, rounds.mean_gain))
 
-        def build(batch: int) -> Network:
-            return network_of(tensor_shard(template_of(whole.network(Group(batch))), chips, axes))
+        return [checking(x, None if at else cast(Decoder, draft)) for at, x in enumerate(stages)]
 
-        return OnePassModel(whole.name, build, whole.formats)
+    @cached_property
+    def _divided(self) -> list[Model]:
+        stages = self._stages(self.across)
+        own = {each: self._dealt(each) for each in stages}
+        return [own[each] for each in stages]
 
     def _stages(self, model: Model) -> list[Model]:
         count = self.layout.pipeline
@@ -158,6 +170,9 @@ class Shards:
             stage = with_template(stage, self._sending_cache(stage))
         if isinstance(stage, Decoder) and self.layout.expert > 1:
             stage = ExpertShard(stage, self.layout.expert, self._expert_axes)
+        return stage
+
+    def _by_samples(self, stage: Model) -> Model:
         return _BatchShard(stage, self.in_step) if self.in_step > 1 else stage
 
     def _sending_cache(self, stage: Decoder) -> Template:
@@ -174,6 +189,31 @@ class Shards:
             layer = exchange("send_state", send, 0, kv_write_elements=state)
             net.stages.append(Stage(layer, (), "sequence", ""))
         return net
+
+
+def _narrowed(whole: Model, chips: int, axes: tuple[Dimension, ...]) -> Model:
+    if chips == 1:
+        return whole
+    if isinstance(whole, Decoder):
+        return with_template(whole, tensor_shard(whole.template, chips, axes))
+
+    def build(batch: int) -> Network:
+        return network_of(tensor_shard(template_of(whole.network(Group(batch))), chips, axes))
+
+    return OnePassModel(whole.name, build, whole.formats)
+
+
+def _draft_chips(draft: Decoder, asked: int | None, tensor: int) -> int:
+    """How many of a tensor group's chips split the draft."""
+    with under_key("speculation", "parallel"):
+        if asked and tensor % asked:
+            raise InputError(f"tensor: {asked} doesn't divide the stream's tensor: {tensor}")
+        check_tensor(draft.template, asked or 1)
+    for chips in (each for each in range(asked or tensor, 1, -1) if tensor % each == 0):
+        with suppress(InputError):
+            check_tensor(draft.template, chips)
+            return chips
+    return 1
 
 
 class _BatchShard(Model):

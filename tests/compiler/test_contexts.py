@@ -23,7 +23,7 @@ ODD_ARRAY = {"base": "tpu-v4", "array": {"rows": 24, "cols": 100, "units": 3}}
 )
 def test_every_context_gives_its_own_tasks(npu, stream, is_straight):
     (tenant,) = prepare_tenants(npusim.Study(npu=npu, streams=[stream]))
-    workload, contexts = tenant.unprotected, [*range(100, 290), *range(4000, 4130)]
+    workload, contexts = tenant.on_one_chip, [*range(100, 290), *range(4000, 4130)]
     groups = [Group(tenant.stream.batch, 1, context) for context in contexts]
     drawn = [workload.program(group) for group in groups]
     assert not is_straight or tenant.lowering.lower.cache_info().misses < len(groups) / 2

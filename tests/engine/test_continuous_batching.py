@@ -8,7 +8,6 @@ import pytest
 import toy
 
 import npusim
-from npusim.engine.standalone import alone_ps
 from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths
 from npusim.serving import lengths, tokens
@@ -40,9 +39,11 @@ def trace(tmp_path):
 
 def passes_of(rows, kv_tokens=float("inf"), model=MODEL, **options):
     """Each pass's groups, for requests that all wait from the start."""
-    workload, counts = baseline(model=model), lengths.RequestLengths(*np.array(rows).T)
-    room = kv_tokens * workload.model.kv_elements_per_token
-    composer = TokenComposer(workload, workload, 1, Batching(**options), counts, room)
+    alone, counts = baseline(model=model), lengths.RequestLengths(*np.array(rows).T)
+    room = kv_tokens * alone.model.kv_elements_per_token
+    composer = TokenComposer(
+        alone.stages, alone, 1, Batching(**options), False, counts, range(len(rows)), room
+    )
     queue, carried, passes = deque(range(len(rows))), None, []
     while carried or queue:
         one = composer.compose(carried, queue)
@@ -77,7 +78,7 @@ def test_long_prompts_are_cut_to_the_tokens_that_running_requests_leave():
 def test_passes_in_which_nothing_joins_or_ends_are_those_of_the_long_way(seed, monkeypatch):
     rows = np.random.default_rng(seed).integers(1, [400, 40], (12, 2))
     quick = passes_of(rows, 900, size=5, tokens=200)
-    monkeypatch.setattr(tokens, "_calm", lambda running: None)
+    monkeypatch.setattr(tokens, "_steady", lambda running: None)
     assert quick == passes_of(rows, 900, size=5, tokens=200)
 
 
@@ -111,7 +112,7 @@ def test_a_late_arrival_joins_the_next_token(trace):
 
 
 def test_dram_capacity_limits_the_batch():
-    weight_bytes = baseline().lowering.footprint_bytes(Group(1, 40))
+    weight_bytes = baseline().stages[0].lowering.footprint_bytes(Group(1, 40))
     capacity = f"{weight_bytes + int(3.5 * 45 * KV_BYTES_PER_TOKEN)} B"
     given = study(
         {"base": "tpu-v4", "dram": {"capacity": capacity}}, arrivals="offline", batching=8
@@ -173,18 +174,25 @@ def test_rounding_the_mean_context_barely_moves_latency(monkeypatch):
 def test_interpolated_standalone_times_are_near_the_simulated_ones(shared_data):
     table = pd.read_csv(shared_data / "arrivals" / "azure-llm-conv.csv")
     seq, new_tokens = table["ContextTokens"].to_numpy(), table["GeneratedTokens"].to_numpy()
-    workload = baseline(model="qwen2-7b", seq=int(seq.max()))
-    near_ps = lengths.interpolated_times_ps(workload, 1, seq, new_tokens)
+    alone = baseline(model="qwen2-7b", seq=int(seq.max()))
+    near_ps = lengths.interpolated_times_ps(alone, 1, seq, new_tokens)
     for at in [*range(0, len(seq), 2000), seq.argmax(), seq.argmin(), new_tokens.argmin()]:
-        passes = workload.model.passes(1, Lengths(int(seq[at]), int(new_tokens[at])))
-        assert near_ps[at] == pytest.approx(alone_ps(workload, passes), rel=0.005)
+        passes = alone.model.passes(1, Lengths(int(seq[at]), int(new_tokens[at])))
+        assert near_ps[at] == pytest.approx(alone.time_ps(passes), rel=0.005)
 
 
 def test_contexts_on_each_side_of_some_blocks_window_have_a_mean_each():
     rows = [(20, 2), (40, 2), (300, 2), (500, 2)]
-    workload = baseline(npu="memory-centric", model="gpt-oss-120b")
+    alone = baseline(npu="memory-centric", model="gpt-oss-120b")
     composer = TokenComposer(
-        workload, workload, 1, Batching(), lengths.RequestLengths(*np.array(rows).T), np.inf
+        alone.stages,
+        alone,
+        1,
+        Batching(),
+        False,
+        lengths.RequestLengths(*np.array(rows).T),
+        range(10**6),
+        np.inf,
     )
     prompts = composer.compose(None, deque(range(4)))
     assert composer.compose(prompts.carried, deque()).groups == [Group(2, 1, 30), Group(2, 1, 400)]

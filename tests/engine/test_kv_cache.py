@@ -29,14 +29,14 @@ def figures(requests, **keys):
 
 
 @pytest.fixture(scope="module")
-def workload():
+def baseline():
     return prepare_tenants(validate(npusim.Study, study()))[0].baseline
 
 
-def passes_of(workload, rows, room_tokens, cache, speculation=None, **batching):
+def passes_of(baseline, rows, room_tokens, cache, speculation=None, **batching):
     room, lengths = room_tokens * TOKEN_BYTES // 2, RequestLengths(*np.array(rows).T)
-    own = lengths, room, KvCache(**cache), speculation, np.random.SeedSequence(0)
-    composer = TokenComposer(workload, workload, 1, Batching(**batching), *own)
+    own = lengths, range(len(rows)), room, KvCache(**cache), speculation, np.random.SeedSequence(0)
+    composer = TokenComposer(baseline.stages, baseline, 1, Batching(**batching), False, *own)
     queue, carried, passes = deque(range(len(rows))), None, []
     while carried or queue:
         passes.append(composer.compose(carried, queue))
@@ -48,9 +48,9 @@ def groups(passes):
     return [[tuple(group) for group in one.groups] for one in passes]
 
 
-def test_the_youngest_is_evicted_and_reads_all_that_it_had_again(workload):
+def test_the_youngest_is_evicted_and_reads_all_that_it_had_again(baseline):
     # Four pages of four. Each prompt takes two, and each request's ninth token wants a third.
-    passes = passes_of(workload, [(7, 4), (7, 5)], 16, {"page": 4})
+    passes = passes_of(baseline, [(7, 4), (7, 5)], 16, {"page": 4})
     assert groups(passes) == [
         [(1, 7, 0), (1, 7, 0)],
         [(2, 1, 7)],
@@ -64,26 +64,26 @@ def test_the_youngest_is_evicted_and_reads_all_that_it_had_again(workload):
     assert passes[4].tokens_given == 2
 
 
-def test_a_reserved_request_waits_instead(workload):
-    passes = passes_of(workload, [(7, 4), (7, 5)], 16, {"page": 4, "kind": "reserved"})
+def test_a_reserved_request_waits_instead(baseline):
+    passes = passes_of(baseline, [(7, 4), (7, 5)], 16, {"page": 4, "kind": "reserved"})
     assert [one.members for one in passes] == [[0]] * 4 + [[1]] * 5
 
 
-def test_a_prefix_is_computed_and_stored_once_in_whole_pages(workload):
+def test_a_prefix_is_computed_and_stored_once_in_whole_pages(baseline):
     # Two pages of the prefix, and one page of its own for each of three requests.
-    passes = passes_of(workload, [(12, 1)] * 4, 20, {"page": 4, "prefix": 10})
+    passes = passes_of(baseline, [(12, 1)] * 4, 20, {"page": 4, "prefix": 10})
     assert groups(passes) == [[(1, 12, 0), (1, 4, 8), (1, 4, 8)], [(1, 4, 8)]]
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_pages_never_overflow_and_every_token_is_given_once(workload, seed):
+def test_pages_never_overflow_and_every_token_is_given_once(baseline, seed):
     draw = random.Random(seed)
     rows = [(draw.randint(1, 30), draw.randint(1, 20)) for _ in range(12)]
     page, prefix, room = draw.choice([1, 4]), draw.choice([0, 9]), draw.randint(56, 120)
     cache = {"page": page, "prefix": prefix, "prefixes": 3 if prefix else 1}
     ahead = draw.choice([0, 3])
     guess = Speculation(draft="qwen2-1.5b", acceptance=0.6, tokens=ahead) if ahead else None
-    passes = passes_of(workload, rows, room, cache, guess, size=6, tokens=draw.choice([7, 64]))
+    passes = passes_of(baseline, rows, room, cache, guess, size=6, tokens=draw.choice([7, 64]))
     for name in ("joined", "prompted", "finished"):
         assert sorted(each for one in passes for each in getattr(one, name)) == list(range(12))
     for one in passes:
@@ -95,9 +95,9 @@ def test_pages_never_overflow_and_every_token_is_given_once(workload, seed):
 
 
 @pytest.mark.parametrize("held", [1, 2, 4])
-def test_the_hit_rate_is_that_of_an_lru_cache_under_uniform_draws(workload, held):
+def test_the_hit_rate_is_that_of_an_lru_cache_under_uniform_draws(baseline, held):
     passes = passes_of(
-        workload, [(9, 1)] * 3000, 8 * held + 1, {"page": 1, "prefix": 8, "prefixes": 4}, size=1
+        baseline, [(9, 1)] * 3000, 8 * held + 1, {"page": 1, "prefix": 8, "prefixes": 4}, size=1
     )
     hits = sum(one.groups[0].context == 8 for one in passes)
     assert hits / 3000 == pytest.approx(held / 4, abs=0.03)
@@ -140,7 +140,6 @@ def test_a_failed_pass_spares_the_evicted():
         ({"kv_cache": {"prefix": 40}}, "no prompt is longer"),
         ({"kv_cache": {"prefix": 15}}, "only whole pages"),
         ({"kv_cache": {"prefixes": 2}}, "give their length"),
-        ({"kv_cache": {"prefix": 16}, "batch": 2}, "one sequence"),
         ({"kv_cache": "paged", "model": "ncf", "new_tokens": None}, "for language models"),
     ],
 )

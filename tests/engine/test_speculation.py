@@ -26,7 +26,7 @@ def run(acceptance=None, tokens=4, npu="memory-centric", draft="qwen2-1.5b", **k
 @pytest.mark.parametrize("rate", [0, 0.3, 0.8])
 def test_a_rounds_gain_is_a_capped_geometric(rate):
     guess = Speculation(draft="qwen2-1.5b", acceptance=rate, tokens=3)
-    shares = np.bincount(guess.gains(np.random.default_rng(0), 50_000), minlength=5) / 50_000
+    shares = np.bincount(guess.gains(np.random.default_rng(0), 50_000, 1), minlength=5) / 50_000
     stops = [rate**kept * (1 - rate) for kept in range(3)]
     np.testing.assert_allclose(shares, [0, *stops, rate**3], atol=0.01)
     assert guess.mean_gain == pytest.approx((1 - rate**4) / (1 - rate))
@@ -84,7 +84,6 @@ def test_refusals(tmp_path):
         ({"draft": "qwen2-15b"}, r"speculation\.draft: .*qwen2-1\.5b"),
         ({"draft": tmp_path}, "recurrent state"),
         ({"draft": "opt-2.7b", "seq": 3000}, "context limit of opt-2.7b"),
-        ({"batch": 2}, "one sequence"),
     ]:
         with pytest.raises(InputError, match=cause):
             run(0.5, **keys)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mixed_studies import known_fault, mix, run_on_edge, with_settings
+from mixed_studies import mix, run_on_edge, with_settings
 from pytest import approx
 from small_systems import first, language, on
 
@@ -76,10 +76,7 @@ def test_a_round_keeps_its_tokens_until_the_first_is_turned_down(tmp_path):
     assert_mean(rounds, 1 + 0.6 + 0.6**2 + 0.6**3)
 
 
-@pytest.mark.parametrize(
-    "prompt_chips",
-    [None, pytest.param({"npus": 1}, marks=known_fault("the first token is decoded twice"))],
-)
+@pytest.mark.parametrize("prompt_chips", [None, {"npus": 1}])
 def test_a_draft_that_is_always_right_has_all_its_tokens_kept(prompt_chips, tmp_path):
     draft = {"draft": language(tmp_path)["model"], "acceptance": 1, "tokens": 4}
     stream = language(tmp_path, new_tokens=6, speculation=draft, prompt_chips=prompt_chips)

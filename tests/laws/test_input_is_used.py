@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from mixed_studies import CLASHES, REQUESTS, Slowed, known_fault, mix, with_settings
+from mixed_studies import REQUESTS, Slowed, known_fault, mix, with_settings
 from small_systems import first, language, on
 
 import npusim
@@ -25,19 +25,25 @@ def test_every_feature_counts_beside_the_others(seed, networks, mixed_run):
         assert npusim.run(result.study).summary == summary
 
 
-@known_fault("the two features are refused together", raises=npusim.InputError)
-@pytest.mark.parametrize("pair", CLASHES, ids=" with ".join)
-def test_so_do_those_that_mixed_studies_keep_apart(pair, networks):
+PAIRS = [
+    *[("system", each) for each in ("upsets", "scrub", "self-test")],
+    ("pipeline", "memory faults"),
+    ("pipeline", "speculation"),
+    ("batch", "speculation"),
+    ("batch", "paged cache"),
+    ("prompt chips", "neighbour"),
+]
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=" with ".join)
+def test_so_do_those_that_reach_across_chips_or_sequences(pair, networks):
     mixed = mix(0, networks, pair)
     summary = npusim.run(mixed.study()).summary
     for name in pair:
         assert npusim.run(mixed.study(without=name)).summary != summary, name
 
 
-@pytest.mark.parametrize(
-    "prompt_chips",
-    [None, pytest.param({"npus": 1}, marks=known_fault("only the prompt chips' queue is limited"))],
-)
+@pytest.mark.parametrize("prompt_chips", [None, {"npus": 1}])
 def test_a_full_queue_drops_requests(prompt_chips, tmp_path):
     stream = language(tmp_path, new_tokens=32, queue_limit=2, prompt_chips=prompt_chips)
     arrivals = {"kind": "constant", "rate": "2000/s"}

@@ -1,7 +1,7 @@
 """More never hurts."""
 
 import pytest
-from mixed_studies import known_fault, mix, with_settings
+from mixed_studies import mix, with_settings
 
 import npusim
 
@@ -42,7 +42,6 @@ def test_chips(seed, networks):
     assert two >= 0.98 * one and four >= 0.98 * two
 
 
-@known_fault("replicas divide the clients, and not their batches, unless those divide evenly")
 def test_a_second_client_of_many_chips():
     study = {"npu": "tpu-v5e", "system": {"npus": 8}, "streams": [{"model": "resnet18"}]}
     one, two = (

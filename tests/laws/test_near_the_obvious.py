@@ -46,13 +46,11 @@ def test_with_enough_clients_a_run_lasts_as_long_as_its_busiest_chip_works(seed,
     assert 1 - 1e-9 <= summary["makespan_s"] / busiest_chip_s(stages_us, replicas) <= 1.1
 
 
-@known_fault("each stream's slowest stage is simulated on one and the same chip")
 def test_so_does_a_run_of_pipelines_whose_slowest_stages_differ(layers_file):
     stages_us = [[10, 1], [1, 10]]
     assert run_stages(stages_us, 1, layers_file)["makespan_s"] <= 1.1 * busiest_chip_s(stages_us, 1)
 
 
-@known_fault("a prompt's chunk waits until the one before it has left the last stage")
 def test_the_chunks_of_a_long_prompt_fill_a_pipeline(tmp_path):
     def first_token_s(stages):
         keys = {"seq": 480, "batching": {"size": 8, "tokens": 16}, "parallel": {"pipeline": stages}}

@@ -83,6 +83,7 @@ def assert_busy_for_its_work(study, summary):
     for memory in {"dram", "flash"} & study["npu"].keys():
         busy_s = summary[f"{memory}_busy"] * summary["makespan_s"] * summary["npus"]
         work_s = summary[f"{memory}_bytes"] / number(study["npu"][memory]["bandwidth"])
+        work_s *= 72 / 64 if study["npu"][memory].get("ecc") else 1  # SECDED's check bits
         # Where experts are spread, every chip counts as the one that has most to fetch.
         groups = max(each["parallel"]["expert"] for each in summary["streams"])
         assert 0.99 * work_s <= busy_s <= 1.01 * work_s * groups
@@ -90,11 +91,10 @@ def assert_busy_for_its_work(study, summary):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_the_memories_of_a_system_are_busy_for_as_long_as_their_bytes_take(seed, networks):
-    study = mix(seed, networks, ["system"], ["pipeline", "prompt chips", "component"]).study()
+    study = mix(seed, networks, ["system"], ["component"]).study()
     assert_busy_for_its_work(study, npusim.run(study).summary)
 
 
-@known_fault("shares of time are those of the slowest stage, and bytes those of all")
 def test_so_are_those_of_a_pipeline(layers_file):
     stream = {"model": layers_file([(1, 512, 512), (1, 64, 512)]), "parallel": {"pipeline": 2}}
     system = {"npus": 2, "link": {"bandwidth": "1 GB/s"}}
@@ -114,7 +114,6 @@ def test_the_arrays_of_a_system_are_busy_for_as_long_as_its_layers_take(seed, la
     assert busy_s == pytest.approx(13 * sum(layers_us) * 1e-6)
 
 
-@known_fault("the bound counts the decoding chips alone")
 def test_the_bound_holds_where_prompt_chips_do_most_of_the_work(tmp_path):
     stream = language(tmp_path, new_tokens=1, arrivals="offline", batching=8)
     stream |= {"parallel": {"tensor": 1}, "prompt_chips": {"npus": 2, "parallel": {"data": 2}}}

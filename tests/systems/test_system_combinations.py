@@ -37,11 +37,7 @@ def _stream(draw, folder, npus):
     stream |= {key: draw.choice(values) for key, values in options.items() if draw.random() < 0.4}
     if kind != "chain" and draw.random() < 0.3:
         stream["kv_cache"] = {"page": 4}
-    if (
-        kind != "chain"
-        and parallel["pipeline"] == 1 == stream.get("batch", 1)
-        and draw.random() < 0.5
-    ):
+    if kind != "chain" and draw.random() < 0.4:
         stream["speculation"] = {"draft": language(folder)["model"], "acceptance": 0.6, "tokens": 2}
     return stream | {"parallel": "auto" if draw.random() < 0.1 else parallel}
 
@@ -83,7 +79,8 @@ def check_system(study):
         assert (own["arrival_s"] <= own["start_s"]).all()
         assert (own["end_s"] <= summary["makespan_s"]).all()
     links = result.tasks.query("engine == 'link'").sort_values("end_s")
-    assert links["compute_s"].sum() <= summary["makespan_s"] or "partitions" in summary
+    on_each_s = links.groupby(links.get("chip", links["engine"]), observed=True)["compute_s"].sum()
+    assert (on_each_s <= summary["makespan_s"]).all() or "partitions" in summary
     stepped = npusim.run(study | {"stepping": True}).summary
     assert stepped["makespan_s"] == summary["makespan_s"]
     assert stepped["energy_j"] == approx(summary["energy_j"])

@@ -7,8 +7,7 @@ from small_systems import CHIP, chain, first, language, on
 from toy import profiled, study
 
 import npusim
-from npusim.study import simulation
-from npusim.systems.service import ParallelService
+from npusim.study import seating, simulation
 
 FREE = {"bandwidth": "1000 TB/s", "latency": "0 s"}
 
@@ -63,6 +62,11 @@ def test_each_replica_runs_as_long_as_one_chip_would(tmp_path):
     assert figures["slowdown"] == approx(1)
 
 
+def each_by_itself(spots):
+    chips = sorted({chip for spot in spots for stage in spot.stages for chip in stage})
+    return [[at] for at in range(len(spots))], [[each] for each in chips]
+
+
 @pytest.mark.parametrize(
     ("arrivals", "length", "tolerance"),
     [
@@ -76,7 +80,7 @@ def test_neighbours_stand_for_each_other_among_many_replicas(
 ):
     stream = chain(tmp_path, parallel={"data": 70}, arrivals=arrivals)
     few = on(stream, **length)
-    monkeypatch.setattr(ParallelService, "stand_in", lambda _, replica, __: replica)
+    monkeypatch.setattr(seating, "alike", each_by_itself)
     each = on(stream, **length)
     assert few.requests["request"].is_unique
     assert first(few)["issued"] == approx(first(each)["issued"], rel=tolerance)
@@ -86,8 +90,8 @@ def test_neighbours_stand_for_each_other_among_many_replicas(
 
 
 def test_thousands_of_replicas_take_a_few_dozen_runs(tmp_path, monkeypatch):
-    runs, run_chip = [], simulation._simulate_chip
-    monkeypatch.setattr(simulation, "_simulate_chip", lambda *x: runs.append(1) or run_chip(*x))
+    runs, host = [], simulation.Host
+    monkeypatch.setattr(simulation, "Host", lambda *x: runs.append(1) or host(*x))
     stream = chain(tmp_path, parallel={"data": 4096}, arrivals={"rate": "1e7/s"})
     assert first(on(stream, requests=10_000))["completed"] == 10_000
     assert len(runs) == 33
@@ -156,11 +160,6 @@ def test_an_overloaded_run_lasts_until_it_has_a_throughput(tmp_path):
     swamped = first(on(stream | {"arrivals": {"rate": "1e7/s"}}, requests=None))
     full = first(on(stream | {"concurrency": 4}, requests=40))
     assert swamped["tokens_per_s"] == approx(full["tokens_per_s"], rel=0.1)
-
-
-def test_a_fleet_refuses_the_fits_that_it_would_leave_out(tmp_path):
-    with pytest.raises(npusim.InputError, match="count only faults in PEs"):
-        on(chain(tmp_path), {"dram": CHIP["dram"] | {"fit": 10}}, system={"fleet": 100})
 
 
 def test_a_shape_of_another_size_is_blamed_on_the_link(tmp_path):
@@ -244,7 +243,8 @@ def test_separate_chips_send_the_cache_and_then_decode(tmp_path):
     assert figures["time_per_token_s"] == approx(together["time_per_token_s"], 0.02)
     assert figures["standalone_s"] == approx(figures["latency_mean_s"], 0.02)
     assert list(apart.requests["new_tokens"]) == [12] * 3
-    assert set(apart.tasks["pass"]) == set(range(11))
+    passes = apart.tasks.groupby("chip", observed=True)["pass"].agg(set).to_dict()
+    assert passes == {"dense prompts": {0}, "dense decoding": set(range(1, 12))}
 
 
 def test_separate_chips_keep_prompts_out_of_the_tokens_way(tmp_path):

@@ -22,7 +22,7 @@ SAMPLES_PER_QUERY = 8
 _QUERIES, _OFFLINE_SAMPLES = 1024, 24_576
 # A language request is many passes, and without faults every query takes the same time.
 _GENERATIONS, _OFFLINE_BATCHES = 16, 64
-_ALONE = {"arrivals": None, "queue_limit": None, "concurrency": 1, "warm_up": 0.0}
+_ALONE = {"arrivals": None, "after": (), "queue_limit": None, "drop_late": False}
 
 
 @dataclass
@@ -67,7 +67,7 @@ def mlperf(study: StudySource, settings: Mapping[str, Any] | None = None) -> Sce
 
 
 def _one_sample_a_query(stream: Stream, model: Model) -> Stream:
-    keys: dict[str, Any] = {**_ALONE, "batch": 1}
+    keys: dict[str, Any] = {**_ALONE, "concurrency": 1, "warm_up": 0.0, "batch": 1}
     if stream.batch > 1:
         batching = stream.batching or Batching(size=1)
         keys["batching"] = batching.changed(size=min(MAX_BATCH, batching.size * stream.batch))
@@ -109,13 +109,7 @@ def _scenarios(study: Study, tenant: Tenant) -> dict[str, Any]:
         samples = min(samples, max(queries, _OFFLINE_BATCHES * size))
     one_by_one = {"batching": None, "early_fetch": False}
     single = run(queries, **one_by_one)
-    if stream.needs_one_sequence:  # so the query is eight requests, and ends with the last
-        size = SAMPLES_PER_QUERY
-        together = with_service(tenant, arrivals=Offline(), batching=Batching(size=size))
-        query = simulate(study.model_copy(update={"requests": size}), [together])
-        multi_s = summarise(query)["makespan_s"]
-    else:
-        multi_s = run(queries, batch=SAMPLES_PER_QUERY, **one_by_one)["latency_p99_s"]
+    multi_s = run(queries, batch=SAMPLES_PER_QUERY, **one_by_one)["latency_p99_s"]
     runs = [run(samples, arrivals=Offline(), batching=each) for each in _offline_batchings(tenant)]
     offline = max(runs, key=lambda each: each["throughput_per_s"])
     server = find_capacity(study, [tenant], LoadGoal()).summary

@@ -76,7 +76,7 @@ class LoadSearch:
         streams = [each.stream for each in self.traffic.tenants]
         low, high, load = 0.0, float("inf"), _FIRST_LOAD * min(x.layout.data for x in streams)
         while high > low * (1 + self.target.tolerance) and load >= _LEAST_LOAD:
-            if load > _MOST_LOAD * streams[0].npus:
+            if load > _MOST_LOAD * sum(each.npus_in_use for each in streams):
                 raise InputError("no load is too much for so few requests and such deadlines")
             low, high = (load, high) if self.passes(load) else (low, load)
             load = high / 2 if not low else 2 * low if high == float("inf") else sqrt(low * high)

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from npusim.engine.standalone import alone_ps
 from npusim.engine.state import NEVER
 from npusim.errors import InputError, under_key
 from npusim.results.summary import summarise
@@ -15,6 +15,7 @@ from npusim.serving.arrivals import Bursty, Offline, Poisson, Process, Trace
 from npusim.serving.lengths import request_lengths, standalone_times_ps
 from npusim.serving.service import MAX_SLOTS
 from npusim.spec import validate
+from npusim.study.chains import in_chain_order
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant, with_service
@@ -119,21 +120,29 @@ def traffic_of(
         slowdown = DEFAULT_SLOWDOWN
         notes.append(f"No stream has a `deadline`, so each got {slowdown}× its standalone time.")
     if slowdown:
+        chain_s = {each.name: seconds for each, seconds in zip(tenants, alone_s, strict=True)}
+        for each in in_chain_order(tenants):
+            chain_s[each.name] += max((chain_s[x.stream] for x in each.stream.after), default=0)
         tenants = [
             each
-            if each.stream.terms.has_deadline or not each.stream.arrivals
-            else with_service(each, deadline=slowdown * seconds)
-            for each, seconds in zip(tenants, alone_s, strict=True)
+            if each.stream.terms.has_deadline or not each.stream.is_open_loop
+            else with_service(each, deadline=slowdown * chain_s[each.name])
+            for each in tenants
         ]
-    rates = []
-    for tenant in tenants:
+    named: dict[str, float] = {}
+    for tenant in in_chain_order(tenants):
         with under_key("streams", tenant.index, "arrivals"):
-            rates.append(_rate_per_s(tenant, study.requests))
+            named[tenant.name] = _rate_per_s(tenant, study.requests)
+        if after := tenant.stream.after:
+            named[tenant.name] = min(named[x.stream] for x in after) * prod(x.share for x in after)
+    rates = [named[each.name] for each in tenants]
     return Traffic(study, tenants, rates, float(np.dot(rates, alone_s))), notes
 
 
 def _opened(tenant: Tenant, rate_per_s: float) -> Tenant:
     """A closed loop's clients give way to Poisson arrivals."""
+    if tenant.stream.after:
+        return tenant
     lanes = 1 if tenant.stream.batching else min(tenant.stream.concurrency, MAX_SLOTS)
     arrivals = validate(Poisson, {"rate": f"{rate_per_s!r}/s"})
     return with_service(tenant, arrivals=arrivals, concurrency=lanes)
@@ -143,7 +152,7 @@ def _standalone_s(tenant: Tenant) -> float:
     """The mean, where requests differ."""
     model, stream = tenant.model, tenant.stream
     if not model.generates:
-        return alone_ps(tenant.baseline, model.passes(stream.batch)) / PS_PER_S
+        return tenant.baseline.time_ps(model.passes(stream.batch)) / PS_PER_S
     lengths = request_lengths(model, stream.lengths_source)
     return float(standalone_times_ps(tenant.baseline, stream.batch, *lengths).mean()) / PS_PER_S
 

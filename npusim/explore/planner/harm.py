@@ -18,7 +18,7 @@ from npusim.compiler.protection import Protection
 from npusim.engine.standalone import exposure
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
-from npusim.study.tenants import Tenant
+from npusim.study.deployment import Tenant
 
 CHECKED_DRAWS = 20
 DEVIATIONS = float(
@@ -138,7 +138,7 @@ class SdcHarm(HarmEstimator):
         campaign = cast(Campaign, tenant.campaign)
         settings = campaign.settings
         self.allowed, self.checked, self._first = goal, settings.trials or 1, settings.first_trial
-        self._experiment = campaign.experiment({}, partial(exposure, tenant.unprotected))
+        self._experiment = campaign.experiment({}, partial(exposure, tenant.on_one_chip))
 
     @property
     def unknown(self) -> dict[str, str]:

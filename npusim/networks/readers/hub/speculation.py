@@ -19,19 +19,19 @@ class Speculating(Model):
 
     generates = True
 
-    def __init__(self, main: Model, draft: Model, proposed: int, mean_gain: float) -> None:
-        self.main, self.draft = _checked(main), _checked(draft)
-        if draft.formats and draft.formats != main.formats:
-            cause = f"{draft.name} is quantized otherwise than {main.name}"
-            raise InputError(f"{cause}, and both must run in the stream's formats")
+    def __init__(self, main: Decoder, draft: Decoder | None, proposed: int, gain: float) -> None:
+        """A pipeline's later stages have no draft. `gain` is a round's mean, in tokens."""
+        self.main, self.draft = main, draft
         self.name, self.formats = main.name, main.formats
-        self._proposed, self._mean_gain = proposed, mean_gain
-        self.kv_elements_per_token = main.kv_elements_per_token + draft.kv_elements_per_token
-        self.windows = tuple(sorted({*main.windows, *draft.windows}))
-        self.reach = main.reach and draft.reach and max(main.reach, draft.reach)
+        self._proposed, self._mean_gain = proposed, gain
+        both = self._both = [main, draft] if draft else [main]
+        self.kv_elements_per_token = sum(each.kv_elements_per_token for each in both)
+        self.windows = tuple(sorted({window for each in both for window in each.windows}))
+        reaches = [each.reach or 0 for each in both]
+        self.reach = max(reaches) if all(reaches) else None
 
     def kv_elements(self, tokens: int) -> int:
-        return self.main.kv_elements(tokens) + self.draft.kv_elements(tokens)
+        return sum([each.kv_elements(tokens) for each in self._both])
 
     def lengths(self) -> tuple[int, int]:
         return self.main.lengths()
@@ -39,15 +39,16 @@ class Speculating(Model):
     def passes(self, batch: int, lengths: Lengths | None = None) -> Sequence[Group]:
         """As many rounds as a request takes on average."""
         plain = self.main.passes(batch, lengths)
-        self.draft.check_context(plain[0].new_tokens, len(plain))
+        self._both[-1].check_context(plain[0].new_tokens, len(plain))
         rounds = ceil((len(plain) - 1) / self._mean_gain)
         return [plain[0], *(plain[1 + int(at * self._mean_gain)] for at in range(rounds))]
 
     def network(self, *groups: Group) -> Network:
         rounds = [each for each in groups if each.new_tokens == 1 and each.context]
-        drafts = [self.draft.network(*groups)]
-        for ahead in range(1, self._proposed if rounds else 0):
-            drafts.append(self.draft.network(*(Group(b, 1, at + ahead) for b, _, at in rounds)))
+        drafts = [self.draft.network(*groups)] if self.draft else []
+        for ahead in range(1, self._proposed if rounds and drafts else 0):
+            following = (Group(batch, 1, at + ahead) for batch, _, at in rounds)
+            drafts.append(self._both[1].network(*following))
         layers: list[Layer] = []
         repeats: list[Repeat] = []
         for network in [*drafts, self.main.checking(groups, self._proposed + 1)]:
@@ -55,6 +56,13 @@ class Speculating(Model):
             layers += [_moved(layer, prefix, first) for layer in network.layers]
             repeats += [Repeat(a + first, b + first, count) for a, b, count in network.repeats]
         return Network(tuple(layers), tuple(repeats))
+
+
+def speculating(main: Model, draft: Model, proposed: int, gain: float) -> Speculating:
+    if draft.formats and draft.formats != main.formats:
+        cause = f"{draft.name} is quantized otherwise than {main.name}"
+        raise InputError(f"{cause}, and both must run in the stream's formats")
+    return Speculating(_checked(main), _checked(draft), proposed, gain)
 
 
 def _checked(model: Model) -> Decoder:

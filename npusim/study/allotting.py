@@ -1,0 +1,125 @@
+"""Gives each stream its chips, and its layout on them.
+
+The chips that streams share come first. Those of each stream with `npus` follow, and then each
+stream's prompt chips.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from npusim.compiler.plan import Target
+from npusim.errors import InputError, under_key
+from npusim.hardware.npu import Npu
+from npusim.networks.model import Model
+from npusim.study.deployment import Tenant
+from npusim.study.room import spare_dram_bytes
+from npusim.study.schema import Stream, Study
+from npusim.systems.choice import LayoutChooser
+from npusim.systems.placing import laid_out, npus_taken, place
+
+
+def sharing_chips(study: Study) -> list[list[int]]:
+    """The indices of the streams on each set of chips."""
+    sharers = [at for at, each in enumerate(study.streams) if not each.npus]
+    return [sharers] * bool(sharers) + [[at] for at, x in enumerate(study.streams) if x.npus]
+
+
+def with_formats(npu: Npu, model: Model, stream: Stream) -> Npu:
+    if not (model.formats or stream.formats or stream.sparsity):
+        return npu
+    formats = model.formats_on(npu.formats, stream.formats)
+    formats = formats.changed(sparsity=stream.sparsity) if stream.sparsity else formats
+    return npu.model_copy(update={"formats": formats})
+
+
+def spread_out(study: Study, tenants: list[Tenant]) -> list[Tenant]:
+    """Each with its layout, if there are several chips."""
+    streams = study.streams
+    is_asked = any(each.npus_in_use > 1 or each.npus for each in streams)
+    if study.system.npus == 1 and not (is_asked or study.system.link):
+        return tenants
+    groups = [[tenants[at] for at in each] for each in sharing_chips(study)]
+    choosers = [_choosers(study, each) for each in groups]
+    sizes = [_own_npus(study, *each) for each in zip(groups, choosers, strict=True)]
+    npus = study.system.npus or sum(sizes) + sum(map(_prompt_npus, streams))
+    if npus == 1 and not is_asked:
+        return tenants
+    if (link := choosers[0][0].target.npu.link) and sizes == [npus] and npus > 1:
+        link.sides(npus)  # refuses a `shape` of another size
+    placed, first, prompts = {}, 0, sum(sizes)
+    for group, own, size in zip(groups, choosers, sizes, strict=True):
+        for tenant, chooser in zip(group, own, strict=True):
+            target = replace(chooser.target, chip=tenant.target.chip * npus + first)
+            whole = tenant.whole_npu and tenant.whole_npu.linked(target.npu.link)
+            moved = replace(
+                tenant, target=target, whole_npu=whole, first_npu=first, prompt_npu=prompts
+            )
+            with under_key("streams", tenant.index):
+                placed[tenant.index] = lay_out(moved, chooser, size, _prompt_target(study, moved))
+            prompts += _prompt_npus(tenant.stream)
+        first += size
+    return [placed[at] for at in range(len(tenants))]
+
+
+def lay_out(tenant: Tenant, chooser: LayoutChooser, npus: int, prompts: Target | None) -> Tenant:
+    shards, prompt_shards = place(chooser, npus, prompts)
+    stream = laid_out(tenant.stream, shards, prompt_shards)
+    return replace(
+        tenant, stream=stream, chooser=chooser, shards=shards, prompt_shards=prompt_shards
+    )
+
+
+def _prompt_npus(stream: Stream) -> int:
+    return stream.prompt_chips.npus if stream.prompt_chips else 0
+
+
+def _own_npus(study: Study, group: Sequence[Tenant], choosers: Sequence[LayoutChooser]) -> int:
+    """The chips that a group's layouts cover."""
+    total, stream, key = study.system.npus, group[0].stream, ("streams", group[0].index)
+    owned = sum(each.npus or 0 for each in study.streams)
+    if total and owned > total - (not stream.npus):
+        cause = f"streams ask for {owned} chips of their own, and there are {total}"
+        cause += ", which leaves this one none" * (owned == total)
+        raise InputError(f"{cause}; raise system.npus, or make it auto", key=(*key, "npus"))
+    if not (npus := stream.npus or (total and total - owned)):
+        return max(map(npus_taken, choosers))
+    if (aside := sum(_prompt_npus(each.stream) for each in group)) >= npus:
+        at = next(each.index for each in group if each.stream.prompt_chips)
+        cause = f"{aside} of {npus} chips leaves none to decode; raise "
+        cause += "the stream's `npus`" if stream.npus else "system.npus"
+        raise InputError(cause, key=("streams", at, "prompt_chips", "npus"))
+    return npus - aside
+
+
+def _prompt_target(study: Study, tenant: Tenant) -> Target | None:
+    """Another kind of chip that has no links of its own has the others'."""
+    if not ((aside := tenant.stream.prompt_chips) and aside.npu):
+        return tenant.target if aside else None
+    npu = with_formats(aside.npu, tenant.model, tenant.stream)
+    link = study.system.link_over(npu.link or study.npu.link)
+    return replace(tenant.target, npu=npu.linked(link))
+
+
+def _choosers(study: Study, tenants: Sequence[Tenant]) -> list[LayoutChooser]:
+    link, choosers = study.system.link_over(study.npu.link), []
+    for each in tenants:
+        target = replace(each.target, npu=each.target.npu.linked(link))
+        choosers.append(LayoutChooser(each.with_draft or each.model, each.stream, target))
+    if len(choosers) > 1:  # each may have the memory in proportion to its size
+        sizes = [sum(each.whole_bytes) or 1 for each in choosers]
+        for chooser, size in zip(choosers, sizes, strict=True):
+            chooser.share = size / sum(sizes)
+    return choosers
+
+
+def check_room(study: Study, tenants: Sequence[Tenant]) -> None:
+    """What doesn't fit is told which layout would, or how many chips."""
+    for group in ([tenants[at] for at in each] for each in sharing_chips(study)):
+        try:
+            spare_dram_bytes(group)
+        except InputError as error:
+            if len(group) == 1:
+                (chooser,), layout = _choosers(study, group), group[0].stream.layout
+                where = f"under {layout}, each chip's " * (layout.npus > 1)
+                error.cause = where + error.cause + chooser.advice(layout, layout.npus)
+            raise

@@ -1,0 +1,110 @@
+"""What became of each stream, from what became of its replicas' requests."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from npusim.errors import check_limit, under_key
+from npusim.results.run import Resident, Spread, StreamRun
+from npusim.serving.arrivals import MAX_REQUESTS
+from npusim.serving.merging import Dealt, after_prompts, end_to_end, over_replicas
+from npusim.serving.route import Hop, Route
+from npusim.serving.served import Served
+from npusim.serving.source import Source
+from npusim.study.chains import in_chain_order, selection
+from npusim.study.deployment import Tenant
+from npusim.study.schema import Study
+from npusim.study.seating import Replica, Seat
+from npusim.study.watching import held_bytes
+
+ARRIVALS, ALARMS, _OUTCOMES = range(3)
+
+
+def seed_of(study: Study, tenant: Tenant, use: int, die: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(study.seed, spawn_key=(tenant.index, use, die))
+
+
+class StreamRuns:
+    def __init__(
+        self,
+        study: Study,
+        tenants: Sequence[Tenant],
+        sources: Mapping[Replica, Source],
+        makespan_ps: int,
+    ) -> None:
+        self._sources, self._served = (
+            sources,
+            {x: y.finish(makespan_ps) for x, y in sources.items()},
+        )
+        self._replicas: dict[Tenant, list[Replica]] = {}
+        for replica in sources:
+            self._replicas.setdefault(replica.phase, []).append(replica)
+        self._places = {each.index: at for at, each in enumerate(tenants)}
+        runs: dict[str, StreamRun] = {}
+        for tenant in in_chain_order(tenants):
+            run = runs[tenant.name] = self._stream(study, tenant)
+            if before := [runs[each.stream] for each in tenant.stream.after]:
+                run.after = [each.name for each in before]
+                run.served.arrivals_go_on = all(
+                    each.served.arrivals_go_on or not each.served.is_open_loop for each in before
+                )
+                chains = [each.end_to_end for each in before]
+                run.end_to_end = end_to_end(run.served, chains, selection(tenant, study.seed))
+        self.runs = [runs[each.name] for each in tenants]
+
+    def _stream(self, study: Study, tenant: Tenant) -> StreamRun:
+        *prompts, last = tenant.phases
+        served, spread = self._merged(last), self._spread(last)
+        if prompts and spread:
+            served = after_prompts(self._merged(*prompts), served)
+            spread.prompts = self._spread(*prompts)
+        first = self._sources[self._replicas[last][0]]
+        seed = seed_of(study, tenant, _OUTCOMES, tenant.target.chip)
+        return StreamRun(
+            tenant.name, tenant.stream.batch, first.composer.stages, served, seed, spread
+        )
+
+    def _merged(self, phase: Tenant) -> Served:
+        dealt = [
+            Dealt(self._served[each], turn, turn - each.turn)
+            for each in self._replicas[phase]
+            for turn in each.turns
+        ]
+        with under_key("duration"):
+            requests = sum(len(each.served.request) + each.served.in_flight for each in dealt)
+            check_limit("requests in one stream", requests, MAX_REQUESTS)
+        return over_replicas(sorted(dealt, key=lambda each: each.replica))
+
+    def _spread(self, phase: Tenant) -> Spread | None:
+        if not (shards := phase.shards):
+            return None
+        replicas, stream = self._replicas[phase], phase.stream
+        dies = [
+            (die, count * shards.filled_share * phase.stages.count(stage))
+            for stage in dict.fromkeys(phase.stages)
+            for die, count in stage.dies
+        ]
+        working = sum(len(each.turns) for each in replicas) * min(shards.in_step, stream.batch)
+        at_once = self._sources[replicas[0]].at_once
+        return Spread(stream.layout, dies, working, at_once, phase.held_bytes()[0])
+
+    def resident(self, seat: Seat, feeder: Source | Hop) -> Resident:
+        replica, source = seat.replica, self._sources[seat.replica]
+        phase, completed = replica.phase, self._served[replica].completed
+        stream = self._places[phase.index]
+        in_all, shards = self.runs[stream].served.completed, phase.shards
+        share = min(1, completed / in_all) if in_all else 1 / phase.stream.turns
+        offset = replica.turns[0] - replica.turn
+        numbers = source.numbers
+        if isinstance(numbers, range):
+            numbers = range(numbers.start + offset, numbers.stop, numbers.step)
+        is_first = not isinstance(source, Route) or feeder is source.hops[seat.stage][0]
+        return Resident(
+            *(stream, seat.name, feeder.workload, numbers),
+            *(feeder.mean_demand(completed).times(share), feeder.slots),
+            route=(id(source), source.at_once) if is_first else None,
+            filled_share=shards.filled_share if shards else 1,
+            in_step=len(shards.places[0]) if shards else 1,
+            only_prompts=not phase.stream.gives_answers,
+            held_bytes=held_bytes(seat) if feeder.workload.watches_memories else {},
+        )
