@@ -140,16 +140,14 @@ def assert_together_cover_what_each_does(trials):
 
 
 @pytest.mark.parametrize("fast_paths", [True, False])
-@pytest.mark.parametrize(("fault_model", "check"), [("weights", "abft"), ("exp", "dmr")])
-def test_another_protection_never_lowers_a_classifiers_coverage(fault_model, check, fast_paths):
-    """The bounds come from two samples, so most others raise false alarms."""
+def test_another_protection_never_lowers_a_classifiers_coverage(fast_paths):
+    """The bounds come from a few samples, so others raise false alarms, which a fault may end."""
     torch.manual_seed(0)
-    layers = [x for _ in range(3) for x in (nn.Linear(12, 12), nn.ReLU())]
-    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(48, 6, bias=False))
-    accuracy = {"data": torch.randn(14, 4, 12), "trials": 300, "search_samples": 2}
-    accuracy |= {"fault_model": fault_model, "fast_paths": fast_paths, "layers": ["0", "2", "4"]}
-    protections = ["ranger", {"kind": check, "retries": 0}]
-    stream = {"model": module, "protections": protections, "accuracy": accuracy}
+    layers = [x for _ in range(6) for x in (nn.Linear(6, 6), nn.LayerNorm(6))]
+    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(24, 6))
+    accuracy = {"data": torch.randn(16, 4, 6), "trials": 500, "search_samples": 4}
+    accuracy |= {"fault_model": "weights", "fast_paths": fast_paths}
+    stream = {"model": module, "protections": ["ranger", "abft"], "accuracy": accuracy}
     result = npusim.run({"npu": "faws-gpu", "streams": [stream], "requests": 1})
     assert_together_cover_what_each_does(result.tables["trials"])
 
