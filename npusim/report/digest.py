@@ -65,7 +65,7 @@ def _accuracy(stream: dict[str, Any], size: str) -> Row:
     if size == "trials" and "clean" in rates:
         rates = {f"clean {accuracy['measure']}": rates.pop("clean"), **rates}
     if "residual_fit" in accuracy:
-        rates["array's residual FIT"] = number(accuracy["residual_fit"])
+        rates["busy array's residual FIT"] = number(accuracy["residual_fit"])
     if broken := accuracy.get("clean_answers_broken"):
         answers = accuracy.get("prompts") or accuracy["samples"]
         rates["broken with no fault"] = f"{number(broken)} of {count(answers, 'answer')}"

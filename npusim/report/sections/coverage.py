@@ -96,5 +96,5 @@ def _figures(row: dict[str, Any]) -> dict[str, Any]:
     }
     if not pd.isna(row.get("residual_fit")):
         fit, low, high = (number(row[f"residual_fit{end}"]) for end in ("", "_low", "_high"))
-        figures["array's residual FIT"] = f"{fit} ({low}–{high})"
+        figures["busy array's residual FIT"] = f"{fit} ({low}–{high})"
     return figures
