@@ -143,8 +143,12 @@ class Target:
         sparsity = sparsity_of(layer, npu.array, npu.formats)
         if layer.formats:
             return with_own_weights(npu.formats, layer.formats).weight_bytes(elements, sparsity)
-        return npu.formats.weight_bytes(
-            elements, sparsity, layer.zero_share * npu.weights_memory.compresses
+        others = other_bytes = 0
+        if (widths := layer.other_widths) and widths.beside == npu.formats.weights:
+            others = round(elements * widths.share)
+            other_bytes = -(-round(others * widths.mean_bits) // 8)
+        return other_bytes + npu.formats.weight_bytes(
+            elements - others, sparsity, layer.zero_share * npu.weights_memory.compresses
         )
 
     def array_ps(self, layer: Layer, placement: Placement) -> int:

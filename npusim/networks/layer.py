@@ -37,6 +37,15 @@ class Routing(NamedTuple):
     """The expert of rank r is chosen in proportion to 1 ÷ r to this power."""
 
 
+class OtherWidths(NamedTuple):
+    """Those of a layer's weights that its file doesn't store in the model's usual format."""
+
+    beside: FormatName
+    """That format. In a stream of any other, all the weights are alike."""
+    share: float
+    mean_bits: float
+
+
 class Layer(NamedTuple):
     """One operator, with whatever is fused into it. Sizes cover the whole batch.
 
@@ -96,6 +105,7 @@ class Layer(NamedTuple):
     """Its groups are experts of this mixture."""
     formats: LayerFormats | None = None
     """Where its checkpoint gives it others than the stream's."""
+    other_widths: OtherWidths | None = None
     has_residual: bool = False
     """Another layer's output is added to its own."""
     collective: Collective | None = None

@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
 from npusim.errors import InputError, check_limit
-from npusim.hardware.formats import FormatName, Formats
+from npusim.hardware.formats import FORMATS, FormatName, Formats, element_bytes
 from npusim.networks.graph.fusion import Fused, Node, fuse
 from npusim.networks.graph.sharing import Uses, with_reuse
 from npusim.networks.layer import MAX_LAYERS, Layer, LayerKind, Window, causal_scores
@@ -32,9 +31,16 @@ class Tensor(NamedTuple):
     zero_share: float = 0.0
     """Of a constant's values, if they are known."""
     format: FormatName | None = None
-    """Where the model fixes it, as a quantized one does."""
+    """A constant's as it is stored; an activation's where the model fixes it."""
     positional: bool = False
     """A code of positions, as in XLNet. It follows the request's length, so it isn't folded."""
+    bits: float = 0
+    """Of a stored element, where `format` doesn't tell: an int64, or a code with block scales."""
+
+    @property
+    def stored_bits(self) -> float:
+        """Of each element; 0 if unknown."""
+        return self.bits or (8 * element_bytes(self.format) if self.format else 0)
 
     @property
     def elements(self) -> int:
@@ -62,7 +68,7 @@ class Builder:
 
     def input(self, *shape: int) -> Tensor:
         check_size(shape)
-        self._nodes.append(Node(Layer("", "vector", output_elements=prod(shape)), {}, True))
+        self._nodes.append(Node(Layer("", "vector", output_elements=prod(shape)), {}, [], True))
         return Tensor(shape, (len(self._nodes) - 1,))
 
     def weight(
@@ -85,8 +91,10 @@ class Builder:
         self._connect(len(sources) + len(parameters))
         largest = max(parts, key=lambda part: part.stored, default=Tensor(()))
         positional = not stored and any(part.positional for part in parts)
+        name = next((part for part in parts if part.sources), largest).format
+        bits = largest.stored_bits if sources and stored else largest.bits
         return Tensor(
-            shape, sources, stored, parameters, largest.zero_share, largest.format, positional
+            shape, sources, stored, parameters, largest.zero_share, name, positional, bits
         )
 
     def apply(
@@ -133,7 +141,10 @@ class Builder:
         """Rows of a stored table. Only those rows are fetched."""
         layer = vector_layer(name, "copy", prod(shape))
         layer = layer._replace(kind="embedding", gathered_elements=prod(shape))
-        return self.add(layer, shape, [table._replace(stored=0), indices])
+        rows = self.add(layer, shape, [table._replace(stored=0), indices])
+        if rows.sources == (len(self._nodes) - 1,) and prod(shape):
+            self._nodes[-1].widths.append((table.stored_bits, table.stored))
+        return rows
 
     def convolution(
         self,
@@ -193,7 +204,8 @@ class Builder:
         """At inference its statistics and parameters are one scale and one shift a channel."""
         parameters = tuple(each for constant in constants for each in constant.parameters)
         folded = Tensor((2, x.shape[1]), _sources(constants), 2 * x.shape[1], parameters)
-        return self.apply("batch_norm", name, x, folded)
+        bits = max((each.stored_bits for each in constants), default=0)
+        return self.apply("batch_norm", name, x, folded._replace(bits=bits))
 
     def add(
         self,
@@ -214,9 +226,12 @@ class Builder:
             return self._folded(shape, inputs)
         check_limit("operators", len(self._nodes), MAX_LAYERS)
         reads: dict[int, int] = {}
+        widths: list[tuple[float, float]] = []
         parameters = weights = 0
         for each in inputs:
-            weights += each.stored
+            if each.stored:
+                weights += each.stored
+                widths.append((each.stored_bits, each.stored))
             if each.parameters:
                 parameters += self._first_uses(each)
             if each.sources:
@@ -231,22 +246,28 @@ class Builder:
         if is_fixed and not (on_array and any(each.positional for each in inputs)):
             rows = Tensor(shape, stored=layer.gathered_elements)
             self._fixed[len(self._nodes)] = self._folded(shape, [*inputs, rows])
-        self._nodes.append(Node(layer, reads, False, operator, hosts))
+        self._nodes.append(Node(layer, reads, widths, False, operator, hosts))
         return Tensor(shape, (len(self._nodes) - 1,))
 
-    def finish(self, *outputs: Tensor, unused_parameters: int = 0) -> Fused:
+    def finish(
+        self, *outputs: Tensor, unused_parameters: int = 0, keeps_floats: bool = False
+    ) -> Fused:
+        """A model has formats of its own if any kernel is quantized, or if it `keeps_floats`."""
         nodes = with_reuse(self._nodes, self._kernels.values())
-        fused = fuse(nodes, set(_sources(outputs)), unused_parameters)
-        return replace(fused, formats=self._formats())
+        is_own = any(name and (keeps_floats or is_quantized(name)) for name in self._weights)
+        formats = self._formats() if is_own else None
+        return fuse(nodes, set(_sources(outputs)), unused_parameters, formats)
 
-    def _formats(self) -> Formats | None:
-        """Those of most of the matrix work's operands, if the model fixes its weights'."""
-        usual = {
-            role: max(counts, key=counts.__getitem__, default=None)
-            for role, counts in (("weights", self._weights), ("activations", self._activations))
-        }
-        known = {role: name for role, name in usual.items() if name}
-        return Formats.model_validate(known) if "weights" in known else None
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether it takes a layer to make it, unlike a constant or a view of an input."""
+        return any(not self._nodes[source].is_input for source in tensor.sources)
+
+    def _formats(self) -> Formats:
+        """Those of most of the matrix work's operands."""
+        weights = max(filter(None, self._weights), key=self._weights.__getitem__)
+        activations = max(self._activations, key=self._activations.__getitem__, default=None)
+        own = Formats(weights=weights)
+        return Formats(weights=weights, activations=activations) if activations else own
 
     def _settled(self, operand: Tensor) -> Tensor:
         """A product's operand that no input reaches is a constant, however it was made."""
@@ -295,6 +316,10 @@ class Builder:
             self._counted.add(key)
         self.parameters += fresh
         return fresh
+
+
+def is_quantized(name: FormatName) -> bool:
+    return FORMATS[name].bits <= 8 or name == "int16"
 
 
 def check_size(shape: Shape) -> int:

@@ -238,3 +238,10 @@ def unknown_cost(operator: str, kind: str) -> InputError:
         f"the cost of operator {operator!r} is unknown; give its time for one request, as in "
         f"reader: {{kind: {kind}, times: {{{operator}: 5 us}}}}"
     )
+
+
+def compiled_by(compiler: str) -> InputError:
+    return InputError(
+        f"{compiler} has compiled this file, which hides its layers; give the original model, "
+        "from before that step"
+    )

@@ -10,9 +10,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
-from npusim.hardware.formats import Formats
+from npusim.hardware.formats import Formats, element_bytes
 from npusim.networks.experts import spread
-from npusim.networks.layer import Layer, Network, VectorKind
+from npusim.networks.layer import Layer, Network, OtherWidths, VectorKind
 from npusim.networks.model import Group, Model, OnePassModel
 
 _RANK = get_args(VectorKind).index
@@ -24,6 +24,8 @@ class Node(NamedTuple):
     layer: Layer
     reads: dict[int, int]
     """How many elements it reads from each earlier node."""
+    widths: list[tuple[float, float]]
+    """Of each constant: the bits of an element, or 0 if they are unknown, and how many."""
     is_input: bool = False
     operator: str = ""
     hosts: tuple[int, ...] = ()
@@ -88,16 +90,20 @@ class _Group:
         self.index, self.layer, self.reads = index, node.layer, reads
         self.per_request, self.largest_part = per_request, node.layer.vector_ops
         self.has_bias, self.has_softmax = False, node.operator == "softmax"
+        self.widths = node.widths.copy()
         self.joins = bool(node.operator)  # of the table: neither a pooling nor of a given time
 
     def absorb(self, later: "_Group", operator: str = "") -> None:
         mine, theirs = self.layer, later.layer
+        if unfolded := self._unfolded(theirs.weight_elements, operator):
+            share = unfolded / theirs.weight_elements
+            self.widths += [(bits, share * count) for bits, count in later.widths]
         self.layer = mine._replace(
             vector_ops=0 if mine.on_array else mine.vector_ops + theirs.vector_ops,
             vector_kind=max(mine.vector_kind, theirs.vector_kind, key=_RANK),
             reductions=mine.reductions + theirs.reductions,
             parameters=mine.parameters + theirs.parameters,
-            weight_elements=mine.weight_elements + self._unfolded(theirs.weight_elements, operator),
+            weight_elements=mine.weight_elements + unfolded,
             output_elements=theirs.output_elements,
             window=None if self.joins and not theirs.window else mine.window,
             has_residual=mine.has_residual or (mine.on_array and len(later.reads) > 1),
@@ -108,6 +114,15 @@ class _Group:
         self.reads.pop(self.index, None)
         self.per_request |= later.per_request
         self.has_softmax |= later.has_softmax
+
+    def other_widths(self, formats: Formats) -> OtherWidths | None:
+        usual_bits = 8 * element_bytes(formats.weights)
+        others = [(bits, count) for bits, count in self.widths if bits not in (0, usual_bits)]
+        if not (elements := sum(count for _, count in others)):
+            return None
+        share = elements / sum(count for _, count in self.widths)
+        mean_bits = sum(bits * count for bits, count in others) / elements
+        return OtherWidths(formats.weights, share, mean_bits)
 
     def _unfolded(self, weights: int, operator: str) -> int:
         """Scales for each channel fold into the kernel, and shifts into one bias."""
@@ -122,18 +137,23 @@ class _Group:
         return each
 
 
-def fuse(nodes: list[Node], outputs: set[int], unused_parameters: int = 0) -> Fused:
+def fuse(
+    nodes: list[Node], outputs: set[int], unused_parameters: int, formats: Formats | None
+) -> Fused:
     groups, kept = _join_producers(nodes, outputs)
     groups, folded_parameters = _drop_folded(groups, kept)
     unused_parameters += folded_parameters
     groups = _join_vector_runs(groups, kept)
     _keep_attention_on_chip(groups, kept)
+    if formats:
+        for group in groups:
+            group.layer = group.layer._replace(other_widths=group.other_widths(formats))
     position = {group.index: place for place, group in enumerate(groups)}
     layers = tuple(
         _wired(group, name, groups, position, nodes)
         for group, name in zip(groups, _unique_names(groups), strict=True)
     )
-    return Fused(layers, tuple(group.per_request for group in groups), unused_parameters)
+    return Fused(layers, tuple(group.per_request for group in groups), unused_parameters, formats)
 
 
 def _wired(

@@ -1,6 +1,5 @@
 """Runs any module on a die, one sample at a time, with many faulty requests for each."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -31,6 +30,7 @@ from npusim.compiler.hooks import Flips, Requests, Tally
 from npusim.errors import InputError
 from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer
+from npusim.networks.readers.torch.copying import copy_module
 from npusim.networks.readers.torch.walk import ModulePaths
 
 _WIDEST_ELEMENTS = {"cpu": 2**22, "cuda": 2**27}  # of one tensor's copies
@@ -241,7 +241,7 @@ class GeneralRunner:
         try:
             instance = self._idle.pop()
         except IndexError:
-            module, paths = copy.deepcopy(self.program.module, dict(self._weights)), ModulePaths()
+            module, paths = copy_module(self.program.module, self._weights), ModulePaths()
             paths.watch(module)
             instance = _Instance(module, paths, self.program.context(module))
         yield instance

@@ -1,6 +1,5 @@
 """The real network behind a stream's model: built in, a user's module, a file, or from the hub."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,6 +28,7 @@ from npusim.hardware.formats import Formats
 from npusim.networks.model import Model
 from npusim.networks.readers.hub.config import HubConfig, find_config, is_in_hub_cache
 from npusim.networks.readers.hub.decoder import Decoder, SpeechDecoder
+from npusim.networks.readers.torch.copying import copy_module
 from npusim.networks.readers.torch.examples import Example, map_examples
 from npusim.networks.readers.torch.quantized import is_torchao, plain
 from npusim.networks.zoo.trainable import RECIPES, TrainableReader
@@ -135,7 +135,7 @@ def _copied(module: nn.Module) -> nn.Module:
     for weight in filter(is_torchao, module.parameters()):
         swaps[id(weight)] = nn.Parameter(plain(weight), False)
         swaps[id(weight)].torchao_weight = weight
-    return copy.deepcopy(module, swaps)
+    return copy_module(module, swaps)
 
 
 def _opened(settings: Accuracy, intake: Intake) -> Data:

@@ -10,12 +10,12 @@ from onnx import TensorProto
 
 from npusim.collector import collector_paused
 from npusim.errors import InputError, check_limit, unknown_name
-from npusim.hardware.formats import FormatName
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.graph.fusion import Fused
 from npusim.networks.readers.onnx import loops
 from npusim.networks.readers.onnx import runtime as onnx_runtime
+from npusim.networks.readers.onnx.advice import tensors_before
 from npusim.networks.readers.onnx.file import MAX_NODES, in_order, names_read, node_name, zero_share
 from npusim.networks.readers.onnx.inputs import split_inputs
 from npusim.networks.readers.onnx.operators import EVALUATED, HANDLERS, NodeCall
@@ -23,22 +23,18 @@ from npusim.networks.readers.onnx.shapes import (
     Inference,
     Typed,
     Value,
+    largest_results,
     of_array,
     of_filler,
     of_tensor,
     of_type,
 )
+from npusim.networks.readers.onnx.stored import as_typed
 from npusim.progress import progress
 
 _NODES_PER_REPORT = 1000
 _STANDARD = ("", "ai.onnx")
 _NEVER_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL)
-_QUANTIZED: dict[int, FormatName] = {
-    **dict.fromkeys((TensorProto.INT8, TensorProto.UINT8), "int8"),
-    **dict.fromkeys((TensorProto.INT4, TensorProto.UINT4), "int4"),
-    **dict.fromkeys((TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E4M3FNUZ), "fp8"),
-    **dict.fromkeys((TensorProto.FLOAT8E5M2, TensorProto.FLOAT8E5M2FNUZ), "e5m2"),
-}
 
 
 def read_graph(
@@ -49,7 +45,7 @@ def read_graph(
 ) -> tuple[Fused, set[str]]:
     """Its layers, and the operators in it."""
     with collector_paused(), progress("reading the graph", len(model.graph.node)) as report:
-        return GraphWalk(model, sizes, times, given).whole(model.graph, report)
+        return GraphWalk(model, sizes, times, given).whole(report)
 
 
 class GraphWalk:
@@ -67,7 +63,9 @@ class GraphWalk:
         declared = (*model.graph.value_info, *model.graph.output)
         self._declared = {each.name: each for each in declared if each.HasField("type")}
         self._values: dict[str, Value] = {}
-        self._inputs = {each.name for each in model.graph.input}
+        self._inputs, self._main = {each.name for each in model.graph.input}, model.graph
+        self._outermost = onnx.NodeProto()
+        """The node of the main graph that is being read."""
         for inputs, make in zip(
             split_inputs(model.graph), (self.net.input, self.net.weight), strict=True
         ):
@@ -76,10 +74,8 @@ class GraphWalk:
                 if typed is not None:
                     self.keep(each.name, Value(typed, make(*typed.shape)))
 
-    def whole(
-        self, graph: onnx.GraphProto, report: Callable[[float], None]
-    ) -> tuple[Fused, set[str]]:
-        outputs = self.graph(graph, report)
+    def whole(self, report: Callable[[float], None]) -> tuple[Fused, set[str]]:
+        outputs = self.graph(self._main, report)
         for name in self._given.keys() - self._values.keys():
             cause = unknown_name("tensor", name, self._values)
             raise InputError(cause, key=("reader", "values", name))
@@ -107,6 +103,7 @@ class GraphWalk:
         self._nodes += len(nodes)
         check_limit("nodes", self._nodes, MAX_NODES)
         for done, node in enumerate(nodes):
+            self._outermost = node if graph is self._main else self._outermost
             try:
                 for name, value in zip(node.output[:], self._node(node), strict=False):
                     self.keep(name, value)
@@ -122,10 +119,8 @@ class GraphWalk:
     def keep(self, name: str, value: Value) -> None:
         if name in self._given:
             value = value._replace(typed=_filled(value.typed, name, self._given[name]))
-        narrow = _QUANTIZED.get(value.typed.dtype)
-        if narrow and value.tensor.format != narrow:
-            value = value._replace(tensor=value.tensor._replace(format=narrow))
-        self._values[name] = value
+        tensor = as_typed(value.tensor, value.typed.dtype)
+        self._values[name] = value if tensor is value.tensor else value._replace(tensor=tensor)
 
     def _value(self, name: str) -> Value:
         if name not in self._values:
@@ -135,16 +130,18 @@ class GraphWalk:
     def _literal(self, typed: Typed, zeros: float = 0.0) -> Value:
         dtype, shape, _ = typed
         is_weight = shape and dtype not in _NEVER_WEIGHTS
-        return Value(
-            typed, self.net.weight(*shape, zero_share=zeros) if is_weight else Tensor(shape), True
-        )
+        tensor = self.net.weight(*shape, zero_share=zeros) if is_weight else Tensor(shape)
+        return Value(typed, tensor, True)
+
+    def _read_by(self, node: onnx.NodeProto) -> list[Value | None]:
+        return [self._value(name) if name else None for name in node.input[:]]
 
     def _node(self, node: onnx.NodeProto) -> Sequence[Value]:
         operator = node.op_type
         self.operators.add(operator)
-        inputs = [self._value(name) if name else None for name in node.input[:]]
+        inputs = self._read_by(node)
         if operator in self._times:
-            return self._timed(node, inputs)
+            return self._timed(node)
         if node.domain in _STANDARD:
             if operator in HANDLERS and self._inference.of(node).has(operator):
                 return self._standard(node, inputs)
@@ -158,13 +155,34 @@ class GraphWalk:
                 return self._self_shaped(node, inputs)
         if node.domain in _STANDARD and operator in HANDLERS:
             raise InputError("the version of ONNX that the file declares has no such operator")
-        unknown = composites.unknown_cost(operator, "onnx")
-        raise InputError(f"{unknown.cause}, {self._how_to_cut(node)}")
+        if operator == "EPContext":
+            raise composites.compiled_by("An execution provider of ONNX Runtime")
+        cause = f"the cost of operator {operator!r} is unknown"
+        if self._can_time(node):
+            raise InputError(composites.unknown_cost(operator, "onnx").cause + self._or_cut())
+        advice = f"export the model without it{self._or_cut()}"
+        raise InputError(f"{cause}, and so is the shape of its result; {advice}")
 
-    def _how_to_cut(self, node: onnx.NodeProto) -> str:
-        known = (name for name in dict.fromkeys(names_read(node)) if name in self._values)
-        names = [name for name in known if self._values[name].tensor.sources]
-        return f"or end the graph before it, with reader: {{kind: onnx, outputs: {names!s:.300}}}"
+    def _can_time(self, node: onnx.NodeProto) -> bool:
+        try:
+            self._timed_shapes(node)
+        except InputError:
+            return False
+        return True
+
+    def _or_time(self, node: onnx.NodeProto) -> str:
+        setting = f"reader: {{kind: onnx, times: {{{node.op_type}: 5 us}}}}"
+        return f", or its time for one request, as in {setting}" if self._can_time(node) else ""
+
+    def _or_cut(self) -> str:
+        """Only where some layer is left. Tensors that are still to be read may have layers."""
+        names = [
+            name
+            for name in tensors_before(self._main, self._outermost)
+            if name not in self._values or self.net.is_computed(self._values[name].tensor)
+        ]
+        setting = f"reader: {{kind: onnx, outputs: {names!s:.4000}}}"
+        return f", or end the graph before it, with {setting}" if names else ""
 
     def _call(
         self, node: onnx.NodeProto, inputs: list[Value | None], outputs: Sequence[Typed] = ()
@@ -197,15 +215,16 @@ class GraphWalk:
         if None not in inferred:
             return cast("list[Typed]", inferred)
         outputs: list[Typed] = []
-        for name, typed in zip(node.output[:], inferred, strict=True):
+        largest = largest_results(node, types) or inferred
+        for name, typed, bound in zip(node.output[:], inferred, largest, strict=False):
             if typed is None and name in self._declared:
                 typed = of_type(self._declared[name].type, self._sizes)
             # Old opsets don't infer side outputs, such as Dropout's mask.
-            typed = typed or (outputs[0] if outputs else otherwise)
+            typed = typed or bound or (outputs[0] if outputs else otherwise)
             if typed is None and name:
                 raise InputError(
                     f"the shape of {name!r:.100} depends on the data, or on values that the file "
-                    f"leaves out; declare it in the graph's value_info, {self._how_to_cut(node)}"
+                    f"leaves out; declare it in the graph's value_info{self._or_cut()}"
                 )
             outputs.append(typed or Typed(TensorProto.FLOAT, ()))
         return outputs
@@ -235,18 +254,22 @@ class GraphWalk:
         if typed.data is None:
             scalars = (x for x, value in self._values.items() if value.tensor.elements == 1)
             inputs = [x for x in scalars if x in self._inputs and x not in self._given] or [name]
+            example = int(name in node.input)  # a loop's own condition has to end it
             raise InputError(
                 f"what it runs depends on the data; give the value of {name!r:.100} or of the "
                 "inputs that decide it, as in "
-                f"reader: {{kind: onnx, values: {{{inputs[0]!r:.100}: 1}}}}, "
-                f"or a time under `times`, {self._how_to_cut(node)}"
+                f"reader: {{kind: onnx, values: {{{inputs[0]!r:.100}: {example}}}}}"
+                f"{self._or_time(node)}{self._or_cut()}"
             )
         return typed.value.item()
 
-    def _timed(self, node: onnx.NodeProto, inputs: list[Value | None]) -> list[Value]:
-        has_schema = self._inference.has(node.op_type, node.domain)
+    def _timed_shapes(self, node: onnx.NodeProto) -> list[Typed]:
+        inputs, has_schema = self._read_by(node), self._inference.has(node.op_type, node.domain)
         first = None if has_schema else next(filter(None, inputs), None)
-        outputs = self._shapes(node, inputs, first.typed._replace(data=None) if first else None)
+        return self._shapes(node, inputs, first.typed._replace(data=None) if first else None)
+
+    def _timed(self, node: onnx.NodeProto) -> list[Value]:
+        outputs = self._timed_shapes(node)
         read = [self._values[name].tensor for name in names_read(node) if name in self._values]
         shapes, seconds = [each.shape for each in outputs], self._times[node.op_type]
         made = composites.timed(self.net, node_name(node), seconds, read, shapes)
@@ -265,7 +288,9 @@ class GraphWalk:
         tensor = composites.biased(
             self.net, plain.name, result.tensor, residual and residual.tensor
         )
-        return [result._replace(tensor=tensor)]
+        zero = inputs[2] if node.op_type == "QuantizeLinear" and len(inputs) > 2 else None
+        typed = result.typed._replace(dtype=zero.typed.dtype) if zero else result.typed
+        return [Value(typed, tensor)]
 
     def _self_shaped(self, node: onnx.NodeProto, inputs: list[Value | None]) -> list[Value]:
         made = onnx_runtime.HANDLERS[node.op_type](self._call(node, inputs))

@@ -9,6 +9,7 @@ import onnx
 from npusim.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Shape, Tensor
+from npusim.networks.readers.onnx.stored import with_block_scales
 
 # These read all their inputs.
 _BY_COST = {
@@ -50,7 +51,7 @@ _BY_COST_OF_FIRST = {
     "affine_grid": "AffineGrid",
 }
 _VIEWS = (
-    "BitCast Cast CastLike CenterCropPad DepthToSpace DequantizeLinear Dropout Expand Flatten "
+    "BitCast Cast CastLike CenterCropPad DepthToSpace Dropout Expand Flatten "
     "Pad ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
 )
 _MADE_ON_THE_SPOT = (
@@ -199,7 +200,7 @@ def _identity(call: NodeCall) -> Tensor:
     x = call.input(0)
     if x.sources or not x.parameters:
         return x
-    return call.net.weight(*x.shape, zero_share=x.zero_share)._replace(format=x.format)
+    return call.net.weight(*x.shape, zero_share=x.zero_share)._replace(format=x.format, bits=x.bits)
 
 
 def _gather(call: NodeCall) -> Tensor:
@@ -225,6 +226,11 @@ def _fourier(call: NodeCall) -> Tensor:
         length = max(x.shape[axis], shape[axis])
         points = prod(shape[:-1]) // shape[axis] * length
     return composites.fourier(call.net, call.name, x, points, length, shape)
+
+
+def _dequantize(call: NodeCall) -> Tensor:
+    codes, *shared = call.present()
+    return with_block_scales(codes, *shared) if call.attribute("block_size", 0) else codes
 
 
 def _dynamic_quantize(call: NodeCall) -> list[Tensor]:
@@ -311,6 +317,7 @@ _BY_HANDLER: list[tuple[Handler, str]] = [
     (_gather, "Gather GatherElements GatherND"),
     (_top_k, "TopK"),
     (_fourier, "DFT STFT"),
+    (_dequantize, "DequantizeLinear"),
     (_dynamic_quantize, "DynamicQuantizeLinear"),
     (_attention, "Attention"),
     (recurrent, "GRU LSTM RNN"),

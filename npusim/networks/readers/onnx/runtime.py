@@ -15,6 +15,7 @@ from npusim.networks.readers.onnx.operators import (
     gemm,
     recurrent,
 )
+from npusim.networks.readers.onnx.stored import with_block_scales
 
 DOMAIN = "com.microsoft"
 
@@ -58,7 +59,9 @@ def _after_adds(cost: str, added: tuple[int, ...], own: slice) -> Handler:
 def _packed_matmul(call: NodeCall) -> Tensor:
     packed, k, n = call.input(1), call.attribute("K"), call.attribute("N")
     weights = call.net.weight(k, n, key=packed.parameters)
-    weights = weights._replace(format="int4" if call.attribute("bits", 4) <= 4 else "int8")
+    bits = call.attribute("bits", 4)
+    weights = weights._replace(format="int4" if bits <= 4 else "int8", bits=bits)
+    weights = with_block_scales(weights, call.optional(2), call.optional(3))
     return gemm(call._replace(inputs=[call.input(0), weights, call.optional(5)]))
 
 

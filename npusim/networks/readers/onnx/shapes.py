@@ -100,6 +100,27 @@ def of_type(kind: onnx.TypeProto, sizes: Mapping[str, int]) -> Typed | None:
     return Typed(tensor.elem_type, tuple(shape))
 
 
+def largest_results(node: onnx.NodeProto, inputs: Sequence[Typed | None]) -> list[Typed] | None:
+    """Where the data decide how many results there are, a chip has to allow for the most."""
+    first, second, limit = (*inputs, None, None, None)[:3]
+    if first is None or node.domain not in ("", "ai.onnx"):
+        return None
+    axis = next((each.i for each in node.attribute if each.name == "axis"), None)
+    shape = (prod(first.shape),) if axis is None else first.shape
+    match node.op_type:
+        case "NonZero":
+            return [Typed(TensorProto.INT64, (len(first.shape), *shape))]
+        case "Compress":
+            return [Typed(first.dtype, shape)]
+        case "Unique":
+            return [Typed(first.dtype, shape), *[Typed(TensorProto.INT64, (shape[axis or 0],))] * 3]
+        case "NonMaxSuppression" if second:
+            *kinds, boxes = second.shape
+            kept = boxes if limit is None or limit.data is None else min(boxes, limit.value.item())
+            return [Typed(TensorProto.INT64, (prod(kinds) * kept, 3))]
+    return None
+
+
 _has_schema = lru_cache(maxsize=1024)(onnx.defs.has)
 
 
@@ -142,6 +163,9 @@ class Inference:
     ) -> list[Typed | None]:
         """None for an output that is absent, or whose shape depends on the data."""
         operator, first = node.op_type, inputs[0] if inputs else None
+        if first and operator == "STFT" and len(first.shape) == 2:
+            # Exporters leave out a real signal's last axis, and ONNX Runtime takes that.
+            inputs = [first._replace(shape=(*first.shape, 1)), *inputs[1:]]
         if first and first.data is None:
             if operator in _LIKE_THEIR_INPUT and len(node.output) == 1:
                 return [first]

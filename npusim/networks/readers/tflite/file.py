@@ -1,6 +1,7 @@
 """Opens a TFLite file with LiteRT's own schema, and reads its tensors' types and values."""
 
 import struct
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,14 @@ _STORAGE: dict[int, tuple[FormatName | None, str]] = {
     _TYPES.FLOAT16: ("fp16", "<f2"),
     _TYPES.BFLOAT16: ("bf16", "<u2"),
     _TYPES.INT32: ("int32", "<i4"),
-    _TYPES.INT16: ("fp16", "<i2"),  # the format of its width
+    _TYPES.INT16: ("int16", "<i2"),
     _TYPES.INT8: ("int8", "i1"),
     _TYPES.UINT8: ("int8", "u1"),
-    _TYPES.INT4: ("int4", "u1"),
+    _TYPES.INT4: ("int4", "i1"),
     _TYPES.INT64: (None, "<i8"),
     _TYPES.BOOL: (None, "?"),
 }
+_BLOCK_SCALE_BITS = 16
 _INDICES = (_TYPES.INT32, _TYPES.INT64, _TYPES.BOOL)
 
 
@@ -49,13 +51,17 @@ class Flatbuffer:
         name = _OPERATORS.get(number, f"OPERATOR_{number}")
         return code.customCode.decode(errors="replace") if name == "CUSTOM" else name
 
-    def values(self, tensor: Any) -> np.ndarray | None:
-        """A constant's, flat. A sparse one has only those that it stores."""
+    def data(self, tensor: Any) -> np.ndarray | None:
+        """A constant's bytes."""
         buffer = self.model.buffers[tensor.buffer]
         data = buffer.data
         if buffer.offset > 1:  # a large model keeps them after the flatbuffer
             data = np.frombuffer(self._bytes, np.uint8, buffer.size, buffer.offset)
-        if data is None or not len(data):
+        return data if data is not None and len(data) else None
+
+    def values(self, tensor: Any) -> np.ndarray | None:
+        """A constant's, flat. A sparse one has only those that it stores."""
+        if (data := self.data(tensor)) is None:
             return None
         if tensor.type not in _STORAGE:
             names = {code: name for name, code in vars(_TYPES).items()}
@@ -63,7 +69,10 @@ class Flatbuffer:
                 f"it holds constants of type {names.get(tensor.type)}, which no NPU format matches"
             )
         values = data.view(_STORAGE[tensor.type][1])
-        return np.stack([values & 15, values >> 4]) if tensor.type == _TYPES.INT4 else values
+        if tensor.type != _TYPES.INT4:
+            return values
+        pairs = np.stack([values << 4, values], axis=1) >> 4  # the low half of a byte is first
+        return pairs.ravel()[: prod(shape_of(tensor))]
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
@@ -81,6 +90,13 @@ def open_axes(tensor: Any) -> list[int]:
 
 def format_of(tensor: Any) -> FormatName | None:
     return _STORAGE.get(tensor.type, (None,))[0]
+
+
+def stored_bits(tensor: Any, values: np.ndarray) -> float:
+    """Of each element, with its share of a scale that its block has."""
+    bits = 4 if tensor.type == _TYPES.INT4 else 8 * values.itemsize
+    block = getattr(getattr(tensor.quantization, "details", None), "blockSize", 0)
+    return bits + (_BLOCK_SCALE_BITS / block if block > 0 else 0)
 
 
 def is_index(tensor: Any) -> bool:

@@ -18,6 +18,8 @@ from npusim.networks.readers.tflite.operators import HANDLERS, VIEWS, TfliteCall
 
 _MAX_DEPTH = 32
 _FIX_SIZES = "convert the model with every input's size fixed"
+_COMPILED = {"ethos-u": "Vela", "edgetpu-custom-op": "The Edge TPU Compiler"}
+"""The operator that each compiler leaves in place of the layers that it took."""
 # What a loop's counter and condition are computed with.
 _COUNTING: dict[str, Any] = {
     "ADD": np.add,
@@ -60,6 +62,7 @@ class _SubgraphWalk:
         self._nodes = 0
 
     def whole(self) -> tuple[Fused, set[str]]:
+        self._refuse_compiled()
         main = self._model.graphs[0]
         inputs = [main.tensors[at] for at in file.integers(main.inputs)]
         for each in inputs:
@@ -68,7 +71,15 @@ class _SubgraphWalk:
                     f"input {_name(each)} has open sizes besides the batch; {_FIX_SIZES}"
                 )
         outputs = self._graph(0, [self._input(each) for each in inputs], 0)
-        return self._net.finish(*(x.tensor for x in outputs), *self._states), self._operators
+        kept = *(each.tensor for each in outputs), *self._states
+        return self._net.finish(*kept, keeps_floats=True), self._operators
+
+    def _refuse_compiled(self) -> None:
+        nodes = (node for graph in self._model.graphs for node in graph.operators or ())
+        for operator in map(self._model.operator, nodes):
+            # Vela's has scratch tensors that nothing makes, so not even a time stands for it.
+            if operator in _COMPILED and (operator == "ethos-u" or operator not in self._times):
+                raise composites.compiled_by(_COMPILED[operator])
 
     def _input(self, tensor: Any) -> _Operand:
         made = self._net.input(*file.shape_of(tensor))
@@ -112,7 +123,8 @@ class _SubgraphWalk:
             return _Operand(Tensor(shape), values.item() if values.size == 1 else None)
         zeros = file.zero_share(tensor, values, prod(shape))
         weight = self._net.weight(*shape, zero_share=zeros)
-        return _Operand(weight._replace(format=file.format_of(tensor)))
+        bits = file.stored_bits(tensor, values)
+        return _Operand(weight._replace(format=file.format_of(tensor), bits=bits))
 
     def _node(
         self, graph: Any, node: Any, name: str, read: list[_Operand | None], depth: int
@@ -146,8 +158,6 @@ class _SubgraphWalk:
             case "ASSIGN_VARIABLE" | "CALL_ONCE":
                 self._states += tensors
                 return []
-            case "ethos-u":
-                raise InputError("Vela has compiled this file; give the model from before that")
         if operator not in HANDLERS:
             raise composites.unknown_cost(operator, "tflite")
         if operator not in VIEWS and any(len(file.open_axes(each)) > 1 for each in outputs):

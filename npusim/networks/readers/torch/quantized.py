@@ -16,6 +16,12 @@ FORMATS: dict[torch.dtype, FormatName] = {
     **dict.fromkeys((torch.qint8, torch.quint8, torch.int8), "int8"),
     torch.quint4x2: "int4",
     torch.float8_e4m3fn: "fp8",
+    torch.float8_e5m2: "e5m2",
+}
+_WIDE: dict[torch.dtype, FormatName] = {
+    torch.float32: "fp32",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
 }
 # What a quantized operator's name adds to that of its float twin.
 _AFFIXES = re.compile(r"^quantized_|_(dynamic|fp16|byte|4bit|scalar|out)(?=_|$)")
@@ -37,7 +43,7 @@ def as_stored(weight: Tensor, real: torch.Tensor) -> Tensor:
         is_int4 = "Int4" in type(real).__name__ or "int4" in str(getattr(real, "target_dtype", ""))
         stored = getattr(real, "qdata", real).dtype
         return weight._replace(format="int4" if is_int4 else FORMATS.get(stored))
-    weight = weight._replace(format=FORMATS.get(real.dtype))
+    weight = weight._replace(format=FORMATS.get(real.dtype, _WIDE.get(real.dtype)))
     if nn.parameter.is_lazy(real) or real.is_meta or real.dim() < 2 or not real.numel():
         return weight
     values = real.dequantize() if real.is_quantized else real
@@ -100,7 +106,7 @@ class Unpacker:
         geometry = ("stride", "padding", "dilation", "transpose", "output_padding", "groups")
         return Packed(
             as_stored(self._net.weight(*kernel.shape), kernel),
-            None if bias is None else self._net.weight(*bias.shape),
+            None if bias is None else as_stored(self._net.weight(*bias.shape), bias),
             tuple(getattr(packed, each)() for each in geometry if hasattr(packed, each)),
         )
 

@@ -1,6 +1,5 @@
 """Follows one forward pass of a module, operator by operator. Importing this imports torch."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import prod
@@ -16,6 +15,7 @@ from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.graph.fusion import Fused
 from npusim.networks.readers.torch import quantized
+from npusim.networks.readers.torch.copying import copy_module
 from npusim.networks.readers.torch.experts import route_experts
 from npusim.networks.readers.torch.operators import (
     FREE,
@@ -96,7 +96,7 @@ def _copy_with(module: nn.Module, stand_in: Any, device: str | None) -> nn.Modul
                 made = stand_in(quantized.plain(tensor))
                 is_trained = isinstance(tensor, nn.Parameter)
                 swaps[id(tensor)] = nn.Parameter(made, False) if is_trained else made
-    return copy.deepcopy(module, swaps)
+    return copy_module(module, swaps)
 
 
 class LayerRecorder(OperatorWalk):
@@ -136,7 +136,8 @@ class LayerRecorder(OperatorWalk):
         if held is not None:
             return self.net.view(tuple(tensor.shape), held)
         if tensor.is_floating_point() and tensor.dim():
-            return self.net.weight(*tensor.shape, trained=False)
+            weight = self.net.weight(*tensor.shape, trained=False)
+            return weight._replace(bits=8 * tensor.element_size())
         return Tensor(tuple(tensor.shape))
 
     def write(self, tensor: torch.Tensor, value: Tensor) -> None:
@@ -145,7 +146,8 @@ class LayerRecorder(OperatorWalk):
         if tensor.numel() < whole and storage in self._held:
             value = self.net.view((whole,), self._held[storage], value)
         narrow = quantized.FORMATS.get(tensor.dtype, value.format)
-        self._held[storage] = value if value.format == narrow else value._replace(format=narrow)
+        is_alike = value.format == narrow
+        self._held[storage] = value if is_alike else value._replace(format=narrow, bits=0)
 
     def keeps_whole(self, func: Any, operator: str) -> bool:
         self.operators.add(operator)
