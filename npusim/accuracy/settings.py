@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from npusim.errors import InputError, unknown_name
-from npusim.spec import Count, Fraction, Spec, Whole, as_list, resolve_path
+from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list, resolve_path
 
 MAX_SAMPLES = 10_000_000
 MAX_TRIALS = 10_000_000
@@ -44,6 +44,29 @@ def _function(given: Any) -> Any:
     return given
 
 
+class Pixels(Spec):
+    """What a model's input is for a picture's bytes. A list alone gives `range`."""
+
+    range: tuple[float, float]
+    """What 0 and 255 become, such as `[0, 1]`, `[-1, 1]` or `[0, 255]`."""
+    mean: Annotated[tuple[float, ...], BeforeValidator(as_list), Field(min_length=1)] = (0.0,)
+    """Then taken away: one number, or one for each channel."""
+    std: Annotated[tuple[Positive, ...], BeforeValidator(as_list), Field(min_length=1)] = (1.0,)
+    """And then the divisor, likewise."""
+
+    @model_validator(mode="after")
+    def _spans_something(self) -> Self:
+        if self.range[0] == self.range[1]:
+            raise InputError("its two ends must differ", key=("range",))
+        return self
+
+
+def _pixels(given: Any) -> Any:
+    if isinstance(given, str | int | float):
+        raise InputError(f"expected what 0 and 255 become, such as [0, 1], not {given!r:.60}")
+    return {"range": given} if isinstance(given, list | tuple) else given
+
+
 class Accuracy(Spec):
     """Real inference on this chip."""
 
@@ -51,6 +74,9 @@ class Accuracy(Spec):
     """`digits`, `mnist` or `fashion-mnist`; a folder of IDX files, or of images by class; an
     `.npz` file; COCO's annotations; a table of texts or clips; a file of prompts; or, in Python, a
     `Dataset`, an array or a pair of inputs and labels. A built-in model has its own."""
+    pixels: Annotated[Pixels | None, BeforeValidator(_pixels)] = None
+    """How pictures and arrays of bytes are scaled. By default, to `[0, 1]` for a module, and as
+    an ONNX or TFLite file declares."""
     metric: Annotated[Any, BeforeValidator(_metric)] = None
     """`top1`, `top5`, `miou`, `map`, `mse`, `perplexity` or `wer`; in Python, also a torchmetrics
     `Metric` or a function of all outputs and labels. By default, what the outputs call for."""

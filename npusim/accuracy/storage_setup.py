@@ -20,14 +20,14 @@ def with_storage(target: Target, model: Model, settings: Accuracy) -> Target:
     profiles = [each for each in npu.faults if each.site != "pe"]
     flips_outputs = settings.fault_model != "accumulator" and (settings.fault_model or not npu.fit)
     if settings.trials and flips_outputs and is_microscaled(npu.formats.activations):
-        cause = "a campaign can't flip a bit of MX activations; use `accumulator`"
+        cause = "a campaign can't flip a bit of NVFP4 or MX activations; use `accumulator`"
         raise InputError(cause, key=("fault_model",))
     if not (profiles or is_upset or npu.has_fit_beyond_array):
         return target
     if npu.formats.has_blocks:
         raise InputError(
             "a campaign can't put faults in memories or the vector engine beside MX formats, "
-            "`sparsity`, `group_size` or `zero_points`"
+            "`nvfp4`, `sparsity`, `group_size` or `zero_points`"
         )
     if settings.fault_model in ("weights", "activations", "kv") and npu.has_ecc:
         cause = "these faults pass no ECC; give the memory a `fit`, and the safety report counts it"

@@ -1,6 +1,7 @@
 """Number formats: one table for bytes, speed, energy and rounding."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 from math import ceil
 from typing import Annotated, Any, Literal, NamedTuple
@@ -127,7 +128,8 @@ class Formats(Spec):
     activations: FormatName = "bf16"
     """Layers' inputs and outputs."""
     accumulator: FormatName = "fp32"
-    """Partial sums, which faults corrupt. Not an MX format or `nvfp4`."""
+    """Partial sums, which faults corrupt. Not an MX format or `nvfp4`. Float operands that
+    replace a chip's own turn its integer accumulator into fp32, unless this is given with them."""
     kv: FormatName | None = None
     """A language model's KV cache; by default, as the activations."""
     group_size: Count | None = None
@@ -174,9 +176,20 @@ class Formats(Spec):
         masked = 1 + bits * min(1 - zero_share, kept / block)
         return ceil(elements * (min(bits, indexed, masked) + scale_bits) / 8)
 
-    def overridden_by(self, other: "Formats | None") -> "Formats":
-        """These formats, except for those that `other` names."""
-        return self.changed(**other.model_dump(exclude_unset=True)) if other else self
+    def overridden_by(self, *others: "Formats | None") -> "Formats":
+        """These formats, except for those that the others name. The last one wins."""
+        named: dict[str, Any] = {}
+        for other in filter(None, others):
+            named |= other.model_dump(exclude_unset=True)
+        return self.changed(**named).with_sums_for(named) if named else self
+
+    def with_sums_for(self, named: Collection[str]) -> "Formats":
+        """Floats that are `named` get float sums, unless the accumulator is named with them."""
+        operands = (getattr(self, role) for role in ("weights", "activations") if role in named)
+        has_floats = any(FORMATS[each].is_float or is_microscaled(each) for each in operands)
+        if has_floats and "accumulator" not in named and not FORMATS[self.accumulator].is_float:
+            return self.changed(accumulator="fp32")
+        return self
 
 
 class LayerFormats(NamedTuple):

@@ -57,6 +57,8 @@ def with_changes(base: Npu, changes: Mapping[str, Any]) -> Npu:
     if len(base.faults) == 1 and not base.faults[0].rate.voltage:
         settings["faults"] = settings["faults"][0]
     npu = validate(Npu, merged(settings, changes))
+    if isinstance(named := changes.get("formats"), Mapping):
+        npu = npu.model_copy(update={"formats": npu.formats.with_sums_for(named)})
     if npu.voltage and "clock" in changes and npu.clock != parse(changes["clock"], "Hz"):
         raise InputError("the table under `voltage` sets the clock", key=("clock",))
     return _with_losses_once(npu, base, changes)

@@ -59,7 +59,7 @@ class Model(ABC):
 
     def formats_on(self, npu_formats: Formats, given: Formats | None) -> Formats:
         """Those that it runs in, where the stream has `given` some."""
-        return npu_formats.overridden_by(self.formats).overridden_by(given)
+        return npu_formats.overridden_by(self.formats, given)
 
     def in_stream(self, formats: Formats, given: Formats | None) -> "Model":
         """As it runs in these formats, of which its stream has `given` some."""

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from tiny_language_models import save_tiny
 from torch import nn
 
 import npusim
 from npusim.accuracy.inject.compression import grouped, microscaled, pruned
 from npusim.accuracy.inject.precision import Precision
-from npusim.accuracy.inject.products import Convolution
+from npusim.accuracy.inject.products import Convolution, Dense
 from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer
 
@@ -83,3 +84,94 @@ def test_faults_in_stored_blocks_are_refused_by_name():
         accuracy({"weights": "mxfp4"}, {"site": "dram", "rate": 1e-6})
     with pytest.raises(npusim.InputError, match="MX activations; use `accumulator`"):
         accuracy({"activations": "mxfp8"}, trials=5)
+
+
+def nvfp4(values, peak=None):
+    """NVIDIA's recipe, a block at a time, with ml_dtypes' roundings."""
+    expected = values.numpy().copy()
+    whole = np.float32((peak or np.abs(expected).max()) / (6 * 448))
+    for block in (row[at : at + 16] for row in expected for at in range(0, len(row), 16)):
+        own = np.minimum(np.abs(block).max() / 6 / whole, np.float32(448))
+        scale = own.astype(ml_dtypes.float8_e4m3fn).astype("f") * whole
+        codes = (block / (scale or 1)).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+        block[:] = codes.astype("f") * scale
+    return expected
+
+
+def test_nvfp4_has_a_scale_for_each_block_and_one_for_the_tensor():
+    weights, inputs = normal(20, 70) * (4 * normal(20, 1)).exp(), 1e4 * normal(3, 5, 70)
+    precision = Precision(Formats(weights="nvfp4", activations="nvfp4"))
+    layer = Layer("g", "gemm", 5, 20, 70)
+    with precision.calibrating():
+        precision.compute(layer, Dense(inputs[:1], weights, None))
+    stored = precision.compute(layer, Dense(inputs, weights, None)).product
+    np.testing.assert_allclose(stored.weights, nvfp4(weights), rtol=1e-6)
+    expected = nvfp4(inputs.flatten(0, 1), float(inputs[0].abs().max()))
+    np.testing.assert_allclose(stored.inputs.flatten(0, 1), expected, rtol=1e-6)
+    # 9 ÷ 6 is an E4M3 number, which a power of two is not; 3.75 is a tie, and goes to 2 × 1.5.
+    assert microscaled(torch.tensor([9, -0.8, 3.75, 0.3]), "nvfp4").tolist() == [9, -0.75, 3, 0]
+
+
+def test_int16_is_pytorchs_grid_and_its_products_add_up_whole():
+    weights, inputs = normal(4, 30), normal(2, 5, 30)
+    formats = Formats(weights="int8", activations="int16", accumulator="int32")
+    found = Precision(formats).compute(Layer("g", "gemm", 5, 4, 30), Dense(inputs, weights, None))
+    step, weight_step = float(inputs.abs().max()) / 32767, float(weights.abs().max()) / 127
+    expected = torch.fake_quantize_per_tensor_affine(inputs, step, 0, -32768, 32767)
+    np.testing.assert_allclose(found.product.inputs, expected, rtol=1e-6)
+    assert found.unit == pytest.approx(step * weight_step)
+
+
+@pytest.mark.parametrize("protection", ["abft", "tmr"])
+@pytest.mark.parametrize(
+    "formats",
+    [
+        {"weights": "nvfp4", "activations": "nvfp4"},
+        {"weights": "int8", "activations": "int16"},
+        {"weights": "int16", "activations": "int16"},
+    ],
+    ids=lambda formats: "-".join(formats.values()),
+)
+def test_both_paths_protect_the_newer_formats_alike(formats, protection):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(18, 20, 2), nn.ReLU(), nn.Flatten(), nn.Linear(80, 6))
+    tables = []
+    for fast_paths in (True, False):
+        accuracy = {"data": normal(12, 18, 3, 3), "trials": 60, "fault_model": "accumulator"}
+        stream = {"model": model, "formats": formats, "protections": [protection]}
+        stream["accuracy"] = accuracy | {
+            "fast_paths": fast_paths,
+            "metric": "mse",
+            "tolerance": 0.01,
+        }
+        study = {"npu": "nvdla", "streams": [stream], "requests": 1}
+        tables.append(npusim.run(study).tables["trials"])
+    assert tables[0].wrong.equals(tables[1].wrong)
+    assert tables[0].groupby("protection").wrong.any().to_dict() == {
+        "unprotected": True,
+        protection: False,
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "fast_paths"), [("gpt2", True), ("gpt2", False), ("mixtral", True), ("mixtral", False)]
+)
+def test_a_language_model_in_nvfp4_answers_as_with_those_weights(name, fast_paths, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    exact, rounded = (save_tiny(name, tmp_path / each) for each in ("exact", "rounded"))
+    model = AutoModelForCausalLM.from_pretrained(exact).requires_grad_(False)
+    for key, weights in model.named_parameters():
+        rows = weights.mT if ".c_" in key and weights.dim() == 2 else weights  # GPT-2's are K × N
+        for matrix in rows.reshape(-1, *rows.shape[-2:]) if rows.dim() > 1 else ():
+            matrix.copy_(torch.from_numpy(nvfp4(matrix)))
+    model.save_pretrained(rounded)
+
+    def texts(folder, weights):
+        accuracy = {"data": exact / "prompts.txt", "trials": 8, "fast_paths": fast_paths}
+        stream = {"model": folder, "seq": 8, "new_tokens": 4, "accuracy": accuracy}
+        stream["formats"] = {"weights": weights, "activations": "fp32"}
+        study = {"npu": "nvdla", "streams": [stream], "requests": 1}
+        return npusim.run(study).tables["language_trials"].text.tolist()
+
+    assert texts(exact, "nvfp4") == texts(rounded, "fp32") != texts(exact, "fp32")

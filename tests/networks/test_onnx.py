@@ -1,3 +1,5 @@
+import ast
+import re
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, parser
+from onnxruntime import InferenceSession
+from ruamel.yaml import YAML
 
+import npusim
 from npusim.errors import InputError
 from npusim.networks.layer import Window
 from npusim.networks.model import Group, Lengths, reader_for
@@ -459,3 +464,90 @@ def test_a_function_keeps_its_own_opset(save):
 def test_a_fourier_transform_takes_five_n_log_n(save, opset, node):
     network = read(save("float[3,64,1] x", f"y = {node}", opset))
     assert network.total("vector_ops") == 3 * 5 * 64 * 6
+
+
+def test_each_constant_of_a_quantized_graph_counts_at_its_own_width(save):
+    nodes = (
+        "v = DequantizeLinear(qw, s) h = Gemm(x, v, b) t = Tanh(h) u = MatMul(t, w) "
+        "n = LayerNormalization(u, g) k = DequantizeLinear<axis=0, block_size=2>(qk, blocks) "
+        "y = MatMul(n, k)"
+    )
+    sizes = {"qw": (60, 30), "b": (30,), "w": (30, 4), "g": (4,), "qk": (4, 5), "blocks": (2, 5)}
+    found = npusim.layers(save("float[2,60] x", nodes, s=(), **sizes), npu="nvdla").weight_bytes
+    assert found.tolist() == [1800 + 4 * 30, 0, 4 * 120, 4 * 4, 20 + 4 * 10]
+
+
+def test_a_graph_of_mostly_floats_keeps_its_few_integers(save):
+    nodes = "v = DequantizeLinear(qw, s) h = MatMul(x, v) y = MatMul(h, w)"
+    path = save("float[2,6] x", nodes, s=(), qw=(6, 3), w=(3, 100))
+    assert npusim.layers(path).weight_bytes.tolist() == [18, 1200]
+
+
+@pytest.mark.parametrize(
+    ("signal", "node"),
+    [
+        ("1,400", "STFT<onesided=1>(x, hop, window, frame)"),
+        ("1,400", "STFT(x, hop, window)"),
+        ("2,400", "STFT<onesided=0>(x, hop, , frame)"),
+        ("1,400,1", "STFT(x, hop, window, frame)"),
+    ],
+)
+def test_a_short_time_transform_has_its_runtimes_shape(save, signal, node):
+    constants = "hop = Constant<value_int=5>() frame = Constant<value_int=20>() "
+    path = save(f"float[{signal}] x", f"{constants} window = HannWindow(frame) y = {node}", 17)
+    x = np.ones(ast.literal_eval(signal), "f")
+    (y,) = InferenceSession(path).run(None, {"x": x})
+    assert read(path).layers[-1].output_elements == y.size
+
+
+def advice_in(path, **options):
+    with pytest.raises(InputError) as refusal:
+        read(path, **options)
+    settings = re.findall(r"reader: (\{kind: onnx, \w+: (?:\{.*?\}|\[.*?\])\})", str(refusal.value))
+    return [YAML(typ="safe").load(each) for each in settings]
+
+
+BRANCH = (
+    "If<then_branch = a () => (float p) {{ p = {0} }}, "
+    "else_branch = b () => (float q) {{ q = {0} }}>"
+)
+ROWS = "t = Transpose(i) f = Cast<to=1>(t) y = MatMul(f, w)"
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys"),
+    [
+        (f"i = NonZero(x) {ROWS}", ["times"]),
+        (f"r = Reshape(x, flat) i = NonZero(r) {ROWS}", ["times"]),
+        (f"r = Tanh(x) i = NonZero(r) {ROWS}", ["times", "outputs"]),
+        ("r = Tanh(x) u, a, b, c = Unique(r) y = Sigmoid(u)", ["times", "outputs"]),
+        ("r = Tanh(x) s = SequenceConstruct(r, r) y = ConcatFromSequence<axis=0>(s)", ["outputs"]),
+        ("r = Tanh(x) c = Cast<to=7>(r) e = Squeeze(c) y = Reshape(r, e)", ["outputs"]),
+        (f"r = Tanh(x) y = {BRANCH.format('mine.Odd(r)')}(yes)", ["times", "outputs"]),
+        (
+            f"m = ReduceMax<keepdims=0>(x) c = Cast<to=9>(m) y = {BRANCH.format('Tanh(x)')}(c)",
+            ["values", "outputs"],
+        ),
+    ],
+)
+def test_all_advice_works(save, nodes, keys):
+    constants = "flat = Constant<value_ints=[2, 4]>() yes = Constant<value = bool {1}>() "
+    path = save("float[1,8] x", constants + nodes, w=(2, 16))
+    advice = advice_in(path)
+    assert [key for each in advice for key in each if key != "kind"] == keys
+    for each in advice:
+        assert read(path, **each).layers
+
+
+def test_a_result_that_the_data_size_is_as_large_as_it_can_be(save):
+    path = save("float[3,8] x", f"i = NonZero(x) {ROWS}", w=(2, 16))
+    assert gemms(read(path, times={"NonZero": "1 us"})) == [(1, 24, 16, 2)]
+    nodes = "most = Constant<value_ints=[4]>() i = NonMaxSuppression(x, s, most) y = Abs(i)"
+    path = save("float[1,9,4] x, float[1,2,9] s", nodes)
+    assert read(path, times={"NonMaxSuppression": "1 us"}).layers[-1].output_elements == 2 * 4 * 3
+
+
+def test_the_advised_end_of_a_graph_loses_no_other_branch(save):
+    nodes = "a = MatMul(x, w) i = NonZero(a) b = MatMul(x, w2) y = Gather(b, i)"
+    path = save("float[1,6] x", nodes, w=(6, 4), w2=(6, 5))
+    assert gemms(read(path, **advice_in(path)[-1])) == [(1, 1, 4, 6), (1, 1, 5, 6)]

@@ -7,6 +7,7 @@ from torch.ao import quantization
 from torch.ao.nn.quantized import FloatFunctional
 from torch.ao.quantization import quantize_fx
 
+import npusim
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.torch.reader import TorchReader
 
@@ -122,3 +123,10 @@ def test_a_quantized_module_has_its_own_formats():
     plain, x = nn.Sequential(nn.Linear(8, 4)), torch.ones(1, 8)
     formats = read(quantization.quantize_dynamic(plain), x).formats
     assert (formats.weights, formats.activations, read(plain, x).formats) == ("int8", "int8", None)
+
+
+def test_floats_beside_quantized_weights_keep_their_width():
+    plain = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Linear(8, 40), nn.LayerNorm(40))
+    settings = {"reader": {"kind": "torch", "inputs": [1, 2, 8]}}
+    found = npusim.layers(quantization.quantize_dynamic(plain), npu="nvdla", settings=settings)
+    assert found.weight_bytes.tolist() == [4 * (6 + 3), 320 + 4 * 40, 4 * 80]

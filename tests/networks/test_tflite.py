@@ -1,10 +1,10 @@
 from pathlib import Path
 
-import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
+from tflite_files import File, filled, grid
 
 import npusim
 from npusim.errors import InputError
@@ -13,64 +13,6 @@ from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.tflite.reader import TfliteReader
 
 MEASURED = Path(__file__).parents[3] / "shared/data/silicon/ethos-u55"
-TYPES = {"f": "FLOAT32", "e": "FLOAT16", "b": "INT8", "B": "UINT8", "i": "INT32", "?": "BOOL"}
-
-
-def filled(kind, **fields):
-    made = getattr(schema, f"{kind}T")()
-    vars(made).update(fields)
-    return made
-
-
-class File:
-    """Writes a model with LiteRT's schema, a subgraph at a time."""
-
-    def __init__(self):
-        self.model = filled("Model", version=3, operatorCodes=[], subgraphs=[])
-        self.model.buffers = [filled("Buffer")]
-        self.begin()
-
-    def begin(self):
-        self.graph = filled("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
-        self.model.subgraphs.append(self.graph)
-
-    def tensor(self, shape, kind="f", **fields):
-        code = getattr(schema.TensorType, TYPES[kind])
-        self.graph.tensors.append(
-            filled("Tensor", shape=list(shape), type=code, name="t", **fields)
-        )
-        return len(self.graph.tensors) - 1
-
-    def input(self, *shape, kind="f", **fields):
-        self.graph.inputs.append(self.tensor(shape, kind, **fields))
-        return self.graph.inputs[-1]
-
-    def constant(self, values, kind="i", **fields):
-        values = np.asarray(values, kind)
-        self.model.buffers.append(filled("Buffer", data=np.frombuffer(values.tobytes(), "B")))
-        return self.tensor(values.shape, kind, buffer=len(self.model.buffers) - 1, **fields)
-
-    def weight(self, *shape):
-        return self.constant(np.ones(shape), "f")
-
-    def run(self, operator, inputs, shape, options=None, kind="f", outputs=None, **fields):
-        code = getattr(schema.BuiltinOperator, operator, schema.BuiltinOperator.CUSTOM)
-        codes = {"builtinCode": code, "deprecatedBuiltinCode": min(code, 127)}
-        self.model.operatorCodes.append(filled("OperatorCode", customCode=operator, **codes))
-        self.graph.outputs = outputs or [self.tensor(shape, kind)]
-        node = filled("Operator", inputs=inputs, outputs=self.graph.outputs)
-        node.opcodeIndex = len(self.model.operatorCodes) - 1
-        if options:
-            node.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
-            node.builtinOptions = filled(f"{options}Options", **fields)
-        self.graph.operators.append(node)
-        return self.graph.outputs[0]
-
-    def save(self, folder):
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        (folder / "model.tflite").write_bytes(builder.Output())
-        return folder / "model.tflite"
 
 
 def read(path, batch=1, **options):
@@ -313,3 +255,42 @@ def test_mlperf_tiny_follows_its_published_shapes(name, macs):
     model = TfliteReader().read(MEASURED / f"{name}.tflite", Lengths())
     assert model.network(Group(1)).macs == macs
     assert (model.formats.weights, model.formats.activations) == ("int8", "int8")
+
+
+def weight_bytes(path, **settings):
+    return npusim.layers(path, npu="nvdla", settings=settings).weight_bytes.tolist()
+
+
+@pytest.mark.parametrize(("kind", "bias", "bias_bytes"), [("b", "i", 4), ("h", "q", 8)])
+def test_each_constant_counts_at_its_own_width(kind, bias, bias_bytes, tmp_path):
+    f = File()
+    kernel, biases = f.constant(np.ones((256, 8)), "b", **grid(1)), np.ones(256)
+    read = [f.input(1, 8, kind=kind, **grid(1)), kernel, f.constant(biases, bias, **grid(1))]
+    y = f.run("FULLY_CONNECTED", read, (1, 256), kind=kind)
+    y = f.run(
+        "FULLY_CONNECTED", [y, f.nibbles(np.ones((3, 256)), **grid(1)), -1], (1, 3), kind=kind
+    )
+    y = f.run("DEQUANTIZE", [y], (1, 3))
+    f.run("FULLY_CONNECTED", [y, f.weight(5, 3), f.weight(5)], (1, 5))
+    path = f.save(tmp_path)
+    assert weight_bytes(path) == [2048 + 256 * bias_bytes, 768 // 2, 4 * 20]
+    assert weight_bytes(path, formats={"weights": "bf16"}) == [2 * 2304, 2 * 768, 2 * 20]
+    own = TfliteReader().read(path, Lengths()).formats
+    assert (own.weights, own.activations) == ("int8", {"b": "int8", "h": "int16"}[kind])
+
+
+@pytest.mark.parametrize("name", ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant"])
+def test_a_real_files_weights_take_the_bytes_of_its_buffers(name, shared_data):
+    path = shared_data / f"silicon/ethos-u55/{name}.tflite"
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0)
+    scaled = (x for x in model.subgraphs[0].tensors if x.quantization.scale is not None)
+    buffers = (model.buffers[each.buffer].data for each in scaled)
+    assert sum(weight_bytes(path)) == sum(len(each) for each in buffers if each is not None)
+
+
+@pytest.mark.parametrize(("operator", "tool"), [("ethos-u", "Vela"), ("edgetpu-custom-op", "Edge")])
+def test_a_compiled_file_names_its_compiler(operator, tool, tmp_path):
+    f = File()
+    f.run(operator, [f.constant(np.ones(32), "B"), f.tensor((64,), "B"), f.input(1, 8)], (1, 4))
+    with pytest.raises(InputError, match=f"{tool}.* has compiled this file.* original model"):
+        read(f.save(tmp_path))

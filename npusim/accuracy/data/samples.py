@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from math import prod
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from npusim.accuracy.data.pixels import PixelScale
 from npusim.errors import InputError, require
 
 Inputs = dict[str | int, torch.Tensor]
@@ -54,18 +55,32 @@ class Intake:
     """Pictures may differ in size."""
     is_channels_last: bool = False
     """`shape` still has them first."""
+    pixel_scale: PixelScale | None = field(default_factory=PixelScale)
+    """None where bytes go in as they are."""
+    takes_codes: bool = False
+    """Its whole numbers stand for real ones, to which pixels can be scaled."""
+    is_blue_first: bool = False
 
     def part(self, key: str | int) -> "Intake":
         return (self.parts or {}).get(key) or Intake(dtype=None)
 
+    def with_pixels(self, scale: PixelScale) -> "Intake":
+        """The user's scale, for every input that can take pictures."""
+        parts = {key: each.with_pixels(scale) for key, each in (self.parts or {}).items()}
+        return replace(self, pixel_scale=scale, parts=parts)
+
     def from_array(self, array: np.ndarray, resizes: bool = False) -> Any:
-        """Bytes are pixels, and are divided by 255. Other numbers go in as they are."""
-        is_pixels = array.dtype == np.uint8 and bool(self.dtype and self.dtype.is_floating_point)
-        if is_pixels and self.processor:
+        """Bytes are pixels, and are scaled. Other numbers go in as they are."""
+        is_real = self.takes_codes or bool(self.dtype and self.dtype.is_floating_point)
+        scale = self.pixel_scale if array.dtype == np.uint8 and is_real else None
+        if scale and self.processor:
             return self.processor([_picture(each) for each in array])
-        dtype = self.dtype or (torch.float32 if array.dtype.kind == "f" else None)
+        dtype = self.dtype or (torch.float32 if scale or array.dtype.kind == "f" else None)
         inputs = torch.tensor(array.astype(array.dtype.newbyteorder("=")), dtype=dtype)
-        inputs = inputs / 255 if is_pixels else inputs
+        inputs = self._arranged(scale.in_range(inputs) if scale else inputs, resizes)
+        return scale.standardized(inputs, self.is_channels_last) if scale else inputs
+
+    def _arranged(self, inputs: torch.Tensor, resizes: bool) -> torch.Tensor:
         if not self.shape:
             return inputs
         if not self.is_channels_last:
@@ -80,7 +95,8 @@ class Intake:
             return self.processor([each.convert("RGB") for each in pictures])
         is_grey = self.shape[0] == 1 if self.shape else pictures[0].mode in ("1", "L", "LA")
         arrays = (np.atleast_3d(each.convert("L" if is_grey else "RGB")) for each in pictures)
-        return torch.cat([self.from_array(x.transpose(2, 0, 1)[None], True) for x in arrays])
+        planes = (each.transpose(2, 0, 1)[:: -1 if self.is_blue_first else 1] for each in arrays)
+        return torch.cat([self.from_array(each[None], True) for each in planes])
 
     def _shaped(self, inputs: torch.Tensor, shape: tuple[int, ...], resizes: bool) -> torch.Tensor:
         given = tuple(inputs.shape[1:])

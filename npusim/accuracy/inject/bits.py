@@ -22,8 +22,8 @@ def largest_integer(name: FormatName) -> int:
 def round_to(values: torch.Tensor, name: FormatName, scale: float = 1.0) -> torch.Tensor:
     """The nearest values that the format holds; fp32 gives the same tensor back.
 
-    `scale` is the worth of an integer format's lowest bit. Integers and fp8 saturate. An MX tensor
-    stays as it is, since its blocks follow the K of the product that takes it.
+    `scale` is the worth of an integer format's lowest bit. Integers and fp8 saturate. An MX or
+    NVFP4 tensor stays as it is, since its blocks follow the K of the product that takes it.
     """
     if name == "fp32" or is_microscaled(name):
         return values

@@ -1,4 +1,4 @@
-"""Values in blocks along K: N:M sparsity, integers in groups, and the OCP microscaling formats."""
+"""Values in blocks along K: N:M sparsity, integers in groups, OCP's MX formats and NVFP4."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npusim.hardware.formats import FORMATS, MX_BLOCK, FormatName, Formats, is_microscaled
+from npusim.hardware.formats import FORMATS, FormatName, Formats, is_microscaled, scale_block
 
 # OCP Microscaling Formats 1.0. An element of `mxint8` has six bits after its point.
 _LARGEST = {
@@ -16,7 +16,11 @@ _LARGEST = {
     "mxfp6-e3m2": 28.0,
     "mxfp4": 6.0,
     "mxint8": 127 / 64,
+    "nvfp4": 6.0,
 }
+_LARGEST_E4M3 = 448.0
+NVFP4_RANGE = _LARGEST_E4M3 * _LARGEST["nvfp4"]
+"""The largest value under a tensor's scale of 1."""
 _MOST_SHARED_EXPONENT = 127
 
 
@@ -57,32 +61,40 @@ def grouped(weights: Tensor, name: FormatName, size: int, has_zero_points: bool)
     return _blockwise(weights, size, quantize)
 
 
-def microscaled(values: Tensor, name: FormatName) -> Tensor:
-    """A block's largest value sets its power of two. Elements round to even, and saturate."""
+def microscaled(values: Tensor, name: FormatName, tensor_scale: float = 1.0) -> Tensor:
+    """A block's largest value sets its scale. Elements round to even, and saturate.
+
+    An MX scale is a power of two. NVFP4's is an E4M3 number, times `tensor_scale`.
+    """
     element, largest = FORMATS[name], _LARGEST[name]
     top_exponent = int(_exponents(torch.tensor(largest)))
 
-    def quantize(blocks: Tensor) -> Tensor:
-        peaks = blocks.abs().amax(-1, keepdim=True)
+    def block_scales(peaks: Tensor) -> Tensor:
+        if name == "nvfp4":
+            wanted = (peaks / largest / tensor_scale).clamp(max=_LARGEST_E4M3)
+            return wanted.to(torch.float8_e4m3fn).float() * tensor_scale
         shared = (_exponents(peaks) - top_exponent).clamp(min=-_MOST_SHARED_EXPONENT)
-        scale = torch.exp2(shared.float()).where(peaks.isfinite(), torch.nan)
-        scaled = blocks / scale
+        return torch.exp2(shared.float()).where(peaks.isfinite(), torch.nan)
+
+    def quantize(blocks: Tensor) -> Tensor:
+        scale = block_scales(blocks.abs().amax(-1, keepdim=True))
+        scaled = (blocks / scale.where(scale != 0, 1)).clamp(-largest, largest)
         step: Tensor | float = 2.0 ** (2 - element.bits)
         if element.is_float:
             least_exponent = 2 - 2 ** (element.exponent_bits - 1)
             step = torch.exp2(
                 _exponents(scaled).clamp(min=least_exponent).float() - element.mantissa_bits
             )
-        return ((scaled / step).round() * step).clamp(-largest, largest) * scale
+        return (scaled / step).round() * step * scale
 
-    return _blockwise(values, MX_BLOCK, quantize)
+    return _blockwise(values, scale_block(name), quantize)
 
 
-def along_k(values: Tensor, name: FormatName, axis: int) -> Tensor:
-    """An operand whose K lies along this axis. Only MX formats change it."""
+def along_k(values: Tensor, name: FormatName, axis: int, tensor_scale: float = 1.0) -> Tensor:
+    """An operand whose K lies along this axis. Only formats with blocks change it."""
     if not is_microscaled(name):
         return values
-    return microscaled(values.movedim(axis, -1), name).movedim(-1, axis).contiguous()
+    return microscaled(values.movedim(axis, -1), name, tensor_scale).movedim(-1, axis).contiguous()
 
 
 def in_blocks(weights: Tensor, formats: Formats, prunes: bool, by_row: bool = False) -> Tensor:
@@ -96,7 +108,8 @@ def in_blocks(weights: Tensor, formats: Formats, prunes: bool, by_row: bool = Fa
     channels_last = weights.detach().movedim(1, -1)
     rows = pruned(channels_last.flatten(1), *sparsity) if sparsity else channels_last.flatten(1)
     if is_microscaled(name):
-        rows = microscaled(rows, name)
+        scale = float(rows.abs().max()) / NVFP4_RANGE if name == "nvfp4" else 0
+        rows = microscaled(rows, name, scale or 1.0)
     elif formats.groups_weights:
         rows = rows if formats.group_size or by_row else rows.flatten()
         rows = grouped(rows, name, formats.group_size or rows.shape[-1], formats.zero_points)

@@ -11,7 +11,7 @@ import torch
 
 from npusim.accuracy.inject.bits import largest_integer, round_to
 from npusim.accuracy.inject.changed_pixels import ChangedPixels, CleanImages, is_worth_tracking
-from npusim.accuracy.inject.compression import along_k, in_blocks
+from npusim.accuracy.inject.compression import NVFP4_RANGE, along_k, in_blocks
 from npusim.accuracy.inject.packed import PackedLinear
 from npusim.accuracy.inject.products import Batched, Convolution, Dense, Product
 from npusim.accuracy.inject.rows import differs, rows_of
@@ -21,6 +21,7 @@ from npusim.networks.layer import Layer
 
 _FEWEST_PACKED = 2**16
 _MOST_PACKED = 2**30  # weights in all; past that, 16-bit ones are widened only while in use
+_WIDEST_PRODUCT_BITS = 24  # int16 by int8, which leaves an int32 room to add them up
 _Key = tuple[str, int, str]
 """A layer, its instance, and which of its tensors."""
 
@@ -70,6 +71,7 @@ class LayerScales(NamedTuple):
     output_zero: int = 0
     input_zero: int = 0
     """Both as signed codes."""
+    output_bits: int = 8
 
 
 class OwnScales(NamedTuple):
@@ -98,7 +100,19 @@ class Precision:
     @property
     def needs_calibration(self) -> bool:
         names = self.formats.activations, self.formats.accumulator, self.formats.kv_or_default
-        return any(map(_has_one_scale, names))
+        return any(_has_one_scale(name) or name == "nvfp4" for name in names)
+
+    def knows_scales(self, layer: Layer) -> bool:
+        """Whether the model gives all that calibration would find for this layer."""
+        own = self._own_scales(layer.name)
+        has_unit = FORMATS[self.formats.accumulator].is_float or self._sums_products(layer)
+        return bool(own and own.output and has_unit)
+
+    def _own_scales(self, layer: str) -> LayerScales | None:
+        """An output of another width than the stream's is left for the model to round."""
+        own = self.own.layers.get(layer.partition("#")[0]) if self.own.activations else None
+        is_alike = own is None or own.output_bits == FORMATS[self.formats.activations].bits
+        return own if is_alike or own is None else own._replace(output=None)
 
     @contextmanager
     def calibrating(self) -> Iterator[None]:
@@ -113,17 +127,16 @@ class Precision:
         self, layer: Layer, product: Product, instance: int = 0, like: Likeness | None = None
     ) -> Computed:
         site, (streamed, held) = (layer.name, instance), operand_formats(layer, self.formats)
-        inputs, input_scale = self._operand(product.inputs, streamed, (*site, "inputs"))
-        inputs = along_k(inputs, streamed, 1 if isinstance(product, Convolution) else -1)
+        k_axis = 1 if isinstance(product, Convolution) else -1
+        inputs, input_scale = self._operand(product.inputs, streamed, (*site, "inputs"), k_axis)
         if layer.kind == "attention":
-            weights, weight_scale = self._operand(product.weights, held, (*site, "held"))
-            weights = along_k(weights, held, -2)
+            weights, weight_scale = self._operand(product.weights, held, (*site, "held"), -2)
         else:
             weights, weight_scale = self._stored_weights(product.weights, layer)
         if inputs is not product.inputs or weights is not product.weights:
             product = replace(product, inputs=inputs, weights=weights)
         sums, unit = self._accumulated(self._sums(product, like), layer, instance)
-        own = self.own.layers.get(layer.name.partition("#")[0]) if self.own.activations else None
+        own = self._own_scales(layer.name)
         scale = own.output if own else None
         scale = scale or self._scale(sums, self.formats.activations, (*site, "outputs"))
         computed = Computed(
@@ -157,10 +170,8 @@ class Precision:
         if inputs is None:
             return ChangedPixels(np.arange(0), clean.accumulators.new_empty(0, layer.n))
         key = layer.name, clean.instance, "inputs"
-        inputs = ChangedPixels(
-            inputs.at, self._operand(inputs.values, self.formats.activations, key)[0]
-        )
-        inputs = ChangedPixels(inputs.at, along_k(inputs.values, self.formats.activations, -1))
+        values, _ = self._operand(inputs.values, self.formats.activations, key, -1)
+        inputs = ChangedPixels(inputs.at, values)
         at, sums = CleanImages(product.inputs, sources).convolved(
             inputs, product, self._packed(product.weights)
         )
@@ -245,19 +256,31 @@ class Precision:
         self, sums: torch.Tensor, layer: Layer, instance: int
     ) -> tuple[torch.Tensor, float | None]:
         """With the worth of the lowest bit, or None where that is the operands' product."""
-        accumulator, operands = self.formats.accumulator, operand_formats(layer, self.formats)
-        is_whole = set(operands) <= {"int8", "int4"} and not self.formats.groups_weights
-        if accumulator == "int32" and is_whole:
+        if self._sums_products(layer):
             return sums, None
-        return self._stored(sums, accumulator, (layer.name, instance, "outputs"))
+        name, key = self.formats.accumulator, (layer.name, instance, "outputs")
+        if self.own.activations and name == "int32":  # the model's own scales bound its sums
+            return sums, self._scale(sums, name, key)
+        return self._stored(sums, name, key)
+
+    def _sums_products(self, layer: Layer) -> bool:
+        """Whether the accumulator counts in the product of its operands' lowest bits."""
+        formats, operands = self.formats, operand_formats(layer, self.formats)
+        is_whole = all(map(_has_one_scale, operands)) and not formats.groups_weights
+        fits = sum(FORMATS[each].bits for each in operands) <= _WIDEST_PRODUCT_BITS
+        return formats.accumulator == "int32" and is_whole and fits
 
     def _operand(
-        self, tensor: torch.Tensor, name: FormatName, key: _Key
+        self, tensor: torch.Tensor, name: FormatName, key: _Key, k_axis: int
     ) -> tuple[torch.Tensor, float]:
-        if not self.own.activations:
-            return self._stored(tensor, name, key)
-        own = self.own.layers.get(key[0].partition("#")[0])
-        return tensor, own.inputs if own else self._scale(tensor, name, key)
+        if self.own.activations and not is_microscaled(name):
+            own = self._own_scales(key[0])
+            return tensor, own.inputs if own else self._scale(tensor, name, key)
+        if name != "nvfp4":
+            stored, scale = self._stored(tensor, name, key)
+            return along_k(stored, name, k_axis), scale
+        tensor_scale = self._calibrated_peak(tensor, key) / NVFP4_RANGE
+        return tensor if self._calibrating else along_k(tensor, name, k_axis, tensor_scale), 1.0
 
     def _stored(
         self, tensor: torch.Tensor, name: FormatName, key: _Key
@@ -268,10 +291,13 @@ class Precision:
     def _scale(self, tensor: torch.Tensor, name: FormatName, key: _Key) -> float:
         if not _has_one_scale(name):
             return 1.0
+        return self._calibrated_peak(tensor, key) / largest_integer(name)
+
+    def _calibrated_peak(self, tensor: torch.Tensor, key: _Key) -> float:
         if self._calibrating:
             self._peaks.setdefault(key, []).append(_peak(tensor))
         peaks = self._peaks.get(key) or [_peak(tensor)]  # such as of an expert that it never met
-        return (max(peaks) or 1.0) / largest_integer(name)
+        return max(peaks) or 1.0
 
     def _stored_weights(self, weights: torch.Tensor, layer: Layer) -> tuple[torch.Tensor, float]:
         formats, name = self.formats, self.formats.weights

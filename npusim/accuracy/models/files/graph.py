@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from npusim.accuracy.inject.precision import LayerScales
+from npusim.accuracy.settings import Pixels
 from npusim.errors import InputError
 
 Name = str | int
@@ -24,6 +26,24 @@ class GraphNode(NamedTuple):
     """For a matrix operator: its result, from the tensors that it `reads`."""
 
 
+class Grid(NamedTuple):
+    """The values that a quantized tensor's codes stand for."""
+
+    scale: float
+    zero: int
+    dtype: Any
+    is_symmetric: bool = False
+    """It was made even about 0, and so tells only the largest magnitude of its values."""
+
+    @property
+    def bits(self) -> int:
+        return 8 * np.dtype(self.dtype).itemsize
+
+    @property
+    def signed_zero(self) -> int:
+        return self.zero - (np.dtype(self.dtype).kind == "u") * 2 ** (self.bits - 1)
+
+
 class Port(NamedTuple):
     """An input or an output."""
 
@@ -31,8 +51,14 @@ class Port(NamedTuple):
     tensor: Name
     shape: tuple[int | None, ...] = ()
     dtype: Any = np.float32
-    scale: float = 0.0
-    zero: int = 0
+    grid: Grid | None = None
+    """Of its own codes or, for an input of floats, of those that it is quantized to at once."""
+    pixels: Pixels | None = None
+    """As the file's metadata gives them."""
+
+    @property
+    def is_coded(self) -> bool:
+        return self.grid is not None and np.dtype(self.dtype).kind in "iu"
 
 
 Compiler = Callable[
@@ -139,18 +165,31 @@ class GraphModule(nn.Module):
                     ).view(each.shape)
         outputs = (each for each in graph.outputs if each.tensor in values)
         return {
-            x.name: real(values[x.tensor], x.scale, x.zero) if x.scale else values[x.tensor]
+            x.name: real(values[x.tensor], *x.grid[:2]) if x.grid else values[x.tensor]
             for x in outputs
         }
 
 
 def _as_stored(given: Tensor, port: Port) -> Tensor:
-    """Samples of the input's own type go in as they are. Other bytes are pixels."""
-    dtype = torch.from_numpy(np.zeros(0, port.dtype)).dtype
-    if given.dtype == dtype:
-        return given
-    given = given / 255 if given.dtype == torch.uint8 else given
-    return codes(given, port.scale, port.zero, dtype) if port.scale else given.to(dtype)
+    """Samples of the input's own type go in as they are."""
+    dtype = torch_type(port.dtype)
+    if port.grid and port.is_coded and given.dtype != dtype:
+        return codes(given, port.grid.scale, port.grid.zero, dtype)
+    is_cut = given.is_floating_point() and not dtype.is_floating_point
+    return (given.round() if is_cut else given).to(dtype)
+
+
+def layer_scales(inputs: Grid, weights: np.ndarray, output: Grid | None) -> LayerScales:
+    own = LayerScales(inputs.scale, weights, input_zero=inputs.signed_zero)
+    if output is None:
+        return own
+    return own._replace(
+        output=output.scale, output_zero=output.signed_zero, output_bits=output.bits
+    )
+
+
+def torch_type(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype
 
 
 def real(values: Tensor, scale: Any, zero: Any) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,18 @@ from torch import Tensor
 
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.files import graph as parts
-from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Name, Port
+from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Grid, Name, Port
+from npusim.accuracy.models.files.pixel_ranges import onnx_pixels
 from npusim.errors import InputError
 from npusim.networks.readers.onnx.file import cut_after, in_order, inlined, names_read, node_name
 from npusim.networks.readers.onnx.inputs import split_inputs
 
 onnxruntime.disable_telemetry_events()  # it may have been imported before npusim
 
-
-def _signed(zero: np.ndarray) -> int:
-    return int(zero.flat[0]) - 128 * (zero.dtype == np.uint8)
-
-
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
-_SCALES = {"QLinearConv": (1, 4, 6, 7), "QLinearMatMul": (1, 4, 6, 7), "QGemm": (1, 4, 7, 8)}
-"""The inputs that hold the operands' and the output's scales, and the output's zero point."""
+_SCALES = {"QLinearConv": (1, 4, 6), "QLinearMatMul": (1, 4, 6), "QGemm": (1, 4, 7)}
+"""The inputs that hold the operands' and the output's scales, each before its zero point."""
+_KEEP_VALUES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 
 class OnnxFile:
@@ -45,8 +43,45 @@ class OnnxFile:
         kernels = {x.input[1] for x in self._model.graph.node if x.op_type in ("Conv", "Gemm")}
         if weights or fillers & kernels:
             raise InputError("it was saved without its weights, and so has no accuracy", path)
-        self.inputs, self._nodes = list(map(_port, inputs)), in_order(self._model.graph)
+        self._nodes = in_order(self._model.graph)
+        self._stored_by_nodes = {
+            x.output[0]: x.attribute[0].t
+            for x in self._nodes
+            if x.op_type == "Constant" and x.attribute[0].name == "value"
+        }
+        notes = {each.key.lower(): each.value.lower() for each in model.metadata_props}
         self.is_channels_last = False
+        self.is_blue_first = notes.get("image.bitmappixelformat") == "bgr8"
+        self.inputs = [
+            _port(each)._replace(grid=self._input_grid(each), pixels=onnx_pixels(notes))
+            for each in inputs
+        ]
+
+    def _input_grid(self, value: onnx.ValueInfoProto) -> Grid | None:
+        """That of the first node to quantize it, or to take its codes."""
+        names = {value.name}
+        for node in (each for each in self._nodes if names.intersection(each.input[:1])):
+            if node.op_type in _KEEP_VALUES:
+                names.update(node.output)
+            elif node.op_type in ("QuantizeLinear", "DequantizeLinear", *_SCALES):
+                return self._grid(node, 1, _port(value).dtype)
+        return None
+
+    def _grid(self, node: onnx.NodeProto, at: int, otherwise: Any = np.uint8) -> Grid | None:
+        """From a node's scale at this place, if it is one stored number for whole codes."""
+        scale, zero, *_ = *map(self._constant, node.input[at : at + 2]), None, None
+        if zero is None and not any(node.input[at + 1 : at + 2]):
+            named = (each.i for each in node.attribute if each.name == "output_dtype" and each.i)
+            if node.op_type == "QuantizeLinear":
+                otherwise = helper.tensor_dtype_to_np_dtype(next(named, onnx.TensorProto.UINT8))
+            zero = np.zeros(1, otherwise)
+        if scale is None or zero is None or scale.size != 1 or zero.dtype.kind not in "iu":
+            return None
+        step, zero_code = float(scale.item()), int(zero.flat[0])
+        grid = Grid(step, zero_code, zero.dtype)
+        # An even range of 8 bits has its zero there too, but takes 255 steps to span 2.
+        is_even = grid.bits == 8 and any(isclose(step * x, 1, rel_tol=1e-4) for x in (127.5, 128))
+        return grid._replace(is_symmetric=not grid.signed_zero and not is_even)
 
     def graph(self) -> Graph:
         outputs = [Port(each.name, each.name) for each in self._model.graph.output]
@@ -61,7 +96,8 @@ class OnnxFile:
         return Graph(nodes, (self.inputs, outputs), self._constant, self._compiled)
 
     def _constant(self, name: Name) -> np.ndarray | None:
-        return numpy_helper.to_array(self._stored[name]) if name in self._stored else None
+        stored = self._stored.get(name, self._stored_by_nodes.get(name))
+        return None if stored is None else numpy_helper.to_array(stored)
 
     def _compiled(
         self, nodes: Sequence[GraphNode], given: Arrays, made: Sequence[Name]
@@ -89,20 +125,19 @@ class OnnxFile:
         makers, found = {x.output[0]: x for x in self._nodes if x.output}, {}
         takers = {x.input[0]: x for x in self._nodes if x.op_type == "QuantizeLinear"}
         for node in (each for each in self._nodes if each.op_type in _MULTIPLIERS):
-            names = [node.input[at] for at in _SCALES.get(node.op_type, ()) if at < len(node.input)]
-            sources, zeros = [makers.get(each) for each in node.input[:2]], node.input[2:3]
-            if all(each and each.op_type == "DequantizeLinear" for each in sources):
-                taker, zeros = takers.get(node.output[0]), sources[0].input[2:3]  # type: ignore[union-attr]
-                names = [x.input[1] for x in sources if x] + (taker.input[1:3] if taker else [])
-            values = [self._constant(each) for each in names]
-            known = [each.ravel() for each in values if each is not None]
-            if known and len(known) == len(values):
-                own = LayerScales(float(known[0][0]), known[1])
-                if len(known) == 4:
-                    own = own._replace(output=float(known[2][0]), output_zero=_signed(known[3]))
-                if zeros and (zero := self._constant(zeros[0])) is not None:
-                    own = own._replace(input_zero=_signed(zero))
-                found[node_name(node)] = own
+            sources: Any = [makers.get(each) for each in node.input[:2]]
+            if node.op_type in _SCALES:
+                places = [(node, at) for at in _SCALES[node.op_type]]
+            elif all(each and each.op_type == "DequantizeLinear" for each in sources):
+                places = [(each, 1) for each in (*sources, takers.get(node.output[0]))]
+            else:
+                continue
+            (holder, at), (taker, last) = places[1], places[-1]
+            inputs, weights = self._grid(*places[0]), self._constant(holder.input[at])
+            has_blocks = any(each.name == "block_size" and each.i for each in holder.attribute)
+            if inputs and weights is not None and not has_blocks:
+                output = self._grid(taker, last) if taker else None
+                found[node_name(node)] = parts.layer_scales(inputs, weights.ravel(), output)
         return found
 
 

@@ -9,6 +9,7 @@ import torch
 
 from npusim.accuracy.data.samples import Intake
 from npusim.accuracy.models.files.graph import GraphModule, Port
+from npusim.accuracy.models.files.pixel_ranges import pixel_scale
 from npusim.accuracy.models.general.names import LayerNames
 from npusim.accuracy.models.general.runner import Runnable
 from npusim.errors import InputError, require
@@ -34,7 +35,7 @@ def open_file(
                 f"real inference takes inputs whose first axis is 1 or open, unlike {port.name!r}"
             )
             raise InputError(cause, model.source)
-    each = [_intake(port, file.is_channels_last) for port in file.inputs]
+    each = [_intake(port, file) for port in file.inputs]
     keys = tuple(port.name for port in file.inputs)
     parts = dict(zip(keys, each, strict=True)) | dict(enumerate(each))
 
@@ -45,9 +46,19 @@ def open_file(
     return replace(each[0], parts=parts, names=keys), load
 
 
-def _intake(port: Port, is_channels_last: bool) -> Intake:
+def _intake(port: Port, file: Any) -> Intake:
     shape: Any = None if None in port.shape[1:] else port.shape[1:]
-    dtype = torch.float32 if np.dtype(port.dtype).kind == "f" else None
-    if shape and len(shape) == 3 and (is_channels_last or shape[0] > 4 >= shape[2]):
-        return Intake((shape[2], *shape[:2]), dtype=dtype, is_channels_last=True)
-    return Intake(shape, dtype=dtype)
+    is_picture = shape and len(shape) == 3
+    is_last = bool(is_picture and (file.is_channels_last or shape[0] > 4 >= shape[2]))
+    shape = (shape[2], *shape[:2]) if is_last else shape
+    dtype = np.dtype(port.dtype)
+    takes_codes = port.is_coded or dtype == np.int8
+    is_scaled = dtype.kind == "f" or (takes_codes and dtype != np.uint8)
+    return Intake(
+        shape,
+        dtype=torch.float32 if dtype.kind == "f" else None,
+        is_channels_last=is_last,
+        pixel_scale=pixel_scale(port, shape[0] if is_picture else None) if is_scaled else None,
+        is_blue_first=file.is_blue_first,
+        takes_codes=takes_codes,
+    )

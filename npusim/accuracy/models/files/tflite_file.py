@@ -15,23 +15,26 @@ from torch import Tensor
 
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.files import graph as parts
-from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Name, Port
+from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Grid, Name, Port
+from npusim.accuracy.models.files.pixel_ranges import tflite_pixels
+from npusim.accuracy.models.scored.quantized import on_own_grid
 from npusim.errors import InputError
-from npusim.networks.readers.tflite.file import Flatbuffer, integers, shape_of
+from npusim.networks.readers.tflite.file import DAMAGE, Flatbuffer, integers, shape_of
 
 _NUMPY = {"FLOAT32": "f4", "FLOAT16": "f2", "INT32": "i4", "INT64": "i8", "INT16": "i2"}
 _NUMPY |= {"INT8": "i1", "UINT8": "u1", "BOOL": "?"}
 _TYPES = {getattr(schema.TensorType, name): np.dtype(code) for name, code in _NUMPY.items()}
+_CODES = (schema.TensorType.INT4, schema.TensorType.INT8)
 _LIMITS = {1: (0, None), 2: (-1, 1), 3: (0, 6)}  # of the fused activations that only clip
 
 
 class TfliteFile:
-    is_channels_last = True
+    is_channels_last, is_blue_first = True, False
 
     def __init__(self, path: Path, _reader: Any) -> None:
-        self._file = Flatbuffer(path)
+        self._path, self._file = path, Flatbuffer(path)
         self._main = self._file.graphs[0]
-        self.inputs = [self._port(at) for at in integers(self._main.inputs)]
+        self.inputs = [self._input(*each) for each in enumerate(integers(self._main.inputs))]
         if any(each.isVariable for each in self._main.tensors) or len(self._file.graphs) > 1:
             raise InputError("a model with state, loops or branches has no accuracy here", path)
         self._nodes = [self._node(at, each) for at, each in enumerate(self._main.operators)]
@@ -43,14 +46,39 @@ class TfliteFile:
         return np.array(own.scale, np.float32), np.array(integers(own.zeroPoint) or [0])
 
     def _port(self, at: int) -> Port:
-        tensor, (scale, zero) = self._main.tensors[at], self._grid(at) or ([0], [0])
+        tensor, found = self._main.tensors[at], self._grid(at)
+        if tensor.type not in _TYPES:
+            raise InputError("real inference can't give or take tensors of its type", self._path)
+        dtype, grid = _TYPES[tensor.type], None
+        if found and found[0][0] and dtype.kind in "iu":
+            grid = Grid(float(found[0][0]), int(found[1][0]), dtype, dtype == np.int16)
         name = (tensor.name or b"").decode(errors="replace") or str(at)
-        return Port(name, at, shape_of(tensor), _TYPES[tensor.type], float(scale[0]), int(zero[0]))
+        return Port(name, at, shape_of(tensor), dtype, grid)
+
+    def _input(self, place: int, at: int) -> Port:
+        port = self._port(at)
+        for node in self._main.operators if port.grid is None else ():
+            if self._file.operator(node) == "QUANTIZE" and node.inputs[0] == at:
+                port = port._replace(grid=self._port(int(node.outputs[0])).grid)
+        for each in self._file.model.metadata or ():
+            if each.name == b"TFLITE_METADATA" and (data := self._file.data(each)) is not None:
+                try:
+                    return port._replace(pixels=tflite_pixels(data.tobytes(), place))
+                except DAMAGE:
+                    raise InputError("its metadata is damaged", self._path) from None
+        return port
+
+    def _is_plain(self, at: int) -> bool:
+        """Whether we can work out its values. LiteRT runs a product of any other tensor."""
+        tensor = self._main.tensors[at]
+        is_known = tensor.type in _TYPES or tensor.type == schema.TensorType.INT4
+        has_blocks = getattr(tensor.quantization, "details", None) is not None
+        return is_known and not has_blocks and tensor.sparsity is None
 
     def _node(self, place: int, node: Any) -> GraphNode:
         operator = self._file.operator(node)
         reads, makes = list(integers(node.inputs)), list(integers(node.outputs))
-        is_known = all(self._main.tensors[at].type in _TYPES for at in reads if at >= 0)
+        is_known = all(self._is_plain(at) for at in reads if at >= 0)
         how = _MULTIPLIERS.get(operator) if is_known else None
         multiply = partial(self._multiplied, how, node) if how else None
         return GraphNode(reads, makes, node, f"{operator.lower()}_{place}", multiply)
@@ -59,7 +87,7 @@ class TfliteFile:
         return self
 
     def _multiplied(self, how: Callable, node: Any, *given: Tensor | None) -> Tensor:
-        operands, options = [], node.builtinOptions
+        operands, options = list[Any](), node.builtinOptions
         for at, each in zip(integers(node.inputs), given, strict=True):
             if each is not None and not each.is_floating_point() and (grid := self._grid(at)):
                 axis = self._main.tensors[at].quantization.quantizedDimension * (each.dim() > 1)
@@ -68,12 +96,16 @@ class TfliteFile:
                     each, *(torch.tensor(x).to(each.device).view(shape) for x in grid)
                 )
             operands.append(each)
-        port = self._port(int(node.outputs[0]))
+        port, place = self._port(int(node.outputs[0])), 2 * (how is _transposed)
+        if port.grid is None and self._main.tensors[node.inputs[1]].type in _CODES:
+            is_by_channel = len((self._grid(node.inputs[1]) or [()])[0]) > 1
+            operands[place] = _as_hybrid_takes(operands[place], operands[1], options, is_by_channel)
         sums = how(options, port.shape, *operands).reshape(port.shape)
         if fused := getattr(options, "fusedActivationFunction", 0):
             sums = sums.clamp(*_LIMITS[fused]) if fused in _LIMITS else sums.tanh()
-        dtype = torch.from_numpy(np.zeros(0, port.dtype)).dtype
-        return sums if dtype.is_floating_point else parts.codes(sums, port.scale, port.zero, dtype)
+        if port.grid is None:
+            return sums
+        return parts.codes(sums, port.grid.scale, port.grid.zero, parts.torch_type(port.dtype))
 
     def graph(self) -> Graph:
         outputs = [self._port(at) for at in integers(self._main.outputs)]
@@ -91,13 +123,15 @@ class TfliteFile:
         """A model of these operators alone, with only the weights that they read."""
         model, main = copy.copy(self._file.model), copy.copy(self._main)
         read = {at for node in nodes for at in node.reads}
+        blocks = (getattr(main.tensors[at].quantization, "details", None) for at in read)
+        read |= {getattr(each, key, -1) for each in blocks for key in ("scales", "zeroPoints")}
         model.buffers, main.tensors = [schema.BufferT()], list(map(copy.copy, main.tensors))
         for at, tensor in enumerate(main.tensors):
-            values = self._file.values(tensor) if at in read else None
-            tensor.buffer = 0 if values is None else len(model.buffers)
-            if values is not None:
+            data = self._file.data(tensor) if at in read else None
+            tensor.buffer = 0 if data is None else len(model.buffers)
+            if data is not None:
                 model.buffers.append(schema.BufferT())
-                model.buffers[-1].data = values.view(np.uint8)
+                model.buffers[-1].data = data
         main.operators, main.inputs, main.outputs = [x.own for x in nodes], list(given), list(made)
         model.subgraphs, model.signatureDefs, model.metadata = [main], None, None
         model.metadataBuffer, builder = None, flatbuffers.Builder()
@@ -120,18 +154,26 @@ class TfliteFile:
     def scales(self) -> dict[str, LayerScales]:
         found = {}
         for node in (each for each in self._nodes if each.multiply):
-            places: Any = (node.reads[2 if "transpose" in node.layer else 0], node.reads[1])
-            inputs, weights = map(self._grid, places)
-            output = self._port(int(node.makes[0]))
-            if inputs and weights:
-                ports = output, self._port(int(places[0]))
-                zero, input_zero = (x.zero - 128 * (x.dtype == np.uint8) for x in ports)
-                own = LayerScales(float(inputs[0][0]), weights[0], input_zero=input_zero)
-                is_whole = "transpose" not in node.layer  # whose patches are still to be added up
-                found[node.layer] = (
-                    own._replace(output=output.scale, output_zero=zero) if is_whole else own
+            is_whole = "transpose" not in node.layer  # whose patches are still to be added up
+            places: Any = (node.reads[0 if is_whole else 2], node.makes[0])
+            inputs, output = (self._port(at).grid for at in places)
+            if inputs and (weights := self._grid(int(node.reads[1]))):
+                found[node.layer] = parts.layer_scales(
+                    inputs, weights[0], output if is_whole else None
                 )
         return found
+
+
+def _as_hybrid_takes(x: Tensor, weights: Tensor, options: Any, is_by_channel: bool) -> Tensor:
+    """For integer weights, LiteRT quantizes floats to 8 bits: each row, or each picture."""
+    if hasattr(options, "strideH"):
+        is_plain = isinstance(options, schema.Conv2DOptionsT) and not is_by_channel
+        return on_own_grid(x, is_symmetric=is_plain)
+    is_symmetric = not getattr(options, "asymmetricQuantizeInputs", False)
+    if getattr(options, "adjX", False):
+        return on_own_grid(x.mT.reshape(-1, x.shape[-2]), False, is_symmetric).view(x.mT.shape).mT
+    depth = x.shape[-1] if hasattr(options, "adjX") else weights.shape[1]
+    return on_own_grid(x.reshape(-1, depth), False, is_symmetric).view(x.shape)
 
 
 def _convolution(

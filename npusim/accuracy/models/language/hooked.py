@@ -79,7 +79,10 @@ def _load(identity: tuple, auto: str, formats: Formats, device: torch.device) ->
             done.add(id(each))
             if each.dim() > 1 and "bias" not in name and is_narrowed:
                 rows = each.mT if is_transposed else each
-                rows.copy_(stored_weights(formats, not isinstance(part, nn.Embedding), rows))
+                are_experts = rows.dim() == 3 and not isinstance(part, nn.Conv1d)
+                for matrix in rows if are_experts else [rows]:
+                    prunes = not isinstance(part, nn.Embedding)
+                    matrix.copy_(stored_weights(formats, prunes, matrix))
     return module.to(device), tokenizer
 
 

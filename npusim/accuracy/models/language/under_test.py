@@ -332,6 +332,8 @@ class LanguageModelUnderTest(ModelUnderTest):
 
 
 def _checked_prompts(settings: Accuracy) -> list[Prompt]:
+    if settings.pixels:
+        raise InputError("this is for a model that takes pictures", key=("pixels",))
     if settings.template is not None and "{question}" not in settings.template:
         raise InputError("it needs {question} somewhere in it", key=("template",))
     if not isinstance(settings.data, str) or not Path(settings.data).is_file():

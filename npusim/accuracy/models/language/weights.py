@@ -184,9 +184,10 @@ class Parts:
     def _projection(self, module: Any, role: str) -> Projection:
         weight, bias = module.weight, getattr(module, "bias", None)
         if type(module).__name__ == "Conv1D":  # GPT-2's: transposed, with Q, K and V in one
-            weight = weight.T
+            weight = self._stored(weight.T)  # whole, since NVFP4 has a scale for each tensor
             if role in ("q", "k", "v"):
                 weight, bias = (each.chunk(3)["qkv".index(role)] for each in (weight, module.bias))
+            return Projection(weight, bias)
         return Projection(self._stored(weight), bias)
 
     def _block(self, block: Any) -> BlockWeights:
@@ -195,10 +196,9 @@ class Parts:
         if self._shape.experts:
             fused = block.mlp.experts
             for gate_and_up, down in zip(fused.gate_up_proj, fused.down_proj, strict=True):
-                weights = zip(("gate", "up", "down"), (*gate_and_up.chunk(2), down), strict=True)
-                experts.append(
-                    {role: Projection(self._stored(each), None) for role, each in weights}
-                )
+                stored = *self._stored(gate_and_up).chunk(2), self._stored(down)
+                weights = zip(("gate", "up", "down"), stored, strict=True)
+                experts.append({role: Projection(each, None) for role, each in weights})
         return BlockWeights(
             norms=(part(paths.norms[0]), part(paths.norms[1])),
             linears={

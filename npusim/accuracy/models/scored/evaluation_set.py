@@ -25,7 +25,8 @@ from npusim.compiler.odds import expected_hits
 from npusim.compiler.placement import place
 from npusim.compiler.plan import Target
 from npusim.errors import InputError, under_key
-from npusim.hardware.formats import FORMATS, Formats
+from npusim.hardware.formats import Formats
+from npusim.networks.graph.builder import is_quantized
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.networks.zoo.trainable import CLASSES
@@ -94,7 +95,7 @@ class EvaluationSet:
         """Whether a quantized model has this format as its own."""
         own, name = self._own_formats, getattr(self._formats, role)
         is_own = own is not None and role in own.model_fields_set and getattr(own, role) == name
-        return is_own and FORMATS[name].bits <= 8
+        return is_own and (role == "weights" or is_quantized(name))
 
     @cached_property
     def runner(self) -> TracedRunner | GeneralRunner:
@@ -179,10 +180,7 @@ class EvaluationSet:
             self._is_kept("weights"), self._is_kept("activations"), self._program.scales
         )
         precision = Precision(self._program.formats or self._formats, own)
-        scales = (own.layers.get(each.name.partition("#")[0]) for each in runner.layers)
-        if precision.needs_calibration and not (
-            own.activations and all(x and x.output for x in scales)
-        ):
+        if precision.needs_calibration and not all(map(precision.knows_scales, runner.layers)):
             # A quantized model's values don't depend on these scales, only its faults' sizes do.
             count = self._calibration_count
             samples, ids = (

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from npusim.accuracy.data.finding import open_data
+from npusim.accuracy.data.pixels import PixelScale
 from npusim.accuracy.data.samples import Data, Inputs, Intake
 from npusim.accuracy.data.tokens import TOKEN_INPUTS, unpadded
 from npusim.accuracy.models.general.experts import open_experts
@@ -33,6 +34,11 @@ from npusim.networks.readers.torch.examples import Example, map_examples
 from npusim.networks.readers.torch.quantized import is_torchao, plain
 from npusim.networks.zoo.trainable import RECIPES, TrainableReader
 
+_NO_PIXELS = (
+    "this scales pictures and arrays of bytes for a module or a file, and a hub model or a "
+    "built-in one prepares its own"
+)
+
 
 class Subject(NamedTuple):
     data: Data
@@ -53,6 +59,8 @@ def open_subject(
     source, names = model.source, partial(LayerNames, model.network(model.passes(1)[0]).layers)
     program = partial(_program, names, formats, device)
     if TrainableReader.claims(source):
+        if settings.pixels:
+            raise InputError(_NO_PIXELS, key=("accuracy", "pixels"))
         return _built_in(source, settings.data, program)
     is_module, kind = isinstance(source, nn.Module), getattr(model.reader, "kind", None)
     is_file = kind in ("onnx", "tflite")
@@ -139,8 +147,15 @@ def _copied(module: nn.Module) -> nn.Module:
 
 
 def _opened(settings: Accuracy, intake: Intake) -> Data:
+    scale = PixelScale(settings.pixels)
+    intake = intake.with_pixels(scale) if settings.pixels else intake
     with under_key("accuracy", "data"):
-        return open_data(settings.data, replace(intake, has_classes=False))
+        data = open_data(settings.data, replace(intake, has_classes=False))
+        if settings.pixels:
+            data.test.load(torch.arange(1).numpy())
+    if settings.pixels and not scale.is_used:
+        raise InputError(_NO_PIXELS, key=("accuracy", "pixels"))
+    return data
 
 
 def _built_in(name: str, given: Any, program: Callable[..., Runnable]) -> Subject:

@@ -127,10 +127,13 @@ def _fake_quantized(part: Any, values: Tensor) -> Tensor:
     return _on_grid(values, *grid, observer.quant_min, observer.quant_max)
 
 
-def _on_own_grid(values: Tensor, reduce_range: bool = False) -> Tensor:
+def on_own_grid(values: Tensor, reduce_range: bool = False, is_symmetric: bool = False) -> Tensor:
     """Dynamic quantization, of each request by itself."""
     rows, high = values.flatten(1), 127 if reduce_range else 255
     least, most = rows.amin(1, keepdim=True).clamp(max=0), rows.amax(1, keepdim=True).clamp(min=0)
+    if is_symmetric:
+        most, high = torch.maximum(most, -least), high - 1
+        least = -most
     scale = ((most - least) / high).clamp(min=torch.finfo().eps)
     return _on_grid(rows, scale, (-least / scale).round(), 0, high).view(values.shape)
 
@@ -163,7 +166,7 @@ class _FloatOperators(TorchFunctionMode):
             result = _ELEMENTWISE[kind](*(others if grid else others[:-2]))
         else:
             first, second, *rest = given
-            first = _on_own_grid(first, *rest) if is_dynamic and not is_half else first
+            first = on_own_grid(first, *rest) if is_dynamic and not is_half else first
             result = self._layers[hash(second)](first)
         result = result.relu() if has_relu else result
         return result if is_dynamic else _on_grid(result, *rest)

@@ -68,7 +68,7 @@ class Decoder(Model):
             usual = quantization.usual.activations
             kv = npu_formats.kv or ("bf16" if asked.get("activations", usual) == usual else None)
             own = own.model_copy(update={"kv": kv})
-        return npu_formats.overridden_by(own).overridden_by(given)
+        return npu_formats.overridden_by(own, given)
 
     def in_stream(self, formats: Formats, given: Formats | None) -> Model:
         if not (self.shape.quantization or self.shape.state_format):
