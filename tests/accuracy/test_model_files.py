@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 from onnx import numpy_helper, parser
 from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions
 from PIL import Image
@@ -48,8 +48,7 @@ def assert_gives(expected, model, data, atol, **keys):
 
 
 def litert(path, samples):
-    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-    interpreter, found = Interpreter(str(path), experimental_op_resolver_type=plain), []
+    interpreter, found = Interpreter(str(path)), []
     interpreter.allocate_tensors()
     (given,), (made,) = interpreter.get_input_details(), interpreter.get_output_details()
     (scale, zero), (step, origin) = given["quantization"], made["quantization"]
@@ -63,7 +62,7 @@ def litert(path, samples):
     return (np.array(found) - origin) * (step or 1)
 
 
-def tflite_cnn(weight_bits=8, kind="b", given=None, size=1.0, asymmetric=True):
+def tflite_cnn(weight_bits=8, kind="b", given=None, size=1.0):
     """A convolution and a product, whose values are a few times `size`. `given` is the input's
     grid. `kind` is the activations' type."""
     f, random, top = File(), np.random.default_rng(2), 2 ** (weight_bits - 1) - 1
@@ -85,7 +84,7 @@ def tflite_cnn(weight_bits=8, kind="b", given=None, size=1.0, asymmetric=True):
         wide, own = {"f": "f", "b": "i", "h": "q"}[kind], grid(unit * scales) if step else {}
         bias = f.constant(biases / (unit * scales) if step else biases, wide, **own)
         y = f.tensor(made, kind, **grid(step, -3 * (kind == "b")) if step else {})
-        keys = {"strideH": 1, "strideW": 1, "padding": 1, "asymmetricQuantizeInputs": asymmetric}
+        keys = {"strideH": 1, "strideW": 1, "padding": 1, "asymmetricQuantizeInputs": True}
         x = f.run(operator, [x, kernel, bias], made, options, outputs=[y], **keys)
     return f
 
@@ -94,7 +93,8 @@ def tflite_cnn(weight_bits=8, kind="b", given=None, size=1.0, asymmetric=True):
     ("weight_bits", "kind", "size", "atol"),
     [
         (32, "f", 1, 1e-5),
-        (8, "f", 1, 2e-3),
+        (8, "f", 1, 1e-5),
+        (4, "f", 1, 1e-5),
         (4, "b", 1, 1.5 / 25),
         (8, "h", 1e5, 2.5e5 / 6000),  # its values are past fp16's largest
         (4, "h", 1, 2.5 / 6000),
@@ -201,6 +201,14 @@ def test_pixels_take_the_range_of_the_inputs_codes(kind, given, size, reals, tmp
     path = tflite_cnn(8, kind, given, size).save(tmp_path)
     for data in PICTURES, picture_folder(tmp_path):
         assert_gives(litert(path, reals), path, data, 1.1 * size / 25)
+
+
+def test_a_real_file_on_pictures_agrees_with_litert(shared_data):
+    path = shared_data / "silicon/ethos-u55/pretrainedResnet_quant.tflite"
+    pictures = np.stack([Image.fromarray(each).resize((32, 32)) for each in PICTURES])
+    answers = litert(path, pictures).argmax(1)
+    assert len(set(answers)) > 1
+    assert run(path, (pictures, answers)).summary["streams"][0]["accuracy"]["clean"] == 1
 
 
 def normalization(mean, std):

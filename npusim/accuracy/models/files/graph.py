@@ -146,23 +146,20 @@ class GraphModule(nn.Module):
         if inputs.keys() != {each.name for each in graph.inputs}:
             raise InputError(f"it takes the inputs {', '.join(x.name for x in graph.inputs):.300}")
         values: dict[Name, Tensor] = {x.tensor: _as_stored(inputs[x.name], x) for x in graph.inputs}
-        anchor = next(iter(values.values()))
+        nothing = next(iter(values.values())).flatten()[:0]
         weights = {name: getattr(self, f"weight{at}") for at, name in enumerate(self.names)}
         for step in graph.steps:
             if isinstance(step, GraphNode):
                 operands = (values.get(name, weights.get(name)) for name in step.reads)
                 values[step.makes[0]] = next(multipliers)(*operands)
             elif step.makes:
-                arrays = {
-                    x: values[x].cpu().contiguous().numpy() for x in step.reads if x in values
-                }
+                read = (x for x in step.reads if x in values)
+                arrays = {x: np.asarray(values[x].cpu().numpy(), order="C") for x in read}
                 arrays |= {x: graph.folded[x] for x in step.reads if x in graph.folded}
                 for name, each in step(arrays).items():
                     # Unlike a plain tensor, this one is known to come from the inputs.
-                    values[name] = anchor.flatten()[:0].to(torch.from_numpy(each).dtype)
-                    values[name] = torch.cat(
-                        [values[name], torch.tensor(each).to(anchor.device).flatten()]
-                    ).view(each.shape)
+                    made = torch.from_numpy(each.ravel()).to(nothing.device)
+                    values[name] = torch.cat([nothing.to(made.dtype), made]).view(each.shape)
         outputs = (each for each in graph.outputs if each.tensor in values)
         return {
             x.name: real(values[x.tensor], *x.grid[:2]) if x.grid else values[x.tensor]
@@ -193,7 +190,7 @@ def torch_type(dtype: Any) -> torch.dtype:
 
 
 def real(values: Tensor, scale: Any, zero: Any) -> Tensor:
-    return (values.float() - (0 if zero is None else zero)) * scale
+    return (values.float() if zero is None else values.float() - zero) * scale
 
 
 def codes(values: Tensor, scale: Any, zero: Any, dtype: torch.dtype) -> Tensor:

@@ -86,20 +86,21 @@ class TfliteFile:
     def __deepcopy__(self, _: Any) -> "TfliteFile":
         return self
 
+    def _real(self, at: int, stored: Tensor | None) -> Tensor | None:
+        if stored is None or stored.is_floating_point() or not (grid := self._grid(at)):
+            return stored
+        if len(grid[0]) == 1:
+            return parts.real(stored, float(grid[0][0]), int(grid[1][0]))
+        axis = self._main.tensors[at].quantization.quantizedDimension * (stored.dim() > 1)
+        shape = [-1 if each == axis else 1 for each in range(stored.dim())]
+        return parts.real(stored, *(torch.tensor(x).to(stored.device).view(shape) for x in grid))
+
     def _multiplied(self, how: Callable, node: Any, *given: Tensor | None) -> Tensor:
-        operands, options = list[Any](), node.builtinOptions
-        for at, each in zip(integers(node.inputs), given, strict=True):
-            if each is not None and not each.is_floating_point() and (grid := self._grid(at)):
-                axis = self._main.tensors[at].quantization.quantizedDimension * (each.dim() > 1)
-                shape = [-1 if x == axis else 1 for x in range(each.dim())]
-                each = parts.real(
-                    each, *(torch.tensor(x).to(each.device).view(shape) for x in grid)
-                )
-            operands.append(each)
+        operands: list[Any] = [*map(self._real, integers(node.inputs), given)]
         port, place = self._port(int(node.outputs[0])), 2 * (how is _transposed)
+        options = node.builtinOptions
         if port.grid is None and self._main.tensors[node.inputs[1]].type in _CODES:
-            is_by_channel = len((self._grid(node.inputs[1]) or [()])[0]) > 1
-            operands[place] = _as_hybrid_takes(operands[place], operands[1], options, is_by_channel)
+            operands[place] = _as_hybrid_takes(operands[place], operands[1], options)
         sums = how(options, port.shape, *operands).reshape(port.shape)
         if fused := getattr(options, "fusedActivationFunction", 0):
             sums = sums.clamp(*_LIMITS[fused]) if fused in _LIMITS else sums.tanh()
@@ -114,8 +115,11 @@ class TfliteFile:
         return Graph(self._nodes, (self.inputs, outputs), self._constant, self._compiled)
 
     def _constant(self, at: Any) -> np.ndarray | None:
-        values = None if at < 0 else self._file.values(self._main.tensors[at])
-        return None if values is None else values.reshape(shape_of(self._main.tensors[at]))
+        """A matrix operator's, in real numbers, so that no pass has to work them out."""
+        if at < 0 or (values := self._file.values(self._main.tensors[at])) is None:
+            return None
+        stored = torch.tensor(values.reshape(shape_of(self._main.tensors[at])))
+        return np.asarray(self._real(at, stored))
 
     def _compiled(
         self, nodes: Sequence[GraphNode], given: Arrays, made: Sequence[Name]
@@ -164,16 +168,14 @@ class TfliteFile:
         return found
 
 
-def _as_hybrid_takes(x: Tensor, weights: Tensor, options: Any, is_by_channel: bool) -> Tensor:
-    """For integer weights, LiteRT quantizes floats to 8 bits: each row, or each picture."""
+def _as_hybrid_takes(x: Tensor, weights: Tensor, options: Any) -> Tensor:
+    """For integer weights, LiteRT quantizes floats to 8 bits: each picture, or each row."""
     if hasattr(options, "strideH"):
-        is_plain = isinstance(options, schema.Conv2DOptionsT) and not is_by_channel
-        return on_own_grid(x, is_symmetric=is_plain)
-    is_symmetric = not getattr(options, "asymmetricQuantizeInputs", False)
+        return on_own_grid(x)
     if getattr(options, "adjX", False):
-        return on_own_grid(x.mT.reshape(-1, x.shape[-2]), False, is_symmetric).view(x.mT.shape).mT
+        return on_own_grid(x.mT.reshape(-1, x.shape[-2])).view(x.mT.shape).mT
     depth = x.shape[-1] if hasattr(options, "adjX") else weights.shape[1]
-    return on_own_grid(x.reshape(-1, depth), False, is_symmetric).view(x.shape)
+    return on_own_grid(x.reshape(-1, depth)).view(x.shape)
 
 
 def _convolution(

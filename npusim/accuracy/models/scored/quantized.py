@@ -127,13 +127,10 @@ def _fake_quantized(part: Any, values: Tensor) -> Tensor:
     return _on_grid(values, *grid, observer.quant_min, observer.quant_max)
 
 
-def on_own_grid(values: Tensor, reduce_range: bool = False, is_symmetric: bool = False) -> Tensor:
+def on_own_grid(values: Tensor, reduce_range: bool = False) -> Tensor:
     """Dynamic quantization, of each request by itself."""
     rows, high = values.flatten(1), 127 if reduce_range else 255
     least, most = rows.amin(1, keepdim=True).clamp(max=0), rows.amax(1, keepdim=True).clamp(min=0)
-    if is_symmetric:
-        most, high = torch.maximum(most, -least), high - 1
-        least = -most
     scale = ((most - least) / high).clamp(min=torch.finfo().eps)
     return _on_grid(rows, scale, (-least / scale).round(), 0, high).view(values.shape)
 
