@@ -294,3 +294,15 @@ def test_a_compiled_file_names_its_compiler(operator, tool, tmp_path):
     f.run(operator, [f.constant(np.ones(32), "B"), f.tensor((64,), "B"), f.input(1, 8)], (1, 4))
     with pytest.raises(InputError, match=f"{tool}.* has compiled this file.* original model"):
         read(f.save(tmp_path))
+
+
+def test_work_whose_size_the_data_decide_needs_a_time(tmp_path):
+    f = File()
+    rows = [f.tensor((1, 2), kind, shapeSignature=[-1, 2]) for kind in "qf"]
+    f.run("WHERE", [f.input(1, 8, kind="?")], (), outputs=rows[:1])
+    f.run("CAST", rows[:1], (), outputs=rows[1:])
+    f.run("FULLY_CONNECTED", [rows[1], f.weight(4, 2), -1], (1, 4))
+    path, times = f.save(tmp_path), {"WHERE": "1 us"}
+    with pytest.raises(InputError, match=r"depends on the data.*times: \{FULLY_CONNECTED: 5 us\}"):
+        read(path, times=times)
+    assert read(path, times=times | {"FULLY_CONNECTED": "5 us"}).total("given_ps") == 6_000_000

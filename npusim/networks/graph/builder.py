@@ -142,7 +142,7 @@ class Builder:
         layer = vector_layer(name, "copy", prod(shape))
         layer = layer._replace(kind="embedding", gathered_elements=prod(shape))
         rows = self.add(layer, shape, [table._replace(stored=0), indices])
-        if rows.sources == (len(self._nodes) - 1,) and prod(shape):
+        if rows.sources == (len(self._nodes) - 1,) and rows.elements:
             self._nodes[-1].widths.append((table.stored_bits, table.stored))
         return rows
 

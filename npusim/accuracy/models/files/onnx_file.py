@@ -126,6 +126,7 @@ class OnnxFile:
         takers = {x.input[0]: x for x in self._nodes if x.op_type == "QuantizeLinear"}
         for node in (each for each in self._nodes if each.op_type in _MULTIPLIERS):
             sources: Any = [makers.get(each) for each in node.input[:2]]
+            places: list[tuple[Any, int]]
             if node.op_type in _SCALES:
                 places = [(node, at) for at in _SCALES[node.op_type]]
             elif all(each and each.op_type == "DequantizeLinear" for each in sources):

@@ -20,6 +20,7 @@ _MAX_DEPTH = 32
 _FIX_SIZES = "convert the model with every input's size fixed"
 _COMPILED = {"ethos-u": "Vela", "edgetpu-custom-op": "The Edge TPU Compiler"}
 """The operator that each compiler leaves in place of the layers that it took."""
+_SIZED_BY_DATA = ("WHERE", "UNIQUE")
 # What a loop's counter and condition are computed with.
 _COUNTING: dict[str, Any] = {
     "ADD": np.add,
@@ -39,6 +40,8 @@ class _Operand(NamedTuple):
     tensor: Tensor
     scalar: Any = None
     """Its value, if it is one whole number that is known before the model runs."""
+    is_sized_by_data: bool = False
+    """Its declared shape is then only a placeholder."""
 
 
 def read_graph(path: Path, times: Mapping[str, float]) -> tuple[Fused, set[str]]:
@@ -105,7 +108,12 @@ class _SubgraphWalk:
                 )
             except InputError as error:
                 raise InputError(f"operator {place} ({operator:.60}): {error.cause}") from None
-            made.update(zip(file.integers(node.outputs), results, strict=True))
+            outputs = file.integers(node.outputs)
+            if operator in _SIZED_BY_DATA or any(x and x.is_sized_by_data for x in read):
+                are_open = (bool(file.open_axes(graph.tensors[at])) for at in outputs)
+                pairs = zip(results, are_open, strict=True)
+                results = [x._replace(is_sized_by_data=is_open) for x, is_open in pairs]
+            made.update(zip(outputs, results, strict=True))
         return [made.get(at) or self._constant(number, at) for at in file.integers(graph.outputs)]
 
     def _constant(self, graph: int, index: int) -> _Operand:
@@ -160,6 +168,9 @@ class _SubgraphWalk:
                 return []
         if operator not in HANDLERS:
             raise composites.unknown_cost(operator, "tflite")
+        if operator not in VIEWS and any(each.is_sized_by_data for each in given):
+            unknown = composites.unknown_cost(operator, "tflite")
+            raise InputError(f"its input's size depends on the data, so {unknown.cause}")
         if operator not in VIEWS and any(len(file.open_axes(each)) > 1 for each in outputs):
             raise InputError(f"its result's size is left open; {_FIX_SIZES}")
         if operator == "RESHAPE" and tensors[0].elements != prod(shapes[0]):
