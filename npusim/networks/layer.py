@@ -6,7 +6,7 @@ from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
 from npusim.errors import InputError, check_limit
-from npusim.hardware.formats import LayerFormats
+from npusim.hardware.formats import FormatName, LayerFormats
 from npusim.hardware.links import Collective
 
 MAX_LAYERS = 1_000_000
