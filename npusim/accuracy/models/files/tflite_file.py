@@ -13,11 +13,11 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from torch import Tensor
 
+from npusim.accuracy.inject.grids import on_own_grid
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.files import graph as parts
 from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Grid, Name, Port
 from npusim.accuracy.models.files.pixel_ranges import tflite_pixels
-from npusim.accuracy.models.scored.quantized import on_own_grid
 from npusim.errors import InputError
 from npusim.networks.readers.tflite.file import DAMAGE, Flatbuffer, integers, shape_of
 

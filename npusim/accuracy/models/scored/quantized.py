@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from npusim.accuracy.data.samples import Inputs
+from npusim.accuracy.inject.grids import on_grid, on_own_grid
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.general.runner import called
 from npusim.errors import InputError
@@ -78,7 +79,7 @@ def own_scales(module: nn.Module, sample: Inputs) -> dict[str, LayerScales]:
 
 def _onto(scale: float, zero: int, dtype: torch.dtype, _: nn.Module, given: tuple) -> tuple:
     limits = (-128, 127) if dtype == torch.qint8 else ()
-    return _on_grid(given[0], scale, zero, *limits), *given[1:]
+    return on_grid(given[0], scale, zero, *limits), *given[1:]
 
 
 def unwrap_torchao(module: nn.Module) -> bool:
@@ -116,23 +117,11 @@ def _same(values: Tensor) -> Tensor:
     return values
 
 
-def _on_grid(values: Tensor, scale: Any, zero: Any, low: int = 0, high: int = 255) -> Tensor:
-    return (values / scale).round().clamp(low - zero, high - zero) * scale
-
-
 def _fake_quantized(part: Any, values: Tensor) -> Tensor:
     shape = [-1 if axis == part.ch_axis else 1 for axis in range(values.dim())]
     observer = part.activation_post_process
     grid = part.scale.view(shape), part.zero_point.view(shape)
-    return _on_grid(values, *grid, observer.quant_min, observer.quant_max)
-
-
-def on_own_grid(values: Tensor, reduce_range: bool = False) -> Tensor:
-    """Dynamic quantization, of each request by itself."""
-    rows, high = values.flatten(1), 127 if reduce_range else 255
-    least, most = rows.amin(1, keepdim=True).clamp(max=0), rows.amax(1, keepdim=True).clamp(min=0)
-    scale = ((most - least) / high).clamp(min=torch.finfo().eps)
-    return _on_grid(rows, scale, (-least / scale).round(), 0, high).view(values.shape)
+    return on_grid(values, *grid, observer.quant_min, observer.quant_max)
 
 
 class _FloatOperators(TorchFunctionMode):
@@ -147,7 +136,7 @@ class _FloatOperators(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "quantize_per_tensor":
             limits = (-128, 127) if args[3] == torch.qint8 else ()
-            return _on_grid(*args[:3], *limits)
+            return on_grid(*args[:3], *limits)
         if name == "dequantize":
             return args[0]
         if not str(func).startswith("quantized.") and not name.startswith("quantized_"):
@@ -166,7 +155,7 @@ class _FloatOperators(TorchFunctionMode):
             first = on_own_grid(first, *rest) if is_dynamic and not is_half else first
             result = self._layers[hash(second)](first)
         result = result.relu() if has_relu else result
-        return result if is_dynamic else _on_grid(result, *rest)
+        return result if is_dynamic else on_grid(result, *rest)
 
 
 def _unpacked(packed: Any, device: torch.device) -> Callable[[Tensor], Tensor]:
