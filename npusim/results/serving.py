@@ -16,6 +16,8 @@ from npusim.units import PS_PER_S
 _MOST_DROPPED = 0.01
 # A smaller backlog may be chance.
 _LEAST_BACKLOG = 10
+# A smaller batch may slow only because it wakes more of a model's experts, which soon stops.
+_LEAST_BATCH = 64
 # A backlog that grows evenly gives 2.7, and a steady one less than 1.
 _GROWTH = 1.5
 # Another request's prompt can put a request so many tokens behind, which it soon makes up.
@@ -70,7 +72,8 @@ def _overload(served: Served, offered: float, makespan_ps: int) -> str | None:
             return f"the arrivals ask for {offered:.0%} of the NPU's time"
     if count and served.passes.max(initial=0) + served.in_flight_given.max(initial=0) > 1:
         running = _found_ahead(admitted_ps, served.end_ps)
-        if _keeps_growing(running) and _batch_gain(served, admitted_ps, makespan_ps) >= 1:
+        is_large = running[-1] >= _LEAST_BATCH and _keeps_growing(running)
+        if is_large and _batch_gain(served, admitted_ps, makespan_ps) >= 1:
             return f"its tokens kept slowing as its batch grew, to {running[-1]:,} requests"
     return None
 
@@ -83,9 +86,8 @@ def _found_ahead(admitted_ps: np.ndarray, *leaving_ps: np.ndarray) -> np.ndarray
 
 def _keeps_growing(found: np.ndarray) -> bool:
     count = len(found)
-    return found[-1] >= _LEAST_BACKLOG and (
-        found[count * 2 // 3 :].min() > _GROWTH * found[: count // 2].mean() + _LEAST_BACKLOG / 4
-    )
+    earlier = found[: count // 2].mean()
+    return bool(found[count * 2 // 3 :].min() > _GROWTH * earlier + _LEAST_BACKLOG / 4)
 
 
 def _batch_gain(served: Served, admitted_ps: np.ndarray, makespan_ps: int) -> float:

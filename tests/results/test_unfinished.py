@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import toy
+from mixed_studies import mix, write_networks
 from pytest import approx
 
 import npusim
@@ -117,3 +118,19 @@ def test_so_many_requests_are_offered_at_their_rate_and_all_at_once_at_none():
     assert toys(steady, requests=20)["streams"][0]["offered_per_s"] == approx(10_000)
     at_once = toys(steady | {"arrivals": "offline"}, requests=20)
     assert at_once["streams"][0]["offered_per_s"] is None
+
+
+@pytest.mark.parametrize("feature", ["speculation", "paged cache", "prompt chips"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cut_run_has_the_tokens_that_the_whole_run_had_by_then(feature, seed, tmp_path):
+    lacking = ["faults", "memory faults", "neighbour", "batch"]
+    study = mix(seed, write_networks(tmp_path), having=[feature], lacking=lacking).study()
+    rows = npusim.run(study).requests
+    for end_s in np.quantile(rows.end_s, [0.1, 0.5, 0.9]).round(9):
+        summary = npusim.run(study | {"duration": f"{end_s:.9f} s"}).summary
+        made = round(summary["streams"][0]["tokens_per_s"] * summary["makespan_s"])
+        has_ended, has_begun = rows.end_s <= end_s, rows.start_s < end_s
+        is_speaking = ~has_ended & (rows.arrival_s + rows.time_to_first_token_s <= end_s)
+        is_speaking &= "prompt_chips" not in study["streams"][0]  # counted with their second
+        least = rows.new_tokens[has_ended].sum() + is_speaking.sum()
+        assert least <= made <= rows.new_tokens[has_begun].sum() - (has_begun & ~has_ended).sum()

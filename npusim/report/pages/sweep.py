@@ -97,7 +97,10 @@ def _varies(values: pd.Series) -> bool:
 
 def _answers(good: pd.DataFrame, keys: Sequence[str], figures: Sequence[str]) -> Iterator[Block]:
     """How many points meet the deadlines, and which is best in each figure."""
-    rates = good.filter(regex=r"^streams\.\d+\.deadline_miss_rate$").astype(float).max(axis=1)
+    rates = good.filter(regex=r"^streams\.\d+\.deadline_miss_rate$").astype(float)
+    # A stream with a deadline but no rate had no request judged, which is no pass.
+    timed = good.filter(regex=r"^streams\.\d+\.deadline_misses$").count(axis=1)
+    rates = rates.max(axis=1).mask(rates.count(axis=1) < timed)
     if rates.notna().any():
         yield Note(
             f"{(rates == 0).sum():,} of {count(len(good), 'point')} miss no deadline. The share of "
