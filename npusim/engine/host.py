@@ -61,6 +61,8 @@ class Policy(Protocol):
     def preempts(self) -> bool: ...
     @property
     def is_steady(self) -> bool: ...
+    @property
+    def weighs_slack(self) -> bool: ...
     def plan(self, queues: Queues) -> None: ...
 
 
@@ -110,6 +112,7 @@ class Host:
         self.ledger = new_ledger(queues.timeline, queues.slots, len(sources), recorded_tasks)
         self._times = ServiceTimes(queues)
         self._steps = stepping or any(each.has_components for each in workloads)
+        queues.wants_slack = queues.has_choices and scheduler.weighs_slack
         queues.pauses = (
             sum(counts) == 1 and scheduler.is_steady and not (scheduler.planning_time or listener)
         )

@@ -21,6 +21,18 @@ _SPANS_FOR_A_ROW = 6
 _LEAST_SKIPPED_TASKS, _LEAST_FILLS = 800, 4
 
 
+class Slack(NamedTuple):
+    """How long a pass can wait. See `state.JOB` for the fields."""
+
+    latest_ps: int = NEVER
+    allowed_ps: int = NEVER
+    on_pace_ps: int = NEVER
+
+    def after(self, spent_ps: int) -> "Slack":
+        latest_ps, allowed_ps, on_pace_ps = self
+        return Slack(_less(latest_ps, spent_ps), allowed_ps, _less(on_pace_ps, spent_ps))
+
+
 class Job(NamedTuple):
     """One pass, as a source submits it. See `state.JOB` for the fields."""
 
@@ -34,13 +46,19 @@ class Job(NamedTuple):
     deadline_ps: int = NEVER
     priority: int = 0
     weight: float = 1
+    slack: Slack = Slack()
+    is_elastic: bool = False
     request_step: int = 0
 
     def handed_on(self, now_ps: int, later_ps: int) -> "Job":
         """As a chip gets it now, which must leave so long for the chips after it."""
         spent_ps = now_ps - self.arrival_ps + later_ps
-        due_ps = self.deadline_ps - spent_ps * (self.deadline_ps < NEVER)
-        return self._replace(arrival_ps=now_ps, deadline_ps=due_ps)
+        due_ps, slack = _less(self.deadline_ps, spent_ps), self.slack.after(spent_ps)
+        return self._replace(arrival_ps=now_ps, deadline_ps=due_ps, slack=slack)
+
+
+def _less(time_ps: int, spent_ps: int) -> int:
+    return time_ps - spent_ps if time_ps < NEVER else NEVER
 
 
 class Queues:
@@ -53,6 +71,8 @@ class Queues:
         self.first_slots = [0] * len(workloads)
         self.timeline = self._new_timeline(self._seat(counts), window)
         self.submissions, self.pauses = 0, False
+        self.wants_slack = False
+        """Whether the scheduler reads a language pass's `Slack`, which takes time to find."""
         self.wake: Callable[[], None] = lambda: None
         """Ends the plan now, for a source to which another chip has sent work."""
         self.has_choices = len(self.slots) > len(self.timeline.partitions)
@@ -134,6 +154,11 @@ class Queues:
         """Takes back jobs that haven't begun. Bytes fetched for them serve those that follow."""
         self._submitted[slot] = self._serial.item(slot) + min(keep, self.waiting(slot))
 
+    def set_slack(self, slot: int, slack: Slack) -> None:
+        """Of the slot's first job."""
+        job = self.timeline.jobs[slot, self._serial.item(slot) % JOBS_IN_SLOT]
+        job["latest_ps"], job["allowed_ps"], job["on_pace_ps"] = slack
+
     def set_queued(self, slot: int, requests: int) -> None:
         self.slots["queued"][slot] = requests
 
@@ -156,6 +181,8 @@ class Queues:
             round(job.cost_ps / job.weight),
             job.arrival_ps,
             job.deadline_ps,
+            *job.slack,
+            job.is_elastic,
             job.priority,
             job.closes,
             job.wakes,
@@ -186,6 +213,7 @@ class Queues:
             busy_ps[MATRIX] > demand.transfer_ps,
             program.largest_fetch_ps,
             int(busy_ps[MATRIX] + busy_ps[VECTOR]),
+            int(demand.serial_ps),
             int(busy_ps[MATRIX]),
             int(demand.transfer_ps),
             int(demand.buffered_ps),

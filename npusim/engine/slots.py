@@ -55,7 +55,7 @@ def advance(t: Timeline, slots: np.ndarray, index: int, task: Any, end_ps: int) 
 def end_job(t: Timeline, slots: np.ndarray, index: int) -> None:
     slot, job = slots[index], job_of(t, slots, index)
     slot.served_ps += job.service_ps
-    slot.missed += slot.ready_ps - arrival_ps(slot) > job.deadline_ps
+    slot.missed += slot.ready_ps - arrival_ps(slot) > job.latest_ps
     due_ps = max(slot.due_ps, slot.arrival_ps) + float(slot.patience) * job.cost_ps
     slot.due_ps = slot.ready_ps if slot.ready_ps < due_ps else int(due_ps)
     slot.open, slot.job_ready_ps = not job.closes, slot.ready_ps

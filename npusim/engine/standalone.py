@@ -138,6 +138,7 @@ class _OneRequest:
 
 class _InOrder:
     window, planning_time, preempts, is_steady = DEFAULT_WINDOW, 0.0, False, False
+    weighs_slack = False
 
     def plan(self, queues: Queues) -> None:
         plan_in_order(queues.timeline)

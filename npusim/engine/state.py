@@ -57,7 +57,7 @@ PARTITION = table(
 SLOT = table(
     "task",  # the next task's row in the table, or NONE if the slot has no work
     "serial",  # jobs finished
-    "missed",  # those that ended after their deadline
+    "missed",  # those that ended after their `latest_ps`
     "submitted",  # jobs given
     *("compute_bound", "largest_fetch_ps", "arrival_ps"),  # its job's, at hand
     "pause",  # the position at which the host looks for turns of a loop to skip, or NONE
@@ -90,12 +90,17 @@ JOB = table(
     "compute_bound",  # its matrix time exceeds its `transfer_ps`
     "largest_fetch_ps",
     "compute_ps",  # on both engines
+    "serial_ps",  # all of its tasks, end to end
     *("matrix_ps", "transfer_ps", "buffered_ps"),  # see `Demand`
     *("loop_start", "turn_length", "loop_stop"),  # of a loop that is worth pausing in, or 0
     "cost_ps",  # about how long it takes alone
     "service_ps",  # that, over the stream's weight
     "arrival_ps",  # of its request; NONE: when the slot's last job ends
-    "deadline_ps",  # counted from the arrival
+    "deadline_ps",  # of its oldest request, counted from the arrival
+    "latest_ps",  # likewise, its last end that makes no request of its stream late
+    "allowed_ps",  # the length of the deadline that sets that; NEVER if the stream has none
+    "on_pace_ps",  # likewise, its last end that leaves no request behind its `token_deadline`
+    "is_elastic",  # its stream fills whatever time it gets, and waiting builds no harmful queue
     "priority",
     "closes",  # the last pass of its request
     "wakes",  # its source must act when it ends

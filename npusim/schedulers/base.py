@@ -26,6 +26,8 @@ class Scheduler(StatefulPlugin):
     """Whether requests overlap, and so must share the activation space."""
     preempts: ClassVar[bool] = False
     """Whether an arrival may overtake tasks whose bytes are already fetched."""
+    weighs_slack: ClassVar[bool] = False
+    """Whether it reads how long a language pass can wait, by all the requests that it affects."""
     ignores: ClassVar[tuple[str, ...]] = ()
     """Any of `deadlines` and `priorities`. The summary says so where a study has them."""
     is_steady: ClassVar[bool] = False

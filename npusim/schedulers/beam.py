@@ -20,19 +20,8 @@ from npusim.engine.state import (
 )
 from npusim.jit import kernel
 from npusim.schedulers import view
-from npusim.schedulers.beam_cost import (
-    DUE,
-    WATCHED_JOBS,
-    Prices,
-    is_ahead,
-    lateness,
-    prospects,
-    survey,
-    worth,
-)
-from npusim.schedulers.picks import (
-    trails,
-)
+from npusim.schedulers.beam_cost import is_ahead, matrix_price, prospects, worth
+from npusim.schedulers.picks import trails
 
 MOST_TASKS_IN_STEP = 5
 # Plans that have done the same tasks compete only if their backlogs are alike, to this many parts
@@ -43,7 +32,7 @@ _TAG_BITS = 11
 _NODE = np.dtype(
     [
         ("cost", "f8"),
-        ("banked", "f8"),  # the lateness of jobs that have ended, less the worth of the work done
+        ("banked", "f8"),  # minus the worth of the work done
         ("progress", "u8"),  # a hash of how many steps each slot has taken
         ("tag", "u8"),  # that, and the backlog
         ("slot", "i8"),
@@ -67,7 +56,6 @@ class Beam(NamedTuple):
     """For each step, the plans kept, best first."""
     children: np.ndarray
     child_by_tag: np.ndarray
-    dues: np.ndarray
     paths: np.ndarray
     """For each partition, the best plan's slots."""
     cursors: np.ndarray
@@ -90,7 +78,6 @@ def new_beam(
         nodes=np.zeros((depth + 1, width), _NODE),
         children=np.zeros(width * slots, _NODE),
         child_by_tag=np.zeros(2**_TAG_BITS, np.uint32),
-        dues=np.zeros(WATCHED_JOBS, DUE),
         paths=np.zeros((partitions, depth), np.int64),
         cursors=np.zeros(partitions, table("step", "steps", "tasks")),
     )
@@ -99,7 +86,7 @@ def new_beam(
 @kernel
 def search(t: Timeline, beam: Beam, path: np.ndarray) -> int:
     """Fills `path`, and returns its length, which is short only if the work runs out."""
-    prices, width = survey(t, beam.dues), len(beam.spare_forks)
+    price, width = matrix_price(t), len(beam.spare_forks)
     copy_state(t, _fork(t, beam, 0))
     root = beam.nodes[0, 0]
     root.banked = root.progress = root.fork = 0
@@ -108,12 +95,12 @@ def search(t: Timeline, beam: Beam, path: np.ndarray) -> int:
     alive, depth = 1, 0
     while depth < len(path):
         parents = beam.nodes[depth, :alive]
-        children = beam.children[: _propose(t, beam, parents, prices)]
+        children = beam.children[: _propose(t, beam, parents, price)]
         if not len(children):
             break
         depth, alive = depth + 1, min(width, len(children))
         _keep_best(children, beam.nodes[depth, :alive])
-        _inherit(t, beam, parents, beam.nodes[depth, :alive], prices)
+        _inherit(t, beam, parents, beam.nodes[depth, :alive], price)
     best = 0
     for step in range(depth, 0, -1):
         path[step - 1], best = beam.nodes[step, best].slot, beam.nodes[step, best].parent
@@ -139,7 +126,7 @@ def _fork(t: Timeline, beam: Beam, at: int) -> Timeline:
 
 
 @kernel
-def _propose(t: Timeline, beam: Beam, parents: np.ndarray, prices: Prices) -> int:
+def _propose(t: Timeline, beam: Beam, parents: np.ndarray, price: float) -> int:
     """Scores every next step of every plan, keeping the best of those that end up alike."""
     count, parts_per_ps = 0, _BACKLOG_PARTS / max(1, view.fill_ps(t))
     for at in range(len(parents)):
@@ -148,8 +135,8 @@ def _propose(t: Timeline, beam: Beam, parents: np.ndarray, prices: Prices) -> in
         for index in view.own_slots(t):
             if not is_ready(fork, index) or is_ahead(fork, index):
                 continue
-            banked = parent.banked - worth(fork, next_task(fork, fork.slots[index]), prices)
-            cost, backlog_ps = prospects(fork, index, prices)
+            banked = parent.banked - worth(fork, next_task(fork, fork.slots[index]), price)
+            cost, backlog_ps = prospects(fork, index, price)
             progress = parent.progress + mix(np.uint64(0), index)
             tag = progress + mix(np.uint64(1), int(min(backlog_ps * parts_per_ps, _BACKLOG_PARTS)))
             slot = tag >> np.uint64(64 - _TAG_BITS)
@@ -182,9 +169,7 @@ def _keep_best(children: np.ndarray, best: np.ndarray) -> None:
 
 
 @kernel
-def _inherit(
-    t: Timeline, beam: Beam, parents: np.ndarray, nodes: np.ndarray, prices: Prices
-) -> None:
+def _inherit(t: Timeline, beam: Beam, parents: np.ndarray, nodes: np.ndarray, price: float) -> None:
     """Takes each kept step. A parent's last heir takes over its fork, and the others copy it."""
     spare = len(beam.spare_forks) - len(parents)
     for node in nodes:
@@ -201,21 +186,16 @@ def _inherit(
             spare -= 1
             node.fork = beam.spare_forks[spare]
             copy_state(_fork(t, beam, parent.fork), _fork(t, beam, node.fork))
-        node.banked += _take_step(_fork(t, beam, node.fork), node.slot, prices)
+        node.banked += _take_step(_fork(t, beam, node.fork), node.slot, price)
 
 
 @kernel
-def _take_step(fork: Timeline, index: int, prices: Prices) -> float:
+def _take_step(fork: Timeline, index: int, price: float) -> float:
     """Returns what there is to bank, beyond the worth of the step's first task."""
     slot, banked = fork.slots[index], 0.0
-    serial = slot.serial
     for taken in range(MOST_TASKS_IN_STEP):
         if taken and not trails(fork, index):
             break
-        banked -= worth(fork, next_task(fork, slot), prices) if taken else 0.0
+        banked -= worth(fork, next_task(fork, slot), price) if taken else 0.0
         issue(fork, index, AT_ONCE, 0)
-    if slot.serial != serial:
-        for due in prices.dues:
-            if due.slot == index and due.serial == serial:
-                banked += lateness(due, slot.ready_ps)
     return banked

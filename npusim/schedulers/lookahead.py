@@ -1,7 +1,8 @@
-"""Our own scheduler: it searches many layers ahead, where Layerweaver's looks at one."""
+"""Our own scheduler: it weighs whole passes, where Layerweaver's looks at one layer."""
 
 from typing import Annotated, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from npusim.engine.kernel import issue, plan_in_order, wants_more
@@ -16,22 +17,26 @@ from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.beam import MOST_TASKS_IN_STEP, Beam, new_beam, search
+from npusim.schedulers.gap_filling import fill_gaps, is_awaited
 from npusim.schedulers.picks import (
     PATIENCE_ROUNDS,
+    only_worker,
     starving,
     trails,
 )
+from npusim.schedulers.urgency import STANDING
 from npusim.spec import Count
 
 _LEAST_WIDTH = 4
 
 
 class Lookahead(Scheduler):
-    """A beam search for the order that idles least, keeps deadlines and honours weights."""
+    """Keeps deadlines, honours weights, and searches for the order that idles least."""
 
     kind: str = "lookahead"
     is_steady: ClassVar[bool] = True
     preempts: ClassVar[bool] = True
+    weighs_slack: ClassVar[bool] = True
     width: Annotated[Count, Field(le=256)] = 24
     """Partial plans kept at each step, with two streams. With more streams, fewer are kept."""
     depth: Annotated[Count, Field(ge=4, le=4096)] = 256
@@ -42,9 +47,14 @@ class Lookahead(Scheduler):
 
     def plan(self, queues: Queues) -> None:
         timeline = queues.timeline
-        slots = int((timeline.partitions["stop_slot"] - timeline.partitions["first_slot"]).max())
-        if slots == 1:
+        if not queues.has_choices:
             return plan_in_order(timeline)
+        # A search puts off the layers that idle most, which is harmless only if no one waits.
+        if is_awaited(timeline):
+            return fill_gaps(timeline, np.empty(len(timeline.slots), STANDING))
+        if timeline.slots["task"].max() == NONE:  # so that no search need be compiled
+            return None
+        slots = int((timeline.partitions["stop_slot"] - timeline.partitions["first_slot"]).max())
         width = min(self.width, max(_LEAST_WIDTH, 2 * self.width // slots))
         sizes = map(len, (timeline.slots, timeline.partitions, timeline.parts, timeline.spans))
         return _plan(timeline, new_beam(width, self.depth, self.window, *sizes))
@@ -72,9 +82,6 @@ def _plan(t: Timeline, beam: Beam) -> None:
 
 @kernel
 def _without_choice(t: Timeline) -> int:
-    """The only slot with work, or one that is starving. It is patient, for deadlines' sake."""
-    working, last = 0, NONE
-    for index in view.own_slots(t):
-        if t.slots[index].task != NONE:
-            working, last = working + 1, index
-    return last if working == 1 else starving(t, 4 * PATIENCE_ROUNDS)
+    """The only slot with work, or one that is starving."""
+    index = only_worker(t)
+    return starving(t, 4 * PATIENCE_ROUNDS) if index == NONE else index

@@ -21,6 +21,15 @@ def lesser(rank: tuple, other: tuple) -> tuple:
 
 
 @kernel
+def only_worker(t: Timeline) -> int:
+    working, last = 0, NONE
+    for index in own_slots(t):
+        if t.slots[index].task != NONE:
+            working, last = working + 1, index
+    return last if working == 1 else NONE
+
+
+@kernel
 def whole_requests(t: Timeline) -> int:
     """The request under way, or else the slot that was served least."""
     best, least = NONE, NEVER
@@ -108,9 +117,9 @@ def _starving_ps(slot: Any, job: Any, longest_ps: float) -> float:
 
 
 @kernel
-def starving(t: Timeline, rounds: int) -> int:
+def starving(t: Timeline, rounds: int, grace_ps: float = 0.0) -> int:
     index, due_ps = first_due(t, rounds)
-    if computed_ps(t) <= due_ps:
+    if computed_ps(t) - due_ps <= grace_ps:
         return NONE
     if is_ready(t, index):
         return index

@@ -93,6 +93,8 @@ class Composer(ABC):
         self.workload = fullest(self.stages)
         self.passes = len(self.workload.model.passes(self.batch))
         """Of a request with the stream's own lengths."""
+        self.tokens_in_round = 1.0
+        """That a request gains from a pass, on average."""
         self._demand = NO_DEMAND
 
     @abstractmethod
@@ -105,6 +107,20 @@ class Composer(ABC):
     @abstractmethod
     def tokens_so_far(self, carried: Carried) -> Iterator[tuple[int, int, int]]:
         """Each request that is under way, the tokens that it has had, and those still to come."""
+
+    def unread(self, carried: Carried) -> dict[int, int]:
+        """The requests that are partway through their prompts, and the tokens left of those."""
+        return {}
+
+    def lengths_of(self, request: int) -> tuple[int, int]:
+        """A language request's prompt tokens and new tokens."""
+        return self.workload.model.lengths()
+
+    def token_costs_ps(self) -> tuple[float, float]:
+        """About what a typical request takes alone, for each token that it reads and makes."""
+        passes = self.workload.model.passes(self.batch)
+        prompt, token = (self.workload.program(passes[at]) for at in (0, self.passes // 2))
+        return prompt.demand.rough_ps / max(1, self.lengths_of(0)[0]), token.demand.rough_ps
 
     def priced(self, one: Pass) -> tuple[Program, int]:
         """Its program, and about how long that takes alone."""

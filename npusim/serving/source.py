@@ -11,12 +11,13 @@ import numpy as np
 
 from npusim.compiler.program import Demand
 from npusim.engine.accounting import COMPLETION
-from npusim.engine.queues import Job, Queues
+from npusim.engine.queues import Job, Queues, Slack
 from npusim.engine.state import JOBS_IN_SLOT, NEVER, NONE
 from npusim.errors import check_limit
 from npusim.serving.arrivals import MAX_REQUESTS, Arrivals
 from npusim.serving.batching import Batching, Carried, Composer, Pass
 from npusim.serving.served import Served, Terms
+from npusim.serving.slack import SlackFinder
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
 MAX_TASKS = 10**11
@@ -141,6 +142,11 @@ class Source:
             else SourceSlot(first_slot + at, self._queue)
             for at in range(self.slots)
         ]
+        self._now_ps, self._slack = 0, None
+        generates = self.workload.model.generates and not self._is_bulk
+        if queues.wants_slack and self.terms.has_deadline and generates:
+            moments = self._start_ps, self._first_token_ps
+            self._slack = SlackFinder(self.terms, self.composer, *moments)
         if self._is_bulk:
             self._job = self._job_for(self.composer.compose(None, deque([0])), NONE, wakes=False)
             for at, slot in enumerate(() if self.arrivals else self._slots):
@@ -153,6 +159,7 @@ class Source:
 
     def update(self, now_ps: int, ended: np.ndarray) -> None:
         """At `wakes_at_ps`, and after jobs of its slots end. The rows are then overwritten."""
+        self._now_ps = now_ps
         if self._is_bulk:
             self._completions += ended.tobytes()
             self._count += len(ended)
@@ -210,8 +217,9 @@ class Source:
 
     def _serve_clients(self) -> None:
         times_ps, length = self._arrival_ps, self.composer.passes
+        refill = 1 if self._slack else _REFILL  # a pass's slack depends on when earlier ones end
         for slot in self._slots:
-            while len(slot.passes) < JOBS_IN_SLOT:
+            while len(slot.passes) < 2 * refill:
                 carried = slot.passes[-1][0].carried if slot.passes else slot.carried
                 if not (carried or (slot.queue and (self.early_fetch or not slot.passes))):
                     break
@@ -220,7 +228,7 @@ class Source:
                 if not slot.queue and request + self.slots < self._offered:
                     slot.queue.append(request + self.slots)  # it arrives when this one ends
                     times_ps.extend([NONE] * (slot.queue[0] + 1 - len(times_ps)))
-                is_low = (request // self.slots * length + one.pass_index + 1) % _REFILL == 0
+                is_low = (request // self.slots * length + one.pass_index + 1) % refill == 0
                 is_awaited = self.is_followed or not self.early_fetch
                 self._submit(slot, one, is_low or bool(one.finished and is_awaited))
 
@@ -281,6 +289,9 @@ class Source:
         """Its passes that can't be formed again."""
         return self._queues.has_begun(slot.number)
 
+    def _set_slack(self, slot: int, slack: Slack) -> None:
+        self._queues.set_slack(slot, slack)
+
     def _set_queued(self, requests: int) -> None:
         for slot in self._slots:
             self._queues.set_queued(slot.number, requests)
@@ -315,6 +326,7 @@ class Source:
         (program, cost_ps), terms = self.composer.priced(one), self.terms
         if (due_ps := terms.due_ps(one.tokens_given)) < NEVER and arrival_ps != NONE:
             due_ps -= arrival_ps - self._began_ps[one.members[0]]
+        has_seats = len(one.members) + len(self._queue) < self._size
         return Job(
             program,
             cost_ps,
@@ -326,7 +338,23 @@ class Source:
             due_ps,
             terms.priority,
             terms.weight / self.slots,
+            self._slack_of(one, cost_ps),
+            has_seats or not self.arrivals or terms.due_ps(0) == NEVER,
         )
+
+    def _slack_of(self, one: Pass, cost_ps: int) -> Slack:
+        oldest, allowed_ps = one.members[0], self.terms.due_ps(0)
+        earlier_ps = self._arrival_ps[oldest] - self._began_ps[oldest] if self._began_ps else 0
+        if self._slack:
+            return self._slack.of(one, cost_ps, self._queue, self._start_ps(oldest) + earlier_ps)
+        return Slack(allowed_ps, allowed_ps).after(earlier_ps)
+
+    def _start_ps(self, request: int) -> int:
+        """Of its deadlines. A client's next request counts as sent now."""
+        return self._now_ps if (at_ps := self._began_ps[request]) == NONE else at_ps
+
+    def _first_token_ps(self, request: int) -> int:
+        return self._running[request].first_token_ps if request in self._running else 0
 
     def _submit(self, slot: SourceSlot, one: Pass, wakes: bool) -> None:
         job = self._job_for(one, self._arrival_ps[one.members[0]], wakes)
@@ -359,6 +387,9 @@ class Source:
                 each.undetected += undetected * size / total
         if failed:
             self._withdraw(slot, keep=0)
+        if self._slack and slot.passes and one.prompted:  # the time for later tokens has begun
+            next_pass, next_job = slot.passes[0]
+            self._set_slack(slot.number, self._slack_of(next_pass, next_job.cost_ps))
         slot.carried = self.composer.ended(one, program, failed)
         self._passes, self._members = self._passes + 1, self._members + len(members)
         free_ps, slot.free_ps = slot.free_ps, end_ps

@@ -96,6 +96,7 @@ class TokenComposer(Composer):
         windows = {window for each in self.stages for window in each.model.windows}
         self._windows = sorted(each for each in windows if each < self._reach)
         self._step = 1 + (self.speculation.tokens if self.speculation else 0)
+        self.tokens_in_round = self.speculation.mean_gain if self.speculation else 1
         self._pages = Pages(model, self.cache, self._step - 1, self.batch)
         self._grows = self.cache is not None and self.cache.kind == "paged"
         self._may_be_steady = not (self.cache or self.speculation or windows or model.reach)
@@ -303,13 +304,27 @@ class TokenComposer(Composer):
             times_ps -= standalone_times_ps(self.baseline, self.batch, seq, np.ones_like(seq))
         return times_ps
 
-    def typical_demand(self, stage: Workload) -> Demand:
+    def _typical_demands(self, stage: Workload) -> list[Demand]:
+        """Of a prompt, and of a later pass."""
         seq, new_tokens = self.lengths.typical
         passes = Group(self.batch, seq, 0), Group(self.batch, 1, seq + new_tokens // 2)
-        prompt, token = (stage.program(group).demand for group in passes)
-        gain = self.speculation.mean_gain if self.speculation else 1
-        later = token.times((new_tokens - 1) / gain)
+        return [stage.program(group).demand for group in passes]
+
+    def typical_demand(self, stage: Workload) -> Demand:
+        (prompt, token), new_tokens = self._typical_demands(stage), self.lengths.typical[1]
+        later = token.times((new_tokens - 1) / self.tokens_in_round)
         return later if self.arrives_cached and new_tokens > 1 else prompt.plus(later)
+
+    def token_costs_ps(self) -> tuple[float, float]:
+        prompt, token = self._typical_demands(self.workload)
+        return prompt.rough_ps / self.lengths.typical[0], token.rough_ps / self.tokens_in_round
+
+    def lengths_of(self, request: int) -> tuple[int, int]:
+        return self.lengths.of(self.numbers[request])
+
+    def unread(self, carried: Batch) -> dict[int, int]:
+        running = () if carried.steady else carried.running
+        return {x.number: to - at for x, at, to, _ in (*running, *carried.evicted) if at < to}
 
     def columns(self, requests: np.ndarray, last_batches: np.ndarray) -> dict[str, np.ndarray]:
         return self.lengths.of_each(requests)._asdict()
