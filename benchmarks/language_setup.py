@@ -12,7 +12,7 @@ from npusim.accuracy.settings import Accuracy
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
-from npusim.engine.standalone import exposure, workload_alone
+from npusim.engine.standalone import time_layers, workload_alone
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.hub.reader import LanguageModelReader
@@ -39,22 +39,22 @@ class Setup:
         settings = Accuracy(data=data, **accuracy)
         self.campaign = open_campaign(self.model, settings, [], self.target)
         workload = workload_alone(Lowering(self.model, self.target), [Group(1)])
-        self.exposure = partial(exposure, workload)
+        self.time_layers = partial(time_layers, workload)
 
     def prepared(self, *protections: Any) -> list[Protection]:
         built = (build("protections", each) for each in protections)
         return [each.prepare(self.model, self.target, self.campaign.model) for each in built]
 
     def assess(self, *protections: Any) -> Assessment:
-        return self.campaign.assess(self.prepared(*protections), self.exposure)
+        return self.campaign.assess(self.prepared(*protections), self.time_layers)
 
     def trials(self, numbers: range, **sets: list[Any]) -> Iterator[DataFrame]:
         """These trials alone, some at a time."""
         prepared = {name: self.prepared(*each) for name, each in sets.items()}
-        experiment = self.campaign.experiment(prepared, self.exposure)
+        experiment = self.campaign.experiment(prepared, self.time_layers)
         return self.campaign.model.trials(experiment, numbers)
 
     def compare(self, **sets: list[Any]) -> DataFrame:
         """The trials' table, with a row for each named list of protections."""
         prepared = {name: self.prepared(*each) for name, each in sets.items()}
-        return self.campaign.compare(prepared, self.exposure).tables["language_trials"]
+        return self.campaign.compare(prepared, self.time_layers).tables["language_trials"]

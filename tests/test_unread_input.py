@@ -7,7 +7,7 @@ import pytest
 
 import npusim
 from npusim.accuracy.data.prompts import read_prompts
-from npusim.accuracy.data.samples import Intake
+from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.data.texts import open_sounds, open_texts
 from npusim.errors import InputError
 from npusim.explore.calibration.measurements import read_measurements
@@ -25,8 +25,8 @@ READERS = {
     "sites": listed_sites,
     "voltage": lambda path: validate(Voltage, {"table": path}).table,
     "map": lambda path: read_map(path, (1, 2, 2)).tolist(),
-    "texts": lambda path: len(open_texts(path, Intake(tokenizer=str)).test),
-    "clips": lambda path: open_sounds(path, Intake()),
+    "texts": lambda path: len(open_texts(path, InputForm(tokenizer=str)).test),
+    "clips": lambda path: open_sounds(path, InputForm()),
     "prompts": read_prompts,
     "times": lambda path: [x.time_us for x in read_measurements(path, resolve_npu("tpu-v1"))],
     "link": npusim.calibrate_link,

@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 import npusim
 from benchmarks.reproduce.redundancy import Rows, print_tables
 from npusim.accuracy.data.finding import open_data
-from npusim.accuracy.data.samples import Intake
+from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.models.scored.training import trained
 from tests.plain_injector import PlainInjector
 
@@ -24,7 +24,7 @@ RATES = {
 
 def curves() -> Rows:
     """Agreement of digits-cnn with its clean self, on 1,000 images: ours, then the plain one's."""
-    module = trained("digits-cnn", open_data("digits", Intake()).training).eval()
+    module = trained("digits-cnn", open_data("digits", InputForm()).training).eval()
     images = torch.tensor(load_digits().images[:, None] / 16, dtype=torch.float32)
     for tensor, name in product(("weights", "activations"), SUMS):
         formats = {"weights": name, "activations": name, "accumulator": SUMS[name]}

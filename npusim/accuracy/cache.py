@@ -1,4 +1,4 @@
-"""Long work kept in the cache folder: trained weights, and the lots of an unfinished campaign."""
+"""Long work kept in the cache folder: trained weights, and the pieces of an unfinished campaign."""
 
 import json
 import time
@@ -40,9 +40,9 @@ def cached_bytes(path: Path, make: Callable[[], bytes]) -> bytes:
 
 
 class Journal:
-    """Finished lots of a campaign, kept until it ends so that a killed one can resume.
+    """Finished pieces of a campaign, kept until it ends so that a killed one can resume.
 
-    A lot is found by a digest of all that decides it, so a changed study never meets it. That
+    A piece is found by a digest of all that decides it, so a changed study never meets it. That
     `identity` takes time to find, so a short campaign that has nothing to resume never asks for it.
     """
 
@@ -56,23 +56,23 @@ class Journal:
     def _digest(self) -> str:
         return digest((simulator_digest(), self._identity()))
 
-    def _file(self, lot: object) -> Path:
-        self._files.append(self._folder / (self._prefix + digest((self._digest, lot))))
+    def _file(self, piece: object) -> Path:
+        self._files.append(self._folder / (self._prefix + digest((self._digest, piece))))
         return self._files[-1]
 
-    def finished(self, lot: object) -> "DataFrame | None":
+    def finished(self, piece: object) -> "DataFrame | None":
         from pandas import DataFrame, Series
 
-        if not self._may_resume or (content := _read(self._file(lot))) is None:
+        if not self._may_resume or (content := _read(self._file(piece))) is None:
             return None
         return DataFrame({name: Series(x, dtype=dtype) for name, dtype, x in json.loads(content)})
 
-    def keep(self, lot: object, frame: "DataFrame") -> None:
-        self._unsaved.append((lot, frame))
+    def keep(self, piece: object, frame: "DataFrame") -> None:
+        self._unsaved.append((piece, frame))
         while self._unsaved and time.monotonic() - self._started_s >= _WORTH_KEEPING_S:
-            lot, frame = self._unsaved.pop(0)
+            piece, frame = self._unsaved.pop(0)
             columns = [(name, str(each.dtype), each.tolist()) for name, each in frame.items()]
-            _write(self._file(lot), json.dumps(columns, default=lambda x: x.tolist()).encode())
+            _write(self._file(piece), json.dumps(columns, default=lambda x: x.tolist()).encode())
 
     def discard(self) -> None:
         for file in self._files:

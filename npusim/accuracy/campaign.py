@@ -16,11 +16,11 @@ from npusim.accuracy.inject.upsets import NO_UPSET
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
-    Exposure,
-    Lot,
     ModelUnderTest,
     NamedProtections,
+    Piece,
     Scoring,
+    TimeLayers,
 )
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.statistics import rate_with_interval
@@ -44,9 +44,9 @@ from npusim.progress import progress
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Job = Experiment | Scoring
-Workers = Callable[[Job, Sequence[Lot]], Iterator["DataFrame"]]
-"""Runs lots elsewhere, and gives their rows in order."""
+CampaignWork = Experiment | Scoring
+Workers = Callable[[CampaignWork, Sequence[Piece]], Iterator["DataFrame"]]
+"""Runs pieces elsewhere, and gives their rows in order."""
 
 
 @dataclass
@@ -59,26 +59,26 @@ class Campaign:
     most_batched: int = 1
     """Requests that the stream's `batching` may join in one pass."""
 
-    def assess(self, protections: Sequence[Protection], exposure: Exposure) -> Assessment:
+    def assess(self, protections: Sequence[Protection], time_layers: TimeLayers) -> Assessment:
         """Run with and without these prepared protections, which come in order of precedence."""
         protections = with_ecc(protections, self.target)
         if self.settings.trials:
-            return self.compare(named_sets(protections), exposure)
+            return self.compare(named_sets(protections), time_layers)
         from pandas import concat
 
-        job = Scoring(protections)
-        journal, lots = self._journal(job), self.model.score_lots(job)
-        rows = concat(self._finished(job, lots, journal), ignore_index=True)
+        work = Scoring(protections)
+        journal, pieces = self._journal(work), self.model.score_pieces(work)
+        rows = concat(self._finished(work, pieces, journal), ignore_index=True)
         found = self.model.conclude_scores(rows)
         if journal:
             journal.discard()
         return found
 
-    def compare(self, protections: NamedProtections, exposure: Exposure) -> Assessment:
+    def compare(self, protections: NamedProtections, time_layers: TimeLayers) -> Assessment:
         """The same faults without protection and under each set. Sums up the last."""
         from pandas import DataFrame
 
-        experiment, npu = self.experiment(protections, exposure), self.target.npu
+        experiment, npu = self.experiment(protections, time_layers), self.target.npu
         journals: list[Journal] = []
         trials = self.trials(experiment, journals)
         rows = metrics.coverage_rows(trials, self.model.sample_column)
@@ -101,23 +101,23 @@ class Campaign:
         return Assessment(summary | own.summary, own.tables | {"coverage": DataFrame(rows)})
 
     def healthy_sdc_rates(
-        self, protections: Sequence[Protection], exposure: Exposure
+        self, protections: Sequence[Protection], time_layers: TimeLayers
     ) -> dict[str, Any]:
         """Of the same single faults, with no standing ones beside them."""
-        experiment = self.experiment({"protected": protections}, exposure)
+        experiment = self.experiment({"protected": protections}, time_layers)
         return metrics.sdc_rates(self.trials(on_healthy_chip(experiment)))
 
-    def experiment(self, protections: NamedProtections, exposure: Exposure) -> Experiment:
+    def experiment(self, protections: NamedProtections, time_layers: TimeLayers) -> Experiment:
         fault_model = self.settings.fault_model or (
             "accumulator" if self.target.npu.fit else "1-bit"
         )
         sets = {metrics.UNPROTECTED: (), **protections}
-        return Experiment(sets, fault_model, exposure, self.batch)
+        return Experiment(sets, fault_model, time_layers, self.batch)
 
-    def rows(self, job: Job, lots: Sequence[Lot]) -> Iterator["DataFrame"]:
-        if isinstance(job, Scoring):
-            return self.model.score_rows(job, lots)
-        return self.model.trial_rows(job, lots)
+    def rows(self, work: CampaignWork, pieces: Sequence[Piece]) -> Iterator["DataFrame"]:
+        if isinstance(work, Scoring):
+            return self.model.score_rows(work, pieces)
+        return self.model.trial_rows(work, pieces)
 
     def _harm_of_upsets(self, experiment: Experiment) -> list[dict[str, Any]]:
         experiment, rows = on_healthy_chip(experiment), []
@@ -128,25 +128,25 @@ class Campaign:
             )
             upset = upset._replace(uses=self.model.distinct_samples(experiment, most))
             with suppress(NothingToHitError):  # such as a cache, where every answer is one token
-                lots = self._lots_of_trials(experiment._replace(fault_model=upset), upset.uses)
-                rows += harm_rows(lots, list(experiment.protections), *upset)
+                pieces = self._pieces_of_trials(experiment._replace(fault_model=upset), upset.uses)
+                rows += harm_rows(pieces, list(experiment.protections), *upset)
         return rows
 
     def _standing_sdcs(self, experiment: Experiment) -> dict[str, Any]:
         """The share of wrong answers under the die's own faults alone, and all protections."""
         *_, last = experiment.protections.items()
         control = experiment._replace(protections=dict([last]), fault_model=NO_UPSET)
-        wrong = sum(int(each["wrong"].sum()) for each in self._lots_of_trials(control))
+        wrong = sum(int(each["wrong"].sum()) for each in self._pieces_of_trials(control))
         return rate_with_interval("sdc_standing", wrong, self.settings.trials or 0)
 
-    def _journal(self, job: Job) -> Journal | None:
+    def _journal(self, work: CampaignWork) -> Journal | None:
         """A user's metric needs whole outputs, which are too large to keep."""
         settings, target = self.settings, self.target
-        if not settings.resume or (isinstance(job, Scoring) and callable(settings.metric)):
+        if not settings.resume or (isinstance(work, Scoring) and callable(settings.metric)):
             return None
 
         def identity() -> object:
-            sets = {"": job.protections} if isinstance(job, Scoring) else job.protections
+            sets = {"": work.protections} if isinstance(work, Scoring) else work.protections
             own = [
                 (name, x, _facts(type(x)), getattr(x.numerics(), "placements", None))
                 for name, some in sets.items()
@@ -154,33 +154,34 @@ class Campaign:
             ]
             die = die_of(target)
             rates = [np.asarray(each.rates).tobytes() for each in die.flaws + die.other_flaws]
-            rest = () if isinstance(job, Scoring) else job._replace(protections={}, exposure=None)  # type: ignore
+            blank: Any = {"protections": {}, "time_layers": None}
+            rest = () if isinstance(work, Scoring) else work._replace(**blank)
             return self.model.identity(), own, rates, rest, _facts(settings.harmful)
 
         plain = settings.changed(data=None, metric=None, harmful=None), repr(settings.metric)[:12]
         return Journal((target.npu, target.chip, target.seed, plain), identity)
 
     def _finished(
-        self, job: Job, lots: Sequence[Lot], journal: Journal | None
+        self, work: CampaignWork, pieces: Sequence[Piece], journal: Journal | None
     ) -> Iterator["DataFrame"]:
-        """Each lot's rows, in order, from wherever they are to be had."""
-        known = [journal.finished(each) if journal else None for each in lots]
-        left = [lot for lot, frame in zip(lots, known, strict=True) if frame is None]
-        fresh: Any = self.workers(job, left) if self.workers else self.rows(job, left)
+        """Each piece's rows, in order, from wherever they are to be had."""
+        known = [journal.finished(each) if journal else None for each in pieces]
+        left = [piece for piece, frame in zip(pieces, known, strict=True) if frame is None]
+        fresh: Any = self.workers(work, left) if self.workers else self.rows(work, left)
         with closing(fresh):
-            for lot, frame in zip(lots, known, strict=True):
+            for piece, frame in zip(pieces, known, strict=True):
                 if frame is None:
                     frame = next(fresh)
                     if journal:
-                        journal.keep(lot, frame)
+                        journal.keep(piece, frame)
                 yield frame
 
-    def _lots_of_trials(self, experiment: Experiment, uses: int = 1) -> Iterator["DataFrame"]:
+    def _pieces_of_trials(self, experiment: Experiment, uses: int = 1) -> Iterator["DataFrame"]:
         """With `uses` trials for each one that the settings ask for: too many to keep."""
         first, count = self.settings.first_trial * uses, (self.settings.trials or 0) * uses
-        lots, done = self.model.trial_lots(range(first, first + count)), 0
+        pieces, done = self.model.trial_pieces(range(first, first + count)), 0
         with progress("Trials", count) as report:
-            for frame in self._finished(experiment, lots, None):
+            for frame in self._finished(experiment, pieces, None):
                 yield frame
                 report(done := done + len(frame) // len(experiment.protections))
 
@@ -191,19 +192,21 @@ class Campaign:
         settings, names = self.settings, list(experiment.protections)
         numbers = range(settings.first_trial, settings.first_trial + (settings.trials or 0))
         frames, counts, done = [], np.zeros((len(names), 2)), 0
-        lots, journal = (
-            self.model.trial_lots(numbers),
+        pieces, journal = (
+            self.model.trial_pieces(numbers),
             None if journals is None else self._journal(experiment),
         )
         if journal and journals is not None:
             journals.append(journal)
         with progress("Trials", len(numbers)) as report:
-            for lot, frame in zip(lots, self._finished(experiment, lots, journal), strict=True):
+            for piece, frame in zip(
+                pieces, self._finished(experiment, pieces, journal), strict=True
+            ):
                 frames.append(frame.assign(protection=Categorical(frame["protection"], names)))
                 report(done := done + len(frame) // len(names))
                 if settings.interval:
                     counts += metrics.sdc_counts(frames[-1]).to_numpy()
-                    if lot.ends_round and metrics.widest_interval(counts) <= settings.interval:
+                    if piece.ends_round and metrics.widest_interval(counts) <= settings.interval:
                         break
         table = concat(frames).sort_values(["trial", "protection"], ignore_index=True)
         return table.assign(harmful=table["wrong"].to_numpy()[:: len(names)].repeat(len(names)))

@@ -82,7 +82,7 @@ def _contents(target: Target, site: str, generates: bool) -> Iterator[tuple[Upse
 
 
 def harm_rows(
-    lots: Iterable["DataFrame"],
+    pieces: Iterable["DataFrame"],
     protections: list[str],
     site: str = "sums",
     bits: int = 1,
@@ -95,8 +95,8 @@ def harm_rows(
     """
     layers: dict[int, str] = {}
     counts: dict[str, Counter[int]] = {name: Counter() for name in OUTCOMES}
-    for lot in lots:
-        plain, own = (lot[lot["protection"] == protections[at]] for at in (0, -1))
+    for piece in pieces:
+        plain, own = (piece[piece["protection"] == protections[at]] for at in (0, -1))
         upsets, wrong = own["trial"].to_numpy() // uses, own["wrong"].to_numpy(bool)
         harmful, failed = plain["wrong"].to_numpy(bool) | wrong, own["failed"].to_numpy(bool)
         silent = wrong & ~own["detected"].to_numpy(bool)

@@ -36,7 +36,7 @@ def workload_alone(lowering: Lowering, largest_pass: Sequence[Group], stream: st
     return Workload(lowering, budget, stream)
 
 
-def exposure(workload: Workload, group: Group) -> list[tuple[Layer, int]]:
+def time_layers(workload: Workload, group: Group) -> list[tuple[Layer, int]]:
     """Each run of a layer on the array, and the time that the array computes or waits for it."""
     program = workload.program(group)
     records = run_alone(workload, [group], len(program.order)).ledger.records

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 
 from npusim import __version__, plugin_files
-from npusim.accuracy.campaign import Job, named_sets
+from npusim.accuracy.campaign import CampaignWork, named_sets
 from npusim.accuracy.inject.ecc import with_ecc
-from npusim.accuracy.models.base import Lot, Scoring
-from npusim.engine.standalone import exposure
+from npusim.accuracy.models.base import Piece, Scoring
+from npusim.engine.standalone import time_layers
 from npusim.errors import InputError, require
 from npusim.study.schema import Study
 from npusim.study.tenants import Tenant, prepare_tenants
@@ -57,15 +57,15 @@ def campaigns_on(
 
 
 def _spread(
-    client: Any, shipped: Any, chip: int, index: int, job: Job, lots: Sequence[Lot]
+    client: Any, shipped: Any, chip: int, index: int, work: CampaignWork, pieces: Sequence[Piece]
 ) -> Iterator["DataFrame"]:
     """Only a few tasks wait at a time, since a campaign may stop early."""
     workers = max(1, len(client.nthreads()))
-    size = min(max(1, len(lots) // (workers * _TASKS_PER_WORKER)), _MOST_LOTS)
-    asked = None if isinstance(job, Scoring) else (list(job.protections), job.fault_model)
+    size = min(max(1, len(pieces) // (workers * _TASKS_PER_WORKER)), _MOST_LOTS)
+    asked = None if isinstance(work, Scoring) else (list(work.protections), work.fault_model)
     tasks = (
-        client.submit(_run, shipped, chip, index, asked, tuple(lots[at : at + size]), pure=False)
-        for at in range(0, len(lots), size)
+        client.submit(_run, shipped, chip, index, asked, tuple(pieces[at : at + size]), pure=False)
+        for at in range(0, len(pieces), size)
     )
     waiting = deque(islice(tasks, 2 * workers))
     try:
@@ -84,7 +84,7 @@ def _tenants(pickled: bytes, chip: int) -> list[Tenant]:
 
 
 def _run(
-    shipped: tuple, chip: int, index: int, asked: Any, lots: Sequence[Lot]
+    shipped: tuple, chip: int, index: int, asked: Any, pieces: Sequence[Piece]
 ) -> list["DataFrame"]:
     version, plugins, pickled = shipped
     if version != __version__:
@@ -97,7 +97,9 @@ def _run(
         campaign, protections = tenant.campaign, with_ecc(tenant.protections, tenant.target)
         assert campaign
         if asked is None:
-            return list(campaign.rows(Scoring(protections), lots))
-        job = campaign.experiment(named_sets(protections), partial(exposure, tenant.on_one_chip))
-        sets = {name: job.protections[name] for name in asked[0]}
-        return list(campaign.rows(job._replace(protections=sets, fault_model=asked[1]), lots))
+            return list(campaign.rows(Scoring(protections), pieces))
+        work = campaign.experiment(
+            named_sets(protections), partial(time_layers, tenant.on_one_chip)
+        )
+        sets = {name: work.protections[name] for name in asked[0]}
+        return list(campaign.rows(work._replace(protections=sets, fault_model=asked[1]), pieces))

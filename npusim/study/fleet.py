@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.engine.standalone import alone_ps, exposure
+from npusim.engine.standalone import alone_ps, time_layers
 from npusim.results.safety import FIT_SECONDS
 from npusim.results.summary import summarise
 from npusim.study.comparisons import without_protections
@@ -113,7 +113,7 @@ def _sdc_rates(tenant: Tenant, stream: Figures) -> list[float]:
         return [0.0] * 3 * len(_CASES)
     if dies_differ(npu) or stream["expected_hits_per_request"] > _RARE_HITS:
         assert tenant.campaign
-        exposed = partial(exposure, tenant.on_one_chip)
+        exposed = partial(time_layers, tenant.on_one_chip)
         rates = tenant.campaign.healthy_sdc_rates(tenant.protections, exposed)
     return [x for case in _CASES for x in (rates[f"sdc_{case}"], *rates[f"sdc_{case}_interval"])]
 

@@ -11,7 +11,7 @@ from npusim.accuracy.campaign import Assessment
 from npusim.compiler.workload import Workload
 from npusim.engine.accounting import Ledger
 from npusim.engine.host import History, Host, run_together
-from npusim.engine.standalone import exposure
+from npusim.engine.standalone import time_layers as exposure
 from npusim.errors import under_key
 from npusim.results.run import Chip, Run
 from npusim.serving.ending import ending

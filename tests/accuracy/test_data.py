@@ -13,13 +13,13 @@ from PIL import Image
 import npusim
 from npusim.accuracy.data import finding as data
 from npusim.accuracy.data.finding import open_data
-from npusim.accuracy.data.samples import Intake
+from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.models.scored import training
 from npusim.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 4), dtype=np.uint8)
 LABELS = np.array([0, 0, 1, 1, 2, 2], np.uint8)
-GREY = Intake((1, 4, 4))
+GREY = InputForm((1, 4, 4))
 
 
 def idx(array):
@@ -66,7 +66,7 @@ def test_idx_files_packed_or_not(tmp_path):
 
 
 def test_real_mnist(shared_data):
-    opened = open_data(str(shared_data / "mnist"), Intake((1, 32, 32), resizes=True))
+    opened = open_data(str(shared_data / "mnist"), InputForm((1, 32, 32), resizes=True))
     inputs, labels = opened.test.load(np.arange(5))
     assert (len(opened.training), len(opened.test)) == (60_000, 10_000)
     assert (inputs.shape, labels.tolist()) == ((5, 1, 32, 32), [7, 2, 1, 0, 4])
@@ -76,7 +76,7 @@ def test_folders_of_pictures_are_numbered_by_name_number_or_order(tmp_path):
     write_pictures(tmp_path / "plain", ["ant", "bee", "cat"])
     (tmp_path / "plain" / ".DS_Store").touch()
     assert_is_the_data(open_data(str(tmp_path / "plain"), GREY).test)
-    named = Intake((1, 4, 4), class_names={7: "Ant, emmet", 3: "bee", 4: "moth, bee", 5: "cat"})
+    named = InputForm((1, 4, 4), class_names={7: "Ant, emmet", 3: "bee", 4: "moth, bee", 5: "cat"})
     assert open_data(str(tmp_path / "plain"), named).test.load([0, 2, 4])[1].tolist() == [7, 3, 5]
     write_pictures(tmp_path / "split" / "val", ["10", "2", "3"])
     assert open_data(str(tmp_path / "split"), GREY).test.load([0, 2])[1].tolist() == [10, 2]
@@ -85,7 +85,7 @@ def test_folders_of_pictures_are_numbered_by_name_number_or_order(tmp_path):
 
 def test_a_name_that_two_classes_share_is_refused(tmp_path):
     write_pictures(tmp_path, ["ant", "bee", "crane"])
-    named = Intake(class_names=dict(enumerate(["ant", "crane", "bee", "crane"])))
+    named = InputForm(class_names=dict(enumerate(["ant", "crane", "bee", "crane"])))
     with pytest.raises(InputError, match="classes 1 and 3 are all named 'crane'"):
         open_data(str(tmp_path), named)
 
@@ -109,10 +109,10 @@ def test_a_class_may_be_a_train(tmp_path):
 
 def test_deep_greys_and_palettes_keep_their_values(tmp_path):
     Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save(tmp_path / "0.png")
-    inputs = open_data(str(tmp_path), Intake()).test.load([0])[0]
+    inputs = open_data(str(tmp_path), InputForm()).test.load([0])[0]
     np.testing.assert_allclose(inputs[0], PIXELS[:1] / 255, rtol=1e-6)
     Image.new("RGB", (4, 4), (255, 0, 51)).convert("P").save(tmp_path / "0.png")
-    inputs = open_data(str(tmp_path), Intake()).test.load([0])[0]
+    inputs = open_data(str(tmp_path), InputForm()).test.load([0])[0]
     np.testing.assert_allclose(inputs[0, :, 0, 0], [1, 0, 0.2], rtol=1e-6)
 
 
@@ -169,7 +169,7 @@ def test_a_built_in_model_trains_once_and_again_after_its_cache_is_damaged(tmp_p
     monkeypatch.setitem(
         training.RECIPES, "digits-cnn", training.RECIPES["digits-cnn"]._replace(epochs=1)
     )
-    samples, random_state = open_data("digits", Intake()).training, torch.get_rng_state()
+    samples, random_state = open_data("digits", InputForm()).training, torch.get_rng_state()
     first = training.trained("digits-cnn", samples).state_dict()
     assert torch.equal(torch.get_rng_state(), random_state)
     with monkeypatch.context() as patch:

@@ -147,10 +147,10 @@ def test_a_transcript_is_whole_even_of_a_clip_longer_than_the_window(tmp_path, f
     own = ids | {"max_length": 39, "suppress_tokens": [2], "no_timestamps_token_id": 46}
     own |= {"return_timestamps": False}  # as the real ones have it
     (folder / "generation_config.json").write_text(json.dumps(own))
-    ear = transformers.WhisperFeatureExtractor(hop_length=800, chunk_length=1)
-    ear.save_pretrained(folder)
+    audio = transformers.WhisperFeatureExtractor(hop_length=800, chunk_length=1)
+    audio.save_pretrained(folder)
     wave = np.random.default_rng(0).normal(size=800 * frames).astype("f4")
-    heard = ear(wave, sampling_rate=16000, truncation=False, return_tensors="pt")
+    heard = audio(wave, sampling_rate=16000, truncation=False, return_tensors="pt")
     module = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(folder)
     text = load_tokenizer(str(folder)).decode(
         module.generate(**heard, return_timestamps=frames > 20)[0]

@@ -276,13 +276,13 @@ def test_a_campaign_resumes_and_splits_over_a_cluster_with_the_same_table(tmp_pa
     given = study(
         segmenter(), IMAGES[:6], None, ["dmr"], trials=60, metric="miou", fast_paths=False
     )
-    whole, real, lots = npusim.run(given).tables["trials"], TrialBatches.rows, []
+    whole, real, pieces = npusim.run(given).tables["trials"], TrialBatches.rows, []
     with Client(processes=False, n_workers=2, dashboard_address=None) as client:
         assert npusim.run(given, dask=client).tables["trials"].equals(whole)
 
     def rows(*own):
-        lots.append(own)
-        if len(lots) == 4:
+        pieces.append(own)
+        if len(pieces) == 4:
             raise KeyboardInterrupt
         return real(*own)
 
@@ -292,7 +292,7 @@ def test_a_campaign_resumes_and_splits_over_a_cluster_with_the_same_table(tmp_pa
     with pytest.raises(KeyboardInterrupt):
         npusim.run(given)
     assert npusim.run(given).tables["trials"].equals(whole)
-    assert len(lots) == 4 + 3
+    assert len(pieces) == 4 + 3
 
 
 def test_the_planner_takes_a_language_model(tmp_path):

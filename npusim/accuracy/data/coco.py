@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npusim.accuracy.data.pictures import PictureSamples, class_numbers, open_picture
-from npusim.accuracy.data.samples import Batch, Data, Intake
+from npusim.accuracy.data.samples import Batch, Data, InputForm
 from npusim.documents import json_errors
 from npusim.errors import InputError
 from npusim.storage import read_text
@@ -23,14 +23,14 @@ class _Annotated(PictureSamples):
         assert self.labels is not None
         pairs = zip(self.labels[indices], pictures, strict=True)
         labels = np.array([label | {"size": each.size[::-1]} for label, each in pairs], object)
-        return self._intake.from_pictures(pictures), labels
+        return self._form.from_pictures(pictures), labels
 
 
-def open_coco(path: Path, intake: Intake) -> Data:
+def open_coco(path: Path, form: InputForm) -> Data:
     with json_errors(path):
         content = json.loads(read_text(path, MAX_COCO_BYTES))
     try:
-        images, numbers = content["images"], _numbers(content.get("categories") or [], intake)
+        images, numbers = content["images"], _numbers(content.get("categories") or [], form)
         by_image = defaultdict[Any, list](list)
         for each in content["annotations"]:
             by_image[each["image_id"]].append(each)
@@ -49,13 +49,13 @@ def open_coco(path: Path, intake: Intake) -> Data:
         ) from None
     if missing := next((each for each in files if not each.is_file()), None):
         raise InputError(f"it names a picture that isn't there: {missing}")
-    return Data(_Annotated(files, labels, intake))
+    return Data(_Annotated(files, labels, form))
 
 
-def _numbers(categories: list[dict[str, Any]], intake: Intake) -> dict[Any, int] | None:
+def _numbers(categories: list[dict[str, Any]], form: InputForm) -> dict[Any, int] | None:
     """By the model's names for its classes. Without those, a category's id is its class."""
     names = [str(each["name"]) for each in categories]
-    found = class_numbers(names, intake.class_names) if intake.class_names and names else None
+    found = class_numbers(names, form.class_names) if form.class_names and names else None
     return dict(zip((each["id"] for each in categories), found, strict=True)) if found else None
 
 

@@ -18,7 +18,7 @@ from npusim.accuracy.data.samples import (
     ArraySamples,
     Data,
     DatasetSamples,
-    Intake,
+    InputForm,
     Samples,
     SeveralArrays,
     as_array,
@@ -57,36 +57,36 @@ _INPUT_WORDS = {"x", "images", "image", "inputs", "input", "data", "samples", "f
 _LABEL_WORDS = {"y", "labels", "label", "targets", "target", "masks"}
 
 
-def open_data(given: Any, intake: Intake) -> Data:
+def open_data(given: Any, form: InputForm) -> Data:
     if not isinstance(given, str):
         inputs, labels = given if _is_pair(given) else (given, None)
-        return _in_memory(inputs, labels, intake)
+        return _in_memory(inputs, labels, form)
     if given == "digits":
-        return _digits(intake)
+        return _digits(form)
     path = _named_folder(given) if given in DATA_NAMES else Path(given)
     if not path.exists():
         is_path = path.suffix or len(path.parts) > 1
         missing = f"no such file or folder: {given}"
         raise InputError(missing if is_path else unknown_name("data set", given, DATA_NAMES))
     with _blaming(path):
-        return _folder(path, intake) if path.is_dir() else _file(path, intake)
+        return _folder(path, form) if path.is_dir() else _file(path, form)
 
 
-def _in_memory(inputs: Any, labels: Any, intake: Intake) -> Data:
+def _in_memory(inputs: Any, labels: Any, form: InputForm) -> Data:
     if isinstance(inputs, Mapping) or (isinstance(inputs, tuple) and labels is not None):
-        return Data(SeveralArrays(inputs, labels, intake))
+        return Data(SeveralArrays(inputs, labels, form))
     is_listed = isinstance(inputs, list) and len(inputs) > 0
     if is_listed and all(isinstance(each, str) for each in inputs):
-        return given_texts(inputs, labels, intake)
-    if intake.ear and (is_listed or hasattr(inputs, "shape")) and np.ndim(inputs[0]) == 1:
-        ear = intake.ear
-        return Data(ProcessedSamples(inputs, labels, lambda each: ear.hear(as_array(each))))
+        return given_texts(inputs, labels, form)
+    if form.audio and (is_listed or hasattr(inputs, "shape")) and np.ndim(inputs[0]) == 1:
+        audio = form.audio
+        return Data(ProcessedSamples(inputs, labels, lambda each: audio.process(as_array(each))))
     if hasattr(inputs, "__array__"):
-        return Data(ArraySamples(as_array(inputs), labels, intake))
+        return Data(ArraySamples(as_array(inputs), labels, form))
     if labels is not None and len(labels) != len(inputs):
         raise InputError(f"expected {len(inputs):,} labels, not {len(labels):,}")
     items = inputs if labels is None else list(zip(inputs, labels, strict=True))
-    return Data(DatasetSamples(items, intake))
+    return Data(DatasetSamples(items, form))
 
 
 def _is_pair(given: Any) -> bool:
@@ -98,15 +98,15 @@ def _is_pair(given: Any) -> bool:
     return hasattr(given[0], "shape") and np.shape(given[0]) != np.shape(given[1])
 
 
-def _file(path: Path, intake: Intake) -> Data:
+def _file(path: Path, form: InputForm) -> Data:
     match path.suffix.lower():
         case ".npz":
-            return _npz(path, intake)
+            return _npz(path, form)
         case ".json":
-            return open_coco(path, intake)
+            return open_coco(path, form)
         case ".csv" | ".tsv" | ".txt":
-            return (open_sounds if intake.ear else open_texts)(path, intake)
-    return _idx_file(path, intake)
+            return (open_sounds if form.audio else open_texts)(path, form)
+    return _idx_file(path, form)
 
 
 @contextmanager
@@ -120,11 +120,11 @@ def _blaming(path: Path) -> Iterator[None]:
         raise InputError(f"can't read it: {error}", path) from None
 
 
-def _digits(intake: Intake) -> Data:
+def _digits(form: InputForm) -> Data:
     digits = require("sklearn.datasets", "accuracy").load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
     training, test = (
-        ArraySamples(digits.images[part, None] / 16, digits.target[part], intake)
+        ArraySamples(digits.images[part, None] / 16, digits.target[part], form)
         for part in np.split(order, [_DIGITS_TRAINING])
     )
     return Data(test, training)
@@ -147,7 +147,7 @@ def _named_folder(name: str) -> Path:
     return folder
 
 
-def _paired(sources: Mapping[str, Any], read: Any, intake: Intake) -> Data:
+def _paired(sources: Mapping[str, Any], read: Any, form: InputForm) -> Data:
     """Sorts named arrays into splits, inputs and labels by the words in their names."""
 
     def one(role: set[str], split: str | None) -> Any:
@@ -159,7 +159,7 @@ def _paired(sources: Mapping[str, Any], read: Any, intake: Intake) -> Data:
 
     def samples(split: str | None) -> Samples | None:
         inputs = one(_INPUT_WORDS, split)
-        return None if inputs is None else ArraySamples(inputs, one(_LABEL_WORDS, split), intake)
+        return None if inputs is None else ArraySamples(inputs, one(_LABEL_WORDS, split), form)
 
     training = samples("train")
     for split in (*SCORED, None):
@@ -173,7 +173,7 @@ def _paired(sources: Mapping[str, Any], read: Any, intake: Intake) -> Data:
     )
 
 
-def _npz(path: Path, intake: Intake) -> Data:
+def _npz(path: Path, form: InputForm) -> Data:
     with zipfile.ZipFile(path) as archive:
         check_limit(
             "bytes of data", sum(each.file_size for each in archive.infolist()), MAX_DATA_BYTES
@@ -183,29 +183,29 @@ def _npz(path: Path, intake: Intake) -> Data:
         names = {unnamed.get(name, name): name for name in arrays.files}
         labels = [name for name in names if words_of(name) & _LABEL_WORDS]
         inputs = [name for name in names if name not in labels]
-        named = [name for name in inputs if name in intake.names]
+        named = [name for name in inputs if name in form.names]
         if len(named) > 1 and len(labels) <= 1:
             given = {name: arrays[name] for name in named}
-            return Data(SeveralArrays(given, arrays[labels[0]] if labels else None, intake))
+            return Data(SeveralArrays(given, arrays[labels[0]] if labels else None, form))
         for name in inputs:  # such as a mask
-            is_input = any(words_of(name) >= words_of(x) != set() for x in intake.names[1:])
+            is_input = any(words_of(name) >= words_of(x) != set() for x in form.names[1:])
             if is_input and not words_of(name) & _INPUT_WORDS:
                 cause = "name each array just as the model's input, with one split to a file"
                 raise InputError(f"{name!r:.60} would be left out; {cause}")
-        return _paired(names, arrays.__getitem__, intake)
+        return _paired(names, arrays.__getitem__, form)
 
 
 def _is_idx(path: Path) -> bool:
     return bool(re.search(r"idx\d|ubyte|\.idx", path.name.lower())) and path.is_file()
 
 
-def _idx_file(path: Path, intake: Intake) -> Data:
+def _idx_file(path: Path, form: InputForm) -> Data:
     """A file of images, whose labels lie beside it."""
     if not _is_idx(path):
         raise InputError("expected an .npz, IDX, CSV, text or COCO file, or a folder")
     labels = path.with_name(path.name.replace("images", "labels").replace("idx3", "idx1"))
     has_labels = labels != path and labels.is_file()
-    return Data(ArraySamples(read_idx(path), read_idx(labels) if has_labels else None, intake))
+    return Data(ArraySamples(read_idx(path), read_idx(labels) if has_labels else None, form))
 
 
 def read_idx(path: Path) -> np.ndarray:
@@ -223,19 +223,19 @@ def read_idx(path: Path) -> np.ndarray:
         return np.frombuffer(content, dtype).reshape(shape).astype(dtype.newbyteorder("="))
 
 
-def _folder(folder: Path, intake: Intake) -> Data:
+def _folder(folder: Path, form: InputForm) -> Data:
     # An unpacked copy beside its archive is the same file.
     idx = {each.name.lower().removesuffix(".gz"): each for each in visible(folder) if _is_idx(each)}
-    return _paired(idx, read_idx, intake) if idx else _others(folder, intake)
+    return _paired(idx, read_idx, form) if idx else _others(folder, form)
 
 
-def _others(folder: Path, intake: Intake) -> Data:
+def _others(folder: Path, form: InputForm) -> Data:
     """A detector's folder may have a file of annotations, and a folder of clips a table."""
-    suffix = ".csv" if intake.ear else ".json" if intake.keeps_sizes else None
+    suffix = ".csv" if form.audio else ".json" if form.keeps_sizes else None
     lists = [each for each in visible(folder) if each.suffix.lower() == suffix]
     if len(lists) > 1:
         raise InputError(f"it has both {lists[0].name} and {lists[1].name}; name one of them")
     if lists:
         with _blaming(lists[0]):
-            return _file(lists[0], intake)
-    return (open_sounds if intake.ear else open_pictures)(folder, intake)
+            return _file(lists[0], form)
+    return (open_sounds if form.audio else open_pictures)(folder, form)

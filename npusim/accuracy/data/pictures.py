@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.accuracy.data.samples import Batch, Data, Intake, Samples
+from npusim.accuracy.data.samples import Batch, Data, InputForm, Samples
 from npusim.accuracy.data.splits import SCORED, split_of
 from npusim.errors import InputError, require, unknown_name
 
@@ -14,15 +14,15 @@ _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", 
 
 
 class PictureSamples(Samples):
-    def __init__(self, files: Sequence[Path], labels: np.ndarray | None, intake: Intake) -> None:
-        self._files, self.labels, self._intake = files, labels, intake
-        self.is_ragged = intake.keeps_sizes
+    def __init__(self, files: Sequence[Path], labels: np.ndarray | None, form: InputForm) -> None:
+        self._files, self.labels, self._form = files, labels, form
+        self.is_ragged = form.keeps_sizes
 
     def __len__(self) -> int:
         return len(self._files)
 
     def load(self, indices: np.ndarray) -> Batch:
-        inputs = self._intake.from_pictures([open_picture(self._files[each]) for each in indices])
+        inputs = self._form.from_pictures([open_picture(self._files[each]) for each in indices])
         return inputs, None if self.labels is None else self.labels[indices]
 
 
@@ -41,18 +41,18 @@ def visible(folder: Path) -> list[Path]:
     return sorted(entries, key=lambda each: each.name)
 
 
-def open_pictures(folder: Path, intake: Intake) -> Data:
+def open_pictures(folder: Path, form: InputForm) -> Data:
     inside = [each for each in visible(folder) if each.is_dir()]
     named = [each for each in inside if split_of(each.name, alone=True)]
     if len(named) < min(len(inside), 2) or not inside:  # one class among others may be `train`
-        return _classes(folder, intake)
+        return _classes(folder, form)
     splits = {split_of(each.name): each for each in named}
     if len(splits) < len(named):
         raise InputError(f"it has the splits {', '.join(x.name for x in named)}; give one of them")
-    scored = _classes(next(splits[each] for each in (*SCORED, "train") if each in splits), intake)
+    scored = _classes(next(splits[each] for each in (*SCORED, "train") if each in splits), form)
     if "train" not in splits or len(splits) == 1:
         return scored
-    training = _classes(splits["train"], intake)
+    training = _classes(splits["train"], form)
     if scored.class_folders and training.class_folders not in (None, scored.class_folders):
         raise InputError("its splits have different folders of classes")
     return scored._replace(training=training.test)
@@ -63,7 +63,7 @@ def _pictures_in(folder: Path) -> list[Path]:
     return [each for found in nested for each in found if each.suffix.lower() in _SUFFIXES]
 
 
-def _classes(folder: Path, intake: Intake) -> Data:
+def _classes(folder: Path, form: InputForm) -> Data:
     by_class = {each.name: _pictures_in(each) for each in visible(folder) if each.is_dir()}
     loose = [each for each in visible(folder) if each.suffix.lower() in _SUFFIXES]
     files = [file for found in by_class.values() for file in found]
@@ -71,10 +71,10 @@ def _classes(folder: Path, intake: Intake) -> Data:
         both = "it has pictures both in folders of classes and outside them"
         raise InputError(both if files else "it holds no pictures and no IDX files", folder)
     if loose:
-        return Data(PictureSamples(loose, None, intake))
-    numbers = class_numbers(list(by_class), intake.class_names or {})
+        return Data(PictureSamples(loose, None, form))
+    numbers = class_numbers(list(by_class), form.class_names or {})
     labels = np.repeat(numbers or range(len(by_class)), [len(each) for each in by_class.values()])
-    return Data(PictureSamples(files, labels, intake), None, None if numbers else tuple(by_class))
+    return Data(PictureSamples(files, labels, form), None, None if numbers else tuple(by_class))
 
 
 def _spelt(name: str) -> str:

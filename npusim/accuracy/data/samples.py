@@ -21,15 +21,15 @@ _TRIED_SAMPLES = 16
 LABEL_KEYS = ("labels", "label", "target", "targets")
 
 
-class Ear(NamedTuple):
+class AudioProcessor(NamedTuple):
     """A hub model's own preparation of sound."""
 
     rate: Callable[[], int]
-    hear: Callable[[np.ndarray], Inputs]
+    process: Callable[[np.ndarray], Inputs]
 
 
 @dataclass(frozen=True)
-class Intake:
+class InputForm:
     """How a model takes its input."""
 
     shape: tuple[int, ...] | None = None
@@ -44,8 +44,8 @@ class Intake:
     """Where the model names its classes."""
     tokenizer: Any = None
     """Makes `Inputs` of a text, or of a pair."""
-    ear: Ear | None = None
-    parts: Mapping[str | int, "Intake"] | None = None
+    audio: AudioProcessor | None = None
+    parts: Mapping[str | int, "InputForm"] | None = None
     """For each of several inputs."""
     names: tuple[str, ...] = ()
     """Those that the model's inputs may be given by."""
@@ -61,10 +61,10 @@ class Intake:
     """Its whole numbers stand for real ones, to which pixels can be scaled."""
     is_blue_first: bool = False
 
-    def part(self, key: str | int) -> "Intake":
-        return (self.parts or {}).get(key) or Intake(dtype=None)
+    def part(self, key: str | int) -> "InputForm":
+        return (self.parts or {}).get(key) or InputForm(dtype=None)
 
-    def with_pixels(self, scale: PixelScale) -> "Intake":
+    def with_pixels(self, scale: PixelScale) -> "InputForm":
         """The user's scale, for every input that can take pictures."""
         parts = {key: each.with_pixels(scale) for key, each in (self.parts or {}).items()}
         return replace(self, pixel_scale=scale, parts=parts)
@@ -179,8 +179,8 @@ def as_labels(given: Any, count: int) -> np.ndarray:
     return labels.astype(np.int64)
 
 
-def _checked_labels(given: Any, count: int, intake: Intake) -> np.ndarray:
-    if intake.has_classes:
+def _checked_labels(given: Any, count: int, form: InputForm) -> np.ndarray:
+    if form.has_classes:
         return as_labels(given, count)
     is_listed = isinstance(given, list | tuple) and given
     if is_listed and isinstance(given[0], Mapping | str):
@@ -193,19 +193,19 @@ def _checked_labels(given: Any, count: int, intake: Intake) -> np.ndarray:
 
 
 class ArraySamples(Samples):
-    def __init__(self, inputs: np.ndarray, labels: Any, intake: Intake) -> None:
+    def __init__(self, inputs: np.ndarray, labels: Any, form: InputForm) -> None:
         if inputs.dtype.kind not in "biuf" or inputs.ndim < 2 or not inputs.size:
             raise InputError(f"expected samples of numbers, not {inputs.dtype} {inputs.shape}")
-        self._inputs, self._intake = inputs, intake
-        self.labels = None if labels is None else _checked_labels(labels, len(inputs), intake)
-        self.is_ragged = intake.keeps_sizes and intake.processor is not None
+        self._inputs, self._form = inputs, form
+        self.labels = None if labels is None else _checked_labels(labels, len(inputs), form)
+        self.is_ragged = form.keeps_sizes and form.processor is not None
 
     def __len__(self) -> int:
         return len(self._inputs)
 
     def load(self, indices: np.ndarray) -> Batch:
         labels = None if self.labels is None else self.labels[indices]
-        return self._intake.from_array(self._inputs[indices]), labels
+        return self._form.from_array(self._inputs[indices]), labels
 
     def fingerprint(self) -> str:
         return _digest(self._inputs, self.labels)
@@ -214,10 +214,10 @@ class ArraySamples(Samples):
 class SeveralArrays(Samples):
     """One for each of a module's inputs, by name or in order."""
 
-    def __init__(self, given: Any, labels: Any, intake: Intake) -> None:
+    def __init__(self, given: Any, labels: Any, form: InputForm) -> None:
         pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
         self._arrays: dict[Any, np.ndarray] = {key: as_array(each) for key, each in pairs}
-        self._intake = intake
+        self._form = form
         if labels is None and (name := next((x for x in LABEL_KEYS if x in self._arrays), None)):
             labels = self._arrays.pop(name)
         for key, each in self._arrays.items():
@@ -226,14 +226,14 @@ class SeveralArrays(Samples):
         if len({len(each) for each in self._arrays.values()}) != 1:
             counts = {key: len(each) for key, each in self._arrays.items()}
             raise InputError(f"the inputs must have equally many samples, not {counts!s:.200}")
-        self.labels = None if labels is None else _checked_labels(labels, len(self), intake)
+        self.labels = None if labels is None else _checked_labels(labels, len(self), form)
 
     def __len__(self) -> int:
         return len(next(iter(self._arrays.values())))
 
     def load(self, indices: np.ndarray) -> Batch:
         inputs = {
-            key: self._intake.part(key).from_array(x[indices]) for key, x in self._arrays.items()
+            key: self._form.part(key).from_array(x[indices]) for key, x in self._arrays.items()
         }
         return inputs, None if self.labels is None else self.labels[indices]
 
@@ -241,14 +241,14 @@ class SeveralArrays(Samples):
 class DatasetSamples(Samples):
     """Anything with a length whose items are inputs, or inputs followed by a label."""
 
-    def __init__(self, dataset: Any, intake: Intake) -> None:
+    def __init__(self, dataset: Any, form: InputForm) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             cause = f"expected a Dataset with a length and samples, not {type(dataset).__name__}"
             raise InputError(cause + "; give its `dataset`" * hasattr(dataset, "dataset"))
-        self._dataset, self._intake = dataset, intake
+        self._dataset, self._form = dataset, form
         tried = np.unique(np.linspace(0, len(dataset) - 1, _TRIED_SAMPLES).astype(int))
-        if intake.keeps_sizes or len({_outline(dataset[int(each)]) for each in tried}) > 1:
-            self.is_ragged, self._intake = True, _unsized(intake, self._item(0)[0])
+        if form.keeps_sizes or len({_outline(dataset[int(each)]) for each in tried}) > 1:
+            self.is_ragged, self._form = True, _unsized(form, self._item(0)[0])
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -265,22 +265,22 @@ class DatasetSamples(Samples):
     def load(self, indices: np.ndarray) -> Batch:
         given, labels = zip(*(self._item(int(each)) for each in indices), strict=True)
         if hasattr(given[0], "getbands"):
-            inputs = self._intake.from_pictures(list(given))
+            inputs = self._form.from_pictures(list(given))
         else:
             inputs = _together([self._from_item(each) for each in given])
         if labels[0] is None:
             return inputs, None
         rows = [x if isinstance(x, Mapping | str) else as_array(x) for x in labels]
-        return inputs, _checked_labels(rows, len(rows), self._intake)
+        return inputs, _checked_labels(rows, len(rows), self._form)
 
     def _from_item(self, given: Any) -> Any:
-        if isinstance(given, str) and self._intake.tokenizer:
-            return self._intake.tokenizer(given)
+        if isinstance(given, str) and self._form.tokenizer:
+            return self._form.tokenizer(given)
         if not _is_several(given):
-            return ArraySamples(as_array(given)[None], None, self._intake).load(np.arange(1))[0]
+            return ArraySamples(as_array(given)[None], None, self._form).load(np.arange(1))[0]
         pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
         rows = {key: as_array(each)[None] for key, each in pairs}
-        return SeveralArrays(rows, None, self._intake).load(np.arange(1))[0]
+        return SeveralArrays(rows, None, self._form).load(np.arange(1))[0]
 
 
 def _is_several(given: Any) -> bool:
@@ -296,12 +296,12 @@ def _outline(item: Any) -> Any:
     return item if isinstance(item, str) else tuple(getattr(item, "shape", ()))
 
 
-def _unsized(intake: Intake, first: Any) -> Intake:
+def _unsized(form: InputForm, first: Any) -> InputForm:
     """Pictures and built-in models are still resized."""
-    if intake.resizes or hasattr(first, "getbands"):
-        return intake
-    parts = {key: replace(each, shape=None) for key, each in (intake.parts or {}).items()}
-    return replace(intake, shape=None, parts=parts)
+    if form.resizes or hasattr(first, "getbands"):
+        return form
+    parts = {key: replace(each, shape=None) for key, each in (form.parts or {}).items()}
+    return replace(form, shape=None, parts=parts)
 
 
 def _together(rows: list[Any]) -> Any:

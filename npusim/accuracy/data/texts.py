@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npusim.accuracy.data.pictures import class_numbers
-from npusim.accuracy.data.samples import Batch, Data, Inputs, Intake, Samples
+from npusim.accuracy.data.samples import Batch, Data, InputForm, Inputs, Samples
 from npusim.errors import InputError, require
 from npusim.storage import read_text
 from npusim.tables import MAX_BYTES, Columns, read_table
@@ -43,30 +43,30 @@ class ProcessedSamples(Samples):
         return self._prepare(self._items[at]), None if self.labels is None else self.labels[indices]
 
 
-def given_texts(texts: Sequence[Any], labels: Any, intake: Intake) -> Data:
+def given_texts(texts: Sequence[Any], labels: Any, form: InputForm) -> Data:
     """Each is a text, or a pair of them."""
-    if intake.tokenizer is None:
+    if form.tokenizer is None:
         raise InputError("text takes a transformers model, which brings its tokenizer")
     items = [(each,) if isinstance(each, str) else tuple(each) for each in texts]
-    return Data(ProcessedSamples(items, labels, lambda each: intake.tokenizer(*each)))
+    return Data(ProcessedSamples(items, labels, lambda each: form.tokenizer(*each)))
 
 
-def open_texts(path: Path, intake: Intake) -> Data:
+def open_texts(path: Path, form: InputForm) -> Data:
     if path.suffix.lower() == ".txt":
         lines = [each.strip() for each in read_text(path, MAX_BYTES).splitlines() if each.strip()]
         if not lines:
             raise InputError("it holds no text")
-        return given_texts(lines, None, intake)
+        return given_texts(lines, None, form)
     table = read_table(path, ["text"], aliases=_TEXT | _LABEL, is_text=True)
     refuse_totals_of_texts(table, "text", "label")
     refuse_unread(table, ("text", "text_pair", "label"), _TEXT | _LABEL, _unsaid(table))
     columns = [_filled(table, key) for key in ("text", "text_pair") if key in table]
-    labels = _labels(table, intake) if "label" in table else None
-    return given_texts(list(zip(*columns, strict=True)), labels, intake)
+    labels = _labels(table, form) if "label" in table else None
+    return given_texts(list(zip(*columns, strict=True)), labels, form)
 
 
-def open_sounds(path: Path, intake: Intake) -> Data:
-    prepare = partial(_heard, intake)
+def open_sounds(path: Path, form: InputForm) -> Data:
+    prepare = partial(_heard, form)
     if path.is_dir():
         files = sorted(x for x in path.iterdir() if x.suffix.lower() in SOUND_SUFFIXES)
         if not files:
@@ -74,15 +74,15 @@ def open_sounds(path: Path, intake: Intake) -> Data:
         return Data(ProcessedSamples(files, None, prepare))
     table = read_table(path, ["audio"], aliases=_SOUND | _LABEL, is_text=True)
     refuse_totals_of_texts(table, "audio", "label")
-    read = ("audio", "label" if intake.class_names else "text")
+    read = ("audio", "label" if form.class_names else "text")
     unsaid = {r"(start|end|offset)(time|s|sec|ms)?": ("0", "0.0"), **_unsaid(table, read[1])}
     refuse_unread(table, read, _SOUND | _LABEL, unsaid)
     files = [path.parent / each for each in _filled(table, "audio")]
     for row, file in enumerate(files):
         if not file.is_file():
             raise table.error(row, "audio", f"no such file: {file}")
-    if intake.class_names:
-        labels = _labels(table, intake) if "label" in table else None
+    if form.class_names:
+        labels = _labels(table, form) if "label" in table else None
     else:
         labels = np.array(table.texts("text"), object) if "text" in table else None
     return Data(ProcessedSamples(files, labels, prepare))
@@ -101,16 +101,16 @@ def _filled(table: Columns, column: str) -> list[str]:
     return cells
 
 
-def _labels(table: Columns, intake: Intake) -> np.ndarray:
+def _labels(table: Columns, form: InputForm) -> np.ndarray:
     """Numbers, or the model's own names for its classes."""
     cells = _filled(table, "label")
     names = list(dict.fromkeys(cells))
-    if numbers := class_numbers(names, intake.class_names or {}):
+    if numbers := class_numbers(names, form.class_names or {}):
         return np.array([dict(zip(names, numbers, strict=True))[each] for each in cells])
     return table.numbers("label")
 
 
-def _heard(intake: Intake, file: Path) -> Inputs:
+def _heard(form: InputForm, file: Path) -> Inputs:
     """As one channel, at the model's rate."""
     from scipy.signal import resample_poly
 
@@ -119,9 +119,11 @@ def _heard(intake: Intake, file: Path) -> Inputs:
         wave, rate = soundfile.read(file, dtype="float32", always_2d=True)
     except (soundfile.SoundFileError, OSError) as error:
         raise InputError(f"can't read it as sound: {error}", file) from None
-    assert intake.ear
-    common = gcd(rate, wanted := intake.ear.rate())
+    assert form.audio
+    common = gcd(rate, wanted := form.audio.rate())
     try:
-        return intake.ear.hear(resample_poly(wave.mean(axis=1), wanted // common, rate // common))
+        return form.audio.process(
+            resample_poly(wave.mean(axis=1), wanted // common, rate // common)
+        )
     except InputError as error:
         raise InputError(error.cause, file) from None

@@ -17,7 +17,7 @@ from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.layer import Layer
 from npusim.units import PS_PER_S
 
-Timeline = Sequence[tuple[Layer, int]]
+LayerTimes = Sequence[tuple[Layer, int]]
 """For one unprotected pass, each layer on the array and the picoseconds that the array spends
 computing it or waiting for it. A repeated layer appears once for each time that it runs."""
 _FAULT_STREAM = 0x57E1
@@ -78,10 +78,10 @@ def flippable_bits(fault_model: FaultModel | Upset, formats: Formats) -> range:
     return range(number.mantissa_bits, number.bits - 1)
 
 
-def live_share(passes: Sequence[Timeline], target: Target, layers: Sequence[str] | None) -> float:
+def live_share(passes: Sequence[LayerTimes], target: Target, layers: Sequence[str] | None) -> float:
     """The share of PEs, over the request's time, that hold a partial sum of these layers."""
     held_for_ps = cache(partial(live_ps, target=target))
-    runs = [run for timeline in passes for run in timeline]
+    runs = [run for layer_times in passes for run in layer_times]
     held_ps = sum(min(held_for_ps(x), time_ps) for x, time_ps in runs if _is_exposed(x, layers))
     return held_ps / (sum(time_ps for _, time_ps in runs) or 1)
 
@@ -101,7 +101,7 @@ def live_ps(layer: Layer, target: Target) -> float:
 
 
 class FaultSampler:
-    """The faults that may hit one request, given each of its passes' timeline.
+    """The faults that may hit one request, given its layers' times in each pass.
 
     A fault in a stored output comes at a uniform moment, and one in an accumulator hits any live
     sum alike. It depends only on the seed, the die and the trial's number. Faults are drawn
@@ -110,7 +110,7 @@ class FaultSampler:
 
     def __init__(
         self,
-        passes: Sequence[Timeline],
+        passes: Sequence[LayerTimes],
         target: Target,
         fault_model: FaultModel | Upset,
         layers: Sequence[str] | None = None,
@@ -123,10 +123,10 @@ class FaultSampler:
         upset: Any = Upset(fault_model) if fault_model in UPSET_SITES else fault_model
         self._upset = upset if isinstance(upset, Upset) else None
         self._bits = flippable_bits(fault_model, target.formats)
-        self.layers = [layer for timeline in passes for layer, _ in timeline]
+        self.layers = [layer for layer_times in passes for layer, _ in layer_times]
         """Every run of a layer, over all the passes."""
         self._pass_starts = np.cumsum([0, *map(len, passes)])
-        self._spans_ps = np.array([ps for timeline in passes for _, ps in timeline], np.int64)
+        self._spans_ps = np.array([ps for layer_times in passes for _, ps in layer_times], np.int64)
         self._starts_ps = np.cumsum(self._spans_ps) - self._spans_ps
         weights = self._spans_ps.astype(float)
         if fault_model == "accumulator":
@@ -155,17 +155,17 @@ class FaultSampler:
 
     def _batch(self, trials: range) -> FaultBatch:
         first, skipped = divmod(trials.start, self._together)
-        lots = range(first, (trials.stop - 1) // self._together + 1)
-        drawn = np.hstack([self._drawn(lot) for lot in lots])
+        pieces = range(first, (trials.stop - 1) // self._together + 1)
+        drawn = np.hstack([self._drawn(piece) for piece in pieces])
         return FaultBatch(*drawn[:, skipped : skipped + len(trials)])
 
     def progress(self, faults: FaultBatch) -> np.ndarray:
         """How far through its layer's time each fault comes."""
         return (faults.moments_ps - self._starts_ps[faults.at]) / self._spans_ps[faults.at]
 
-    def _draw_together(self, lot: int) -> np.ndarray:
+    def _draw_together(self, piece: int) -> np.ndarray:
         target, count, choices = self._target, self._together, len(self._bits)
-        seeds = np.random.SeedSequence(target.seed, spawn_key=(_FAULT_STREAM, target.chip, lot))
+        seeds = np.random.SeedSequence(target.seed, spawn_key=(_FAULT_STREAM, target.chip, piece))
         random = np.random.default_rng(seeds)
         at = random.choice(len(self.layers), count, p=self._odds)
         moments_ps = self._starts_ps[at]

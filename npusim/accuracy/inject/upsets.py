@@ -33,7 +33,7 @@ class Upset(NamedTuple):
 
     def odds(self, passes: Sequence[Sequence[tuple[Layer, int]]], target: Target) -> np.ndarray:
         """For each run of a layer, by its bits and its time. What lasts is wrong from the start."""
-        runs = [(x, ps, at) for at, timeline in enumerate(passes) for x, ps in timeline]
+        runs = [(x, ps, at) for at, layer_times in enumerate(passes) for x, ps in layer_times]
         if self.site == "weights":
             return np.array(
                 [self.elements(x, target) * (not (self.lasts and at)) for x, _, at in runs], float

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from npusim.accuracy.inject.faults import Timeline
+from npusim.accuracy.inject.faults import LayerTimes
 from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.settings import FaultModel
 from npusim.compiler.protection import Evaluator, Protection
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Rows = list[dict[str, Any]]
-Exposure = Callable[[Group], Timeline]
+TimeLayers = Callable[[Group], LayerTimes]
 NamedProtections = Mapping[str, Sequence[Protection]]
 
 
@@ -37,7 +37,7 @@ class Experiment(NamedTuple):
     protections: NamedProtections
     """Prepared, and in order of precedence. The first set is empty."""
     fault_model: FaultModel | Upset
-    exposure: Exposure
+    time_layers: TimeLayers
     batch: int
     """The stream's, which decides how full the array is."""
     standing: bool = True
@@ -50,7 +50,7 @@ class Scoring(NamedTuple):
     protections: Sequence[Protection]
 
 
-class Lot(NamedTuple):
+class Piece(NamedTuple):
     """A piece of a campaign, which gives the same rows wherever and whenever it is run."""
 
     part: int = 0
@@ -80,28 +80,28 @@ class ModelUnderTest(Evaluator):
     """What its tables call a sample."""
 
     @abstractmethod
-    def score_lots(self, job: Scoring) -> list[Lot]: ...
+    def score_pieces(self, work: Scoring) -> list[Piece]: ...
 
     @abstractmethod
-    def score_rows(self, job: Scoring, lots: Sequence[Lot]) -> Iterator["DataFrame"]:
-        """A frame for each lot."""
+    def score_rows(self, work: Scoring, pieces: Sequence[Piece]) -> Iterator["DataFrame"]:
+        """A frame for each piece."""
 
     @abstractmethod
     def conclude_scores(self, rows: "DataFrame") -> Assessment:
         """See `metrics.accuracy_summary`."""
 
     @abstractmethod
-    def trial_lots(self, numbers: range, apart: int = 0) -> list[Lot]: ...
+    def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]: ...
 
     @abstractmethod
     def trial_rows(
-        self, job: Experiment, lots: Sequence[Lot], apart: int = 0, layer: Layer | None = None
+        self, work: Experiment, pieces: Sequence[Piece], apart: int = 0, layer: Layer | None = None
     ) -> Iterator["DataFrame"]:
-        """A frame for each lot, with a row for each trial under each set of protections.
+        """A frame for each piece, with a row for each trial under each set of protections.
 
         A trial's number alone fixes its fault and its sample. Besides the fault's site, a row has
         `trial`, `protection`, the sample, `live_share`, and what `metrics.outcome_columns` gives.
-        With a `layer`, only the trials whose fault is in it are run, and a lot may give no frame.
+        With a `layer`, only the trials whose fault is in it are run, and a piece may give no frame.
         """
 
     @abstractmethod
@@ -126,11 +126,11 @@ class ModelUnderTest(Evaluator):
         """Differs for any other weights, code or data."""
 
     def trials(
-        self, job: Experiment, numbers: range, apart: int = 0, layer: Layer | None = None
+        self, work: Experiment, numbers: range, apart: int = 0, layer: Layer | None = None
     ) -> Iterator["DataFrame"]:
-        return self.trial_rows(job, self.trial_lots(numbers, apart), apart, layer)
+        return self.trial_rows(work, self.trial_pieces(numbers, apart), apart, layer)
 
-    def distinct_samples(self, job: Experiment, most: int) -> int:
+    def distinct_samples(self, work: Experiment, most: int) -> int:
         """How many trials in a row, up to `most`, can each have a sample of their own."""
         return min(most, self.sample_count())
 

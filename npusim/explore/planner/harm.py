@@ -15,7 +15,7 @@ from npusim.accuracy.models.base import ModelUnderTest, Quality
 from npusim.accuracy.statistics import wilson
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.protection import Protection
-from npusim.engine.standalone import exposure
+from npusim.engine.standalone import time_layers
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.study.deployment import Tenant
@@ -138,7 +138,7 @@ class SdcHarm(HarmEstimator):
         campaign = cast(Campaign, tenant.campaign)
         settings = campaign.settings
         self.allowed, self.checked, self._first = goal, settings.trials or 1, settings.first_trial
-        self._experiment = campaign.experiment({}, partial(exposure, tenant.on_one_chip))
+        self._experiment = campaign.experiment({}, partial(time_layers, tenant.on_one_chip))
 
     @property
     def unknown(self) -> dict[str, str]:

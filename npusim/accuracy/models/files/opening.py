@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npusim.accuracy.data.samples import Intake
+from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.models.files.graph import GraphModule, Port
 from npusim.accuracy.models.files.pixel_ranges import pixel_scale
 from npusim.accuracy.models.general.names import LayerNames
@@ -18,7 +18,7 @@ from npusim.networks.model import Model
 
 def open_file(
     model: Model, names: Callable[[], LayerNames], device: torch.device
-) -> tuple[Intake, Callable[[], Runnable]]:
+) -> tuple[InputForm, Callable[[], Runnable]]:
     reader: Any = model.reader
     require("onnxruntime" if reader.kind == "onnx" else "ai_edge_litert", reader.kind)
     if reader.kind == "onnx":
@@ -35,7 +35,7 @@ def open_file(
                 f"real inference takes inputs whose first axis is 1 or open, unlike {port.name!r}"
             )
             raise InputError(cause, model.source)
-    each = [_intake(port, file) for port in file.inputs]
+    each = [_form(port, file) for port in file.inputs]
     keys = tuple(port.name for port in file.inputs)
     parts = dict(zip(keys, each, strict=True)) | dict(enumerate(each))
 
@@ -46,7 +46,7 @@ def open_file(
     return replace(each[0], parts=parts, names=keys), load
 
 
-def _intake(port: Port, file: Any) -> Intake:
+def _form(port: Port, file: Any) -> InputForm:
     shape: Any = None if None in port.shape[1:] else port.shape[1:]
     is_picture = shape and len(shape) == 3
     is_last = bool(is_picture and (file.is_channels_last or shape[0] > 4 >= shape[2]))
@@ -54,7 +54,7 @@ def _intake(port: Port, file: Any) -> Intake:
     dtype = np.dtype(port.dtype)
     takes_codes = port.is_coded or dtype == np.int8
     is_scaled = dtype.kind == "f" or (takes_codes and dtype != np.uint8)
-    return Intake(
+    return InputForm(
         shape,
         dtype=torch.float32 if dtype.kind == "f" else None,
         is_channels_last=is_last,

@@ -224,7 +224,7 @@ class GeneralRunner:
     ) -> tuple[Any, dict[str, Tensor]]:
         with self._instance() as (module, paths, context), torch.inference_mode(), _exact():
             walk = start(Shared(paths, self.program.names(), precision, known, self._lasting))
-            walk.enliven(inputs := self.program.own(inputs))
+            walk.mark_live(inputs := self.program.own(inputs))
             try:
                 with context, HostReads(walk), walk:
                     return walk, named_outputs(self.program.call(module, inputs, walk))

@@ -78,7 +78,7 @@ class ProductWalk(OperatorWalk):
         """Whether the inputs reach it."""
         return tensor.untyped_storage() in self._live
 
-    def enliven(self, tree: Any) -> None:
+    def mark_live(self, tree: Any) -> None:
         self._live.update(each.untyped_storage() for each in tensors_in(tree))
 
     def visit(self, func: Any, operator: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -106,7 +106,7 @@ class ProductWalk(OperatorWalk):
             else:
                 self.is_multiplying = True  # an error from here on is not the module's
                 result, self.is_multiplying = self.multiply(run, product), False
-                self.enliven(result if self.is_live(product.inputs) else ())
+                self.mark_live(result if self.is_live(product.inputs) else ())
 
     def _other(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result, traits = self.operate(func, args, kwargs), traits_of(func)
@@ -115,7 +115,7 @@ class ProductWalk(OperatorWalk):
         elif func is aten.constant_pad_nd.default and min(args[1], default=-1) >= 0:
             self._borders[result] = tuple(args[1])  # the timing run stores no padding either
         if traits.reads_values and any(map(self.is_live, tensors_in((args, kwargs)))):
-            self.enliven(result)
+            self.mark_live(result)
             self.depends_on_data |= traits.depends_on_data
         return result
 

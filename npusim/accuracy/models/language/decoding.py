@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npusim.accuracy.models.language.attention import KvTensors
-from npusim.accuracy.models.language.limits import Limits, Notebook, Ranges
+from npusim.accuracy.models.language.limits import Limits, RangeRecorder, Ranges
 from npusim.accuracy.models.language.transformer import (
     Gemm,
     Gemms,
@@ -234,7 +234,7 @@ class _Pass:
                 self._hooked[request.moment[1:]].append(index)
         self._ranges = [request.ranges for request in requests]
         self._check = self._limits.checker(self._ranges, self.batch, self._decoding)
-        self._seen = Notebook(self._decoding) if self._notes else None
+        self._seen = RangeRecorder(self._decoding) if self._notes else None
 
     def close(self) -> None:
         if self._seen is not None:

@@ -12,18 +12,18 @@ from torch import nn
 
 from npusim.accuracy.data.samples import Inputs
 from npusim.accuracy.inject.datapath import Datapath, Hook
-from npusim.accuracy.inject.faults import Fault, Timeline
+from npusim.accuracy.inject.faults import Fault, LayerTimes
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.metrics import UNPROTECTED
 from npusim.accuracy.models.general.experts import open_experts
 from npusim.accuracy.models.general.names import ProductRun, struck_keys
+from npusim.accuracy.models.general.pass_times import own_pass_times
 from npusim.accuracy.models.general.runner import (
     CleanSample,
     GeneralRunner,
     RequestOutput,
     Runnable,
 )
-from npusim.accuracy.models.general.timelines import own_timelines
 from npusim.accuracy.models.general.walk import ProductWalk
 from npusim.accuracy.models.language.decoding import Generation
 from npusim.accuracy.models.language.generator import (
@@ -90,11 +90,11 @@ def _generated(module: Any, walk: ProductWalk, **options: Any) -> torch.Tensor:
     def count(*_: Any) -> None:
         walk.names.token += 1
 
-    def enliven(_: Any, args: Any, kwargs: Any) -> None:  # a decoder starts from constants
-        walk.enliven((args, kwargs))
+    def mark_live(_: Any, args: Any, kwargs: Any) -> None:  # a decoder starts from constants
+        walk.mark_live((args, kwargs))
 
     with (
-        module.register_forward_pre_hook(enliven, with_kwargs=True),
+        module.register_forward_pre_hook(mark_live, with_kwargs=True),
         module.register_forward_hook(count),
     ):
         return module.generate(**options, do_sample=False, num_beams=1)
@@ -138,7 +138,7 @@ def speech_program(model: Decoder, formats: Formats, device: torch.device) -> Ru
 
 class _Answered(Generation):
     sample: CleanSample
-    has_own_timelines = False
+    has_own_pass_times = False
 
 
 class HookedTransformer(Backend):
@@ -202,20 +202,20 @@ class HookedTransformer(Backend):
             for clean in plain
         ]
 
-    def timelines(
-        self, clean: Any, planned: Callable[[int], list[Timeline]], batch: int
-    ) -> list[Timeline]:
+    def pass_times(
+        self, clean: Any, planned: Callable[[int], list[LayerTimes]], batch: int
+    ) -> list[LayerTimes]:
         """The timing run's, if transformers multiplies what it does."""
         runs: list[ProductRun] = clean.sample.runs
         if not self._model.shape.encoder:
-            timelines, own = (
+            pass_times, own = (
                 planned(1)[:2],
                 {(x.token, *_outline(x.layer)) for x in runs if x.token < 2},
             )
-            if own == {(at, *_outline(x)) for at, each in enumerate(timelines) for x, _ in each}:
+            if own == {(at, *_outline(x)) for at, each in enumerate(pass_times) for x, _ in each}:
                 return planned(batch)
-        clean.has_own_timelines = True
-        return own_timelines(runs, self._target, batch)
+        clean.has_own_pass_times = True
+        return own_pass_times(runs, self._target, batch)
 
     def run(
         self,
@@ -245,7 +245,7 @@ class HookedTransformer(Backend):
         """The real product that holds the faulty element, and the flip there."""
         planned, (group, m, n), write = fault.layer, fault.element, fault.write
         runs = [x for x in clean.sample.runs if x.token == fault.pass_index]
-        if clean.has_own_timelines:
+        if clean.has_own_pass_times:
             own = [each for each in runs if each.layer == planned][fault.occurrence]
             return own, (group, m, n, fault.mask, write)
         runs = [each for each in runs if each.layer.name == _base_name(planned)]

@@ -78,7 +78,7 @@ def _spanning(ranges: np.ndarray) -> np.ndarray:
     return np.stack((ranges[..., 0].min(0), ranges[..., 1].max(0)), -1)
 
 
-class Notebook:
+class RangeRecorder:
     """The range of each row of a batch, site by site."""
 
     def __init__(self, decoding: bool) -> None:

@@ -8,7 +8,7 @@ from math import nan
 from typing import Any, NamedTuple
 
 from npusim.accuracy.inject.datapath import Hook
-from npusim.accuracy.inject.faults import Fault, Timeline
+from npusim.accuracy.inject.faults import Fault, LayerTimes
 from npusim.accuracy.inject.ranges import Profile
 from npusim.accuracy.inject.upsets import LASTING
 from npusim.accuracy.metrics import UNPROTECTED
@@ -78,9 +78,9 @@ class Backend(ABC):
         self, trials: Sequence[Trial], healthy: Mapping[str, Any], on_die: Mapping[str, Any]
     ) -> list[TrialResult]: ...
 
-    def timelines(
-        self, clean: Any, planned: Callable[[int], list[Timeline]], batch: int
-    ) -> list[Timeline]:
+    def pass_times(
+        self, clean: Any, planned: Callable[[int], list[LayerTimes]], batch: int
+    ) -> list[LayerTimes]:
         """Of a clean run's passes, given the timing run's at any batch."""
         return planned(batch)
 

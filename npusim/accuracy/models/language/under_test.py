@@ -12,7 +12,7 @@ from pandas import DataFrame
 from npusim.accuracy.data.prompts import Prompt, read_prompts
 from npusim.accuracy.inject.datapath import hooks_of
 from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts
-from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, Timeline, live_share
+from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, LayerTimes, live_share
 from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.metrics import (
     UNPROTECTED,
@@ -24,8 +24,8 @@ from npusim.accuracy.metrics import (
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
-    Lot,
     ModelUnderTest,
+    Piece,
     Quality,
     Rows,
     Scoring,
@@ -168,15 +168,15 @@ class LanguageModelUnderTest(ModelUnderTest):
                 ]
         return Quality(float(np.mean(rights)), wilson(sum(rights), len(rights)), np.array(rights))
 
-    def score_lots(self, job: Scoring) -> list[Lot]:
-        return [Lot(at) for at in range(0, len(self._numbers(job.protections)), self._at_once)]
+    def score_pieces(self, work: Scoring) -> list[Piece]:
+        return [Piece(at) for at in range(0, len(self._numbers(work.protections)), self._at_once)]
 
-    def score_rows(self, job: Scoring, lots: Sequence[Lot]) -> Iterator[DataFrame]:
-        backend, numbers = self.backend, self._numbers(job.protections)
-        numbers = [x for lot in lots for x in numbers[lot.part : lot.part + self._at_once]]
+    def score_rows(self, work: Scoring, pieces: Sequence[Piece]) -> Iterator[DataFrame]:
+        backend, numbers = self.backend, self._numbers(work.protections)
+        numbers = [x for piece in pieces for x in numbers[piece.part : piece.part + self._at_once]]
         sets = {"clean": backend.guard(), UNPROTECTED: backend.guard(standing=True)}
-        if job.protections:
-            sets["protected"] = backend.guard(hooks_of(job.protections), True)
+        if work.protections:
+            sets["protected"] = backend.guard(hooks_of(work.protections), True)
         for some in self._batches("Answering on the faulty chip", numbers):
             clean, rows = backend.whole(sets["clean"], some), []
             for name, each in sets.items():
@@ -201,48 +201,48 @@ class LanguageModelUnderTest(ModelUnderTest):
         summary["hits"] = int(cases[UNPROTECTED].hits.sum())
         return Assessment(summary, {"answers": self._with_questions(rows)})
 
-    def trial_lots(self, numbers: range, apart: int = 0) -> list[Lot]:
+    def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]:
         size = (1 if self._is_hooked else self._at_once) * TRIALS_PER_TURN
-        return [Lot(trials=numbers[at : at + size]) for at in range(0, len(numbers), size)]
+        return [Piece(trials=numbers[at : at + size]) for at in range(0, len(numbers), size)]
 
-    def _pool(self, job: Experiment, apart: int) -> PromptPool:
+    def _pool(self, work: Experiment, apart: int) -> PromptPool:
         """The last one is kept, since a worker or the planner asks again and again."""
-        guards = list(chain(*job.protections.values()))
+        guards = list(chain(*work.protections.values()))
         numbers = self._numbers(guards, apart) if apart else list(self._scored(guards))
-        key = (*numbers, *job.protections, *map(id, guards))
+        key = (*numbers, *work.protections, *map(id, guards))
         if key not in self._pools:
             prompts = {number: self._prompts[number] for number in numbers}
             self._pools = {key: PromptPool(self.backend, prompts, self._most, self._at_once)}
             self._pooled = guards  # which keeps their ids taken
         return self._pools[key]
 
-    def distinct_samples(self, job: Experiment, most: int) -> int:
-        return len(set(self._pool(job, 0).turns(range(min(most, self._most)))))
+    def distinct_samples(self, work: Experiment, most: int) -> int:
+        return len(set(self._pool(work, 0).turns(range(min(most, self._most)))))
 
     def trial_rows(
-        self, job: Experiment, lots: Sequence[Lot], apart: int = 0, layer: Layer | None = None
+        self, work: Experiment, pieces: Sequence[Piece], apart: int = 0, layer: Layer | None = None
     ) -> Iterator[DataFrame]:
         hooks = {
-            name: hooks_of(each) for name, each in {UNPROTECTED: (), **job.protections}.items()
+            name: hooks_of(each) for name, each in {UNPROTECTED: (), **work.protections}.items()
         }
         healthy, on_die = (
             {name: self.backend.guard(each, standing) for name, each in hooks.items()}
-            for standing in (False, job.standing)
+            for standing in (False, work.standing)
         )
-        pool, job = self._pool(job, apart), job._replace(exposure=cache(job.exposure))
-        is_shared = isinstance(job.fault_model, Upset) and job.fault_model.uses > 1
-        for lot in lots:
-            turns = pool.turns([x if is_shared else x // TRIALS_PER_TURN for x in lot.trials])
+        pool, work = self._pool(work, apart), work._replace(time_layers=cache(work.time_layers))
+        is_shared = isinstance(work.fault_model, Upset) and work.fault_model.uses > 1
+        for piece in pieces:
+            turns = pool.turns([x if is_shared else x // TRIALS_PER_TURN for x in piece.trials])
             runs = pool.healthy_runs(turns, healthy)
-            exposed = {x: self._exposed(job, own[UNPROTECTED]) for x, own in runs.items()}
+            exposed = {x: self._exposed(work, own[UNPROTECTED]) for x, own in runs.items()}
             trials = [
                 Trial(number, prompt, exposed[prompt][0].draw(number), runs[prompt])
-                for number, prompt in zip(lot.trials, turns, strict=True)
+                for number, prompt in zip(piece.trials, turns, strict=True)
             ]
             trials = [x for x in trials if layer is None or x.fault.layer.name == layer.name]
             if trials:
                 frame = DataFrame(self._rows(trials, self.backend.run(trials, healthy, on_die)))
-                frame = frame[frame["protection"].isin(list(job.protections))]
+                frame = frame[frame["protection"].isin(list(work.protections))]
                 shares = frame["prompt"].map({x: each[1] for x, each in exposed.items()})
                 yield frame.assign(time_to_detect_s=np.nan, live_share=shares)
 
@@ -250,10 +250,10 @@ class LanguageModelUnderTest(ModelUnderTest):
         """Its faults and its live share, over the passes up to the token that ends the answer."""
         lengths, layers = Lengths(len(clean.prompt), len(clean.answer)), self._settings.layers
 
-        def planned(batch: int) -> list[Timeline]:
-            return [experiment.exposure(group) for group in self._model.passes(batch, lengths)]
+        def planned(batch: int) -> list[LayerTimes]:
+            return [experiment.time_layers(group) for group in self._model.passes(batch, lengths)]
 
-        alone, busy = (self.backend.timelines(clean, planned, x) for x in (1, experiment.batch))
+        alone, busy = (self.backend.pass_times(clean, planned, x) for x in (1, experiment.batch))
         sampler = FaultSampler(alone, self._target, experiment.fault_model, layers, TRIALS_PER_TURN)
         return sampler, live_share(busy, self._target, layers)
 

@@ -261,8 +261,8 @@ class EvaluationSet:
             for at in parts
         )
 
-        def made(job: tuple[int, tuple[Inputs, np.ndarray | None] | None]) -> Chunk:
-            at, batch = job
+        def made(work: tuple[int, tuple[Inputs, np.ndarray | None] | None]) -> Chunk:
+            at, batch = work
             if batch is None:
                 return self._kept[name, at]
             clean = runner.clean(precision, batch[0])

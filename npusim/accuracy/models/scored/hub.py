@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from npusim.accuracy.data.samples import Ear, Inputs, Intake
+from npusim.accuracy.data.samples import AudioProcessor, InputForm, Inputs
 from npusim.accuracy.data.tokens import TOKEN_INPUTS
 from npusim.accuracy.models.pretrained import load_model, load_processor, load_tokenizer
 from npusim.accuracy.tasks.boxes import Detector
@@ -24,7 +24,7 @@ _WHOLE_CLIP = {"truncation": False, "padding": "longest", "return_attention_mask
 
 
 class HubParts(NamedTuple):
-    intake: Intake
+    form: InputForm
     task: str | None
     words: Callable[[Tensor], str] | None
     detector: Detector | None
@@ -38,7 +38,7 @@ def brings_processor(data: Any) -> bool:
     return is_text or is_file or str(getattr(inputs, "dtype", "")).endswith("uint8")
 
 
-def parts_of(config: HubConfig, given: Intake, cuts_texts: bool = True) -> HubParts:
+def parts_of(config: HubConfig, given: InputForm, cuts_texts: bool = True) -> HubParts:
     """Each part is loaded only when it is needed: arrays of floats go in as they are."""
     values = config.values
     architecture = str((values.get("architectures") or [""])[0])
@@ -75,17 +75,17 @@ def parts_of(config: HubConfig, given: Intake, cuts_texts: bool = True) -> HubPa
         batch = SimpleNamespace(**{name: each[None] for name, each in outputs.items()})
         return images().post_process_object_detection(batch, threshold=0, target_sizes=[size])[0]
 
-    intake = replace(given, tokenizer=tokens, processor=pictures, class_names=names)
-    intake = replace(intake, names=(*given.names, *TOKEN_INPUTS))
+    form = replace(given, tokenizer=tokens, processor=pictures, class_names=names)
+    form = replace(form, names=(*given.names, *TOKEN_INPUTS))
     if any(each in architecture for each in _SOUND):
-        ear = Ear(lambda: sound().sampling_rate, heard)
-        intake = replace(intake, ear=ear, class_names=None if task == "wer" else names)
+        audio = AudioProcessor(lambda: sound().sampling_rate, heard)
+        form = replace(form, audio=audio, class_names=None if task == "wer" else names)
     elif task == "top1" and not given.shape:
         side = values.get("image_size", 224)
         sides = side if isinstance(side, list | tuple) else (side, side)
-        intake = replace(intake, shape=(values.get("num_channels", 3), *sides))
+        form = replace(form, shape=(values.get("num_channels", 3), *sides))
     elif task is None and "vocab_size" in values and not given.parts:
-        intake = replace(intake, dtype=None)
+        form = replace(form, dtype=None)
     has_processor = task == "map" and any(config.file.parent.glob("*processor_config.json"))
     detector = (
         detected
@@ -93,7 +93,7 @@ def parts_of(config: HubConfig, given: Intake, cuts_texts: bool = True) -> HubPa
         else None
     )
     return HubParts(
-        replace(intake, keeps_sizes=task == "map"), task, words if task == "wer" else None, detector
+        replace(form, keeps_sizes=task == "map"), task, words if task == "wer" else None, detector
     )
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from npusim.accuracy.data.finding import open_data
 from npusim.accuracy.data.pixels import PixelScale
-from npusim.accuracy.data.samples import Data, Inputs, Intake
+from npusim.accuracy.data.samples import Data, InputForm, Inputs
 from npusim.accuracy.data.tokens import TOKEN_INPUTS, unpadded
 from npusim.accuracy.models.general.experts import open_experts
 from npusim.accuracy.models.general.names import LayerNames
@@ -40,7 +40,7 @@ _NO_PIXELS = (
 )
 
 
-class Subject(NamedTuple):
+class ModelWithData(NamedTuple):
     data: Data
     load: Callable[[Inputs], Runnable]
     """Given the first sample. It may take long."""
@@ -55,7 +55,7 @@ class Subject(NamedTuple):
 
 def open_subject(
     model: Model, settings: Accuracy, formats: Formats, device: torch.device
-) -> Subject:
+) -> ModelWithData:
     source, names = model.source, partial(LayerNames, model.network(model.passes(1)[0]).layers)
     program = partial(_program, names, formats, device)
     if TrainableReader.claims(source):
@@ -76,26 +76,26 @@ def open_subject(
     if is_file:
         from npusim.accuracy.models.files.opening import open_file
 
-        intake, load = open_file(model, names, device)
-        return Subject(_opened(settings, intake), lambda _: load())
-    intake, input_name = intake_of(source, getattr(model.reader, "inputs", None))
+        form, load = open_file(model, names, device)
+        return ModelWithData(_opened(settings, form), lambda _: load())
+    form, input_name = form_of(source, getattr(model.reader, "inputs", None))
     task, words, detector = None, None, None
     is_perplexity = settings.metric == "perplexity"
     if config:
-        intake, task, words, detector = hub.parts_of(config, intake, cuts_texts=not is_perplexity)
-    data = _opened(settings, intake)
+        form, task, words, detector = hub.parts_of(config, form, cuts_texts=not is_perplexity)
+    data = _opened(settings, form)
     if is_perplexity and (limit := _context_limit(model)):
         with under_key("accuracy", "data"):
-            data = unpadded(data, intake.names if is_module else TOKEN_INPUTS, limit, not is_module)
+            data = unpadded(data, form.names if is_module else TOKEN_INPUTS, limit, not is_module)
     parts = data, task, words, detector, input_name
     if is_module:
-        return Subject(parts[0], lambda first: program(_copied(source), first), *parts[1:])
+        return ModelWithData(parts[0], lambda first: program(_copied(source), first), *parts[1:])
     assert config
     if isinstance(model, Decoder):
         make = speech_program if isinstance(model, SpeechDecoder) else one_pass_program
-        return Subject(parts[0], lambda _: make(model, formats, device), *parts[1:])
+        return ModelWithData(parts[0], lambda _: make(model, formats, device), *parts[1:])
     built = partial(hub.pretrained, config, getattr(model.reader, "architecture", None))
-    return Subject(parts[0], lambda first: program(built(), first), *parts[1:])
+    return ModelWithData(parts[0], lambda first: program(built(), first), *parts[1:])
 
 
 def _context_limit(model: Model) -> float | None:
@@ -146,11 +146,11 @@ def _copied(module: nn.Module) -> nn.Module:
     return copy_module(module, swaps)
 
 
-def _opened(settings: Accuracy, intake: Intake) -> Data:
+def _opened(settings: Accuracy, form: InputForm) -> Data:
     scale = PixelScale(settings.pixels)
-    intake = intake.with_pixels(scale) if settings.pixels else intake
+    form = form.with_pixels(scale) if settings.pixels else form
     with under_key("accuracy", "data"):
-        data = open_data(settings.data, replace(intake, has_classes=False))
+        data = open_data(settings.data, replace(form, has_classes=False))
         if settings.pixels:
             data.test.load(torch.arange(1).numpy())
     if settings.pixels and not scale.is_used:
@@ -158,21 +158,21 @@ def _opened(settings: Accuracy, intake: Intake) -> Data:
     return data
 
 
-def _built_in(name: str, given: Any, program: Callable[..., Runnable]) -> Subject:
+def _built_in(name: str, given: Any, program: Callable[..., Runnable]) -> ModelWithData:
     recipe = RECIPES[name]
-    intake = Intake((1, recipe.side, recipe.side), resizes=True)
+    form = InputForm((1, recipe.side, recipe.side), resizes=True)
     with under_key("accuracy", "data"):
-        data = open_data(recipe.data if given is None else given, intake)
-        training = data.training or open_data(recipe.data, intake).training
+        data = open_data(recipe.data if given is None else given, form)
+        training = data.training or open_data(recipe.data, form).training
     assert training is not None
 
     def load(first: Inputs) -> Runnable:
         return program(trained(name, training), first)
 
-    return Subject(data._replace(training=training), load, "top1", is_built_in=True)
+    return ModelWithData(data._replace(training=training), load, "top1", is_built_in=True)
 
 
-def intake_of(source: Any, inputs: Any) -> tuple[Intake, str | int]:
+def form_of(source: Any, inputs: Any) -> tuple[InputForm, str | int]:
     """From a reader's example inputs, if it has any. Also gives the key of a lone input."""
     examples: list[Example] = []
     map_examples(examples.append, inputs)
@@ -182,27 +182,27 @@ def intake_of(source: Any, inputs: Any) -> tuple[Intake, str | int]:
     ):
         cause = "real inference takes tensors, in a list or by name, whose first axis is 1"
         raise InputError(cause, key=("reader", "inputs"))
-    parts = dict(zip(keys, map(_intake, examples), strict=True))
+    parts = dict(zip(keys, map(_form, examples), strict=True))
     has_names = isinstance(source, nn.Module) and not isinstance(source, torch.jit.ScriptModule)
     names = tuple(inspect.signature(source.forward).parameters if has_names else keys)
-    whole = parts[keys[0]] if len(keys) == 1 else Intake()
+    whole = parts[keys[0]] if len(keys) == 1 else InputForm()
     return replace(whole, parts=parts, names=names), keys[0] if keys else 0
 
 
-def _intake(example: Example) -> Intake:
+def _form(example: Example) -> InputForm:
     sizes = None if "seq" in example.shape else tuple(map(int, example.shape[1:]))
     is_whole = example.dtype is not None and "float" not in example.dtype
-    return Intake(sizes, dtype=getattr(torch, str(example.dtype)) if is_whole else torch.float32)
+    return InputForm(sizes, dtype=getattr(torch, str(example.dtype)) if is_whole else torch.float32)
 
 
 def first_inputs(module: nn.Module, data: Any) -> Any:
     """For a module that comes with data: its first sample, as a reader's example inputs."""
-    intake, config = intake_of(module, None)[0], config_of(module)
+    form, config = form_of(module, None)[0], config_of(module)
     if config and hub.brings_processor(data):
         return None
     is_detector = isinstance(data, str) and any(Path(data).glob("*.json"))
-    intake = replace(intake, has_classes=False, keeps_sizes=is_detector)
-    first, _ = open_data(data, intake).test.load(torch.arange(1).numpy())
+    form = replace(form, has_classes=False, keeps_sizes=is_detector)
+    first, _ = open_data(data, form).test.load(torch.arange(1).numpy())
     weight = next((each for each in module.parameters() if each.is_floating_point()), None)
 
     def own(given: torch.Tensor) -> torch.Tensor:

@@ -80,11 +80,11 @@ class Scorer:
     def each(
         self, chunks: Iterable[Chunk], datapaths: Sequence[Datapath], draws: range, records: bool
     ) -> Iterator[Scores]:
-        def scored(job: tuple[Chunk, Datapath]) -> Scores:
-            ids = job[0].ids
+        def scored(work: tuple[Chunk, Datapath]) -> Scores:
+            ids = work[0].ids
             draw, sources = np.divmod(np.arange(len(draws) * len(ids)), len(ids))
             requests = replace(Requests.new(ids[sources]), tokens=draws.start + draw)
-            return self.answer(*job, requests, sources, records=records)
+            return self.answer(*work, requests, sources, records=records)
 
         return side_by_side(scored, ((x, each) for x in chunks for each in datapaths))
 

@@ -13,7 +13,7 @@ from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, live_share
 from npusim.accuracy.metrics import outcome_columns
 from npusim.accuracy.models.base import Experiment
 from npusim.accuracy.models.general.names import ProductRun, shape_of, struck_keys
-from npusim.accuracy.models.general.timelines import own_network, own_timelines
+from npusim.accuracy.models.general.pass_times import own_network, own_pass_times
 from npusim.accuracy.models.scored.detection import DetectionDelays
 from npusim.accuracy.models.scored.evaluation_set import EvaluationSet
 from npusim.accuracy.models.scored.scoring import Chunk
@@ -28,7 +28,7 @@ class _Exposed:
     """Where and when faults hit the samples that do this work."""
 
     def __init__(
-        self, runs: Sequence[ProductRun], job: Experiment, samples: EvaluationSet, target: Target
+        self, runs: Sequence[ProductRun], work: Experiment, samples: EvaluationSet, target: Target
     ) -> None:
         network, layers = samples.network, samples.settings.layers
         planned = {x.name: shape_of(x) for x in network.layers if x.on_array}
@@ -36,31 +36,31 @@ class _Exposed:
             name: planned[name] for name in planned.keys() - {x.name for x in samples.unplaced}
         }
         if not samples.generates and placed == {x.key: shape_of(x.layer) for x in runs}:
-            alone, busy = ([job.exposure(Group(each))] for each in (1, job.batch))
+            alone, busy = ([work.time_layers(Group(each))] for each in (1, work.batch))
             runs = [ProductRun(layer.name, layer) for layer, _ in alone[0]]
         else:
-            alone, busy = (own_timelines(runs, target, each) for each in (1, job.batch))
+            alone, busy = (own_pass_times(runs, target, each) for each in (1, work.batch))
             network = own_network(runs)
         vary = samples.generates or samples.is_ragged
-        self.sampler = FaultSampler(alone, target, job.fault_model, layers, lengths_vary=vary)
+        self.sampler = FaultSampler(alone, target, work.fault_model, layers, lengths_vary=vary)
         self.faults, self.runs = lru_cache(1)(self.sampler.batch), runs
         self.names = np.array([each.layer.name for each in runs], object)
         self.live_share = live_share(busy, target, layers)
         self.delays = {
             name: DetectionDelays(network, target, each, self.sampler)
-            for name, each in job.protections.items()
+            for name, each in work.protections.items()
             if all(run.key == run.layer.name for run in runs)
         }
 
 
 class TrialBatches:
-    def __init__(self, samples: EvaluationSet, target: Target, job: Experiment) -> None:
+    def __init__(self, samples: EvaluationSet, target: Target, work: Experiment) -> None:
         self._samples, self._timing = samples, Lock()
-        self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, job, samples, target))
-        standing = False, job.standing
+        self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, work, samples, target))
+        standing = False, work.standing
         self._datapaths = {
             name: [Datapath(samples.precision, target, hooks_of(each), x) for x in standing]
-            for name, each in job.protections.items()
+            for name, each in work.protections.items()
         }
 
     def rows(

@@ -13,8 +13,8 @@ from npusim.accuracy.metrics import CASES, Answers, accuracy_summary, is_share
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
-    Lot,
     ModelUnderTest,
+    Piece,
     Quality,
     Rows,
     Scoring,
@@ -155,13 +155,13 @@ class ScoredModelUnderTest(ModelUnderTest):
             return {}
         return Vulnerability(self.samples, self.target, with_ecc(protections, self.target)).tables()
 
-    def score_lots(self, job: Scoring) -> list[Lot]:
-        return [Lot(at) for at in range(len(self.samples.batches(self.samples.scored_ids)))]
+    def score_pieces(self, work: Scoring) -> list[Piece]:
+        return [Piece(at) for at in range(len(self.samples.batches(self.samples.scored_ids)))]
 
-    def score_rows(self, job: Scoring, lots: Sequence[Lot]) -> Iterator[pd.DataFrame]:
+    def score_rows(self, work: Scoring, pieces: Sequence[Piece]) -> Iterator[pd.DataFrame]:
         samples, datapaths = self.samples, [self.datapath(standing=False), self.datapath()]
-        datapaths += [self.datapath(job.protections)] if job.protections else []
-        chunks = samples.scored("Scoring", parts=[each.part for each in lots])
+        datapaths += [self.datapath(work.protections)] if work.protections else []
+        chunks = samples.scored("Scoring", parts=[each.part for each in pieces])
         found = samples.scorer.each(chunks, datapaths, range(1), records=not samples.is_rate)
         for scores in zip(*[found] * len(datapaths), strict=True):
             rows = {"sample": scores[0].sample}
@@ -203,36 +203,38 @@ class ScoredModelUnderTest(ModelUnderTest):
             figures = {"clean": value, "clean_interval": interval}
         return figures | {"measure": samples.measure}
 
-    def trial_lots(self, numbers: range, apart: int = 0) -> list[Lot]:
+    def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]:
         """Trials take turns on the samples."""
-        samples, lots = self.samples, []
+        samples, pieces = self.samples, []
         ids = samples.apart_ids(apart) if apart else samples.scored_ids
         batches = samples.batches(ids if apart else ids[: numbers.stop])
         part_of = np.zeros(ids.max() + 1, np.int64)
         for at, each in enumerate(batches):
             part_of[each] = at
-        each_lot = np.clip(_LOT_MACS // max(samples.network.macs, 1), _SHORTEST_LOT, _LONGEST_LOT)
-        longest = min(int(each_lot) * len(batches), _LONGEST_ROUND)
+        each_piece = np.clip(_LOT_MACS // max(samples.network.macs, 1), _SHORTEST_LOT, _LONGEST_LOT)
+        longest = min(int(each_piece) * len(batches), _LONGEST_ROUND)
         for some in _rounds(numbers, bool(self._settings.interval), longest):
             parts = np.unique(part_of[ids[np.array(some[: len(ids)]) % len(ids)]]).tolist()
-            lots += [Lot(at, some, min(numbers.stop, len(ids)), at == parts[-1]) for at in parts]
-        return lots
+            pieces += [
+                Piece(at, some, min(numbers.stop, len(ids)), at == parts[-1]) for at in parts
+            ]
+        return pieces
 
     def trial_rows(
-        self, job: Experiment, lots: Sequence[Lot], apart: int = 0, layer: Layer | None = None
+        self, work: Experiment, pieces: Sequence[Piece], apart: int = 0, layer: Layer | None = None
     ) -> Iterator[pd.DataFrame]:
-        if not lots:
+        if not pieces:
             return
-        samples, parts = self.samples, [each.part for each in lots]
+        samples, parts = self.samples, [each.part for each in pieces]
         ids = samples.apart_ids(apart) if apart else samples.scored_ids
-        chunks = samples.scored("Trials on", lots[0].most_samples, parts)
+        chunks = samples.scored("Trials on", pieces[0].most_samples, parts)
         chunks = samples.apart(apart, "Planning on", parts) if apart else chunks
-        batches = TrialBatches(samples, self.target, job)
+        batches = TrialBatches(samples, self.target, work)
 
-        def rows(pair: tuple[Chunk, Lot]) -> pd.DataFrame | None:
+        def rows(pair: tuple[Chunk, Piece]) -> pd.DataFrame | None:
             return batches.rows(pair[0], pair[1].trials, ids, layer)
 
-        pairs = map(lambda *pair: pair, chunks, lots)  # `zip` would hold on to the last chunk
+        pairs = map(lambda *pair: pair, chunks, pieces)  # `zip` would hold on to the last chunk
         spread: Any = (
             side_by_side if samples.runner.batch == 1 else map
         )  # or its runner has threads

@@ -108,7 +108,7 @@ class _CallRecorder(ProductWalk):
         module, inputs = program.module, program.own(inputs)
         self._batch = len(next(iter(inputs.values())))
         self.inputs = {key: self._ref(each) for key, each in inputs.items()}
-        self.enliven(inputs)
+        self.mark_live(inputs)
         with self.paths.watch(module), program.context(module), HostReads(self), self:
             given = named_outputs(program.call(module, inputs, self))
         self.outputs = {name: self._named(x) for name, x in given.items() if self.is_live(x)}

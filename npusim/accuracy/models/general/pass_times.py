@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from npusim.accuracy.inject.faults import Timeline
+from npusim.accuracy.inject.faults import LayerTimes
 from npusim.accuracy.models.general.names import ProductRun
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Target
-from npusim.engine.standalone import exposure, workload_alone
+from npusim.engine.standalone import time_layers, workload_alone
 from npusim.networks.graph.fusion import batched
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, OnePassModel
@@ -33,18 +33,18 @@ def own_network(runs: Sequence[ProductRun], batch: int = 1) -> Network:
     return Network(tuple(layers))
 
 
-def own_timelines(runs: Sequence[ProductRun], target: Target, batch: int) -> list[Timeline]:
+def own_pass_times(runs: Sequence[ProductRun], target: Target, batch: int) -> list[LayerTimes]:
     """One for each pass, with an entry for each run."""
     passes: dict[int, list[ProductRun]] = {}
     for run in runs:
         passes.setdefault(run.token, []).append(run)
-    return [_timeline(tuple(each), target, batch) for each in passes.values()]
+    return [_layer_times(tuple(each), target, batch) for each in passes.values()]
 
 
 @lru_cache(maxsize=256)
-def _timeline(runs: tuple[ProductRun, ...], target: Target, batch: int) -> Timeline:
+def _layer_times(runs: tuple[ProductRun, ...], target: Target, batch: int) -> LayerTimes:
     healthy = replace(target, npu=target.npu.model_copy(update={"faults": ()}))
     model = OnePassModel("", lambda size: own_network(runs, size))
-    timed = exposure(workload_alone(Lowering(model, healthy), [Group(batch)]), Group(batch))
+    timed = time_layers(workload_alone(Lowering(model, healthy), [Group(batch)]), Group(batch))
     spans_ps = {layer.name: span_ps for layer, span_ps in timed}
     return [(batched(run.layer, batch), spans_ps[run.key]) for run in runs]
