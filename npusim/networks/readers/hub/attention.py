@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from npusim.networks.layer import Layer, causal_scores
 from npusim.networks.operators import operations
-from npusim.networks.readers.hub.template import Core, Inputs, Pool, Template
+from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _SOFTMAX = operations("softmax", 1)
 _MOST_BENDS = 4096
 
 
 class Reach(NamedTuple):
-    """What a pool's tokens attend to, summed over its sequences."""
+    """What a cohort's tokens attend to, summed over its sequences."""
 
     sequences: int
     tokens: int
@@ -43,10 +43,10 @@ class Heads(Core):
     def cache_per_token(self) -> int:
         return self.kv_heads * (self.key_size + self.value_size) * self.owns_cache
 
-    def reach(self, pool: Pool) -> Reach:
+    def reach(self, cohort: Cohort) -> Reach:
         window = self.window
         sequences = tokens = cached = pairs = unmasked = 0
-        for batch, new, context, _ in pool.spans:
+        for batch, new, context, _ in cohort.spans:
             kept = min(context, window - 1) if window else context
             sequences += batch
             tokens += batch * new
@@ -55,10 +55,10 @@ class Heads(Core):
             unmasked += batch * (causal_scores(new, context, window) if new > 1 else kept + 1)
         return Reach(sequences, tokens, cached, pairs, unmasked)
 
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
-        """At the pool's mean lengths. The query heads that share a key head run together."""
-        sequences, tokens, cached, pairs, unmasked = self.reach(pool)
-        name, groups = prefix + pool.label, sequences * self.kv_heads
+    def layers(self, prefix: str, cohort: Cohort, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+        """At the cohort's mean lengths. The query heads that share a key head run together."""
+        sequences, tokens, cached, pairs, unmasked = self.reach(cohort)
+        name, groups = prefix + cohort.label, sequences * self.kv_heads
         rows, span = round(tokens * self.heads / groups), round(pairs / tokens)
         scores, masked_share = pairs * self.heads, 1 - unmasked / pairs
         return (
@@ -74,7 +74,7 @@ class Heads(Core):
             Layer(
                 *(name + "softmax", "vector"),
                 vector_ops=self.score_ops * scores,
-                parameters=0 if pool.label else self.parameters,
+                parameters=0 if cohort.label else self.parameters,
                 inputs=(first,),
                 output_elements=scores,
                 on_chip=True,
@@ -105,16 +105,16 @@ class ChunkedHeads(Heads):
         assert self.window
         return range(self.window, positions, self.window)[:_MOST_BENDS]
 
-    def reach(self, pool: Pool) -> Reach:
+    def reach(self, cohort: Cohort) -> Reach:
         assert self.window
-        spans = tuple(x._replace(context=x.context % self.window) for x in pool.spans)
+        spans = tuple(x._replace(context=x.context % self.window) for x in cohort.spans)
         unmasked = 0
         for batch, new, context, _ in spans:
             first = min(new, self.window - context)
             whole, last = divmod(new - first, self.window)
             rest = whole * causal_scores(self.window) + causal_scores(last)
             unmasked += batch * (causal_scores(first, context) + rest)
-        return super().reach(pool._replace(spans=spans))._replace(unmasked=unmasked)
+        return super().reach(cohort._replace(spans=spans))._replace(unmasked=unmasked)
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,9 @@ class EncoderHeads(Heads):
 
     owns_cache: bool = False
 
-    def reach(self, pool: Pool) -> Reach:
-        pairs = sum(x.batch * x.tokens * (2 * x.context + x.tokens) for x in pool.spans)
-        return super().reach(pool)._replace(pairs=pairs, unmasked=pairs)
+    def reach(self, cohort: Cohort) -> Reach:
+        pairs = sum(x.batch * x.tokens * (2 * x.context + x.tokens) for x in cohort.spans)
+        return super().reach(cohort)._replace(pairs=pairs, unmasked=pairs)
 
 
 @dataclass(frozen=True)
@@ -140,10 +140,10 @@ class CrossHeads(Heads):
     def state(self) -> int:
         return self.held_tokens * self.kv_heads * (self.key_size + self.value_size)
 
-    def reach(self, pool: Pool) -> Reach:
-        pairs = sum(x.batch * x.tokens * x.source for x in pool.spans)
-        cached = sum(x.batch * x.source for x in pool.spans if x.context)
-        return super().reach(pool)._replace(cached=cached, pairs=pairs, unmasked=pairs)
+    def reach(self, cohort: Cohort) -> Reach:
+        pairs = sum(x.batch * x.tokens * x.source for x in cohort.spans)
+        cached = sum(x.batch * x.source for x in cohort.spans if x.context)
+        return super().reach(cohort)._replace(cached=cached, pairs=pairs, unmasked=pairs)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Lengths, Model
 from npusim.networks.readers.hub.shape import Shape
-from npusim.networks.readers.hub.template import Core, Frame, Per, Pool, Span, Template
+from npusim.networks.readers.hub.template import Cohort, Core, Frame, Per, Span, Template
 
 MAX_NEW_TOKENS = 2_000_000
 DEFAULT_SEQ, DEFAULT_NEW_TOKENS = 128, 32
@@ -138,7 +138,7 @@ class Decoder(Model):
             sequences += span.batch * (1 if is_prompt else span.tokens)
         source = sum([x.batch * x.tokens for x in encoded])
         frame = self._frame(tokens, sequences, source, bool(singles))
-        return frame.network(_pools(singles, prompts, encoded))
+        return frame.network(_cohorts(singles, prompts, encoded))
 
     def _build_frame(self, tokens: int, sequences: int, source: int, has_singles: bool) -> Frame:
         counts: dict[Per, int] = {
@@ -148,17 +148,19 @@ class Decoder(Model):
             "pass": 1,
         }
         present = has_singles, tokens > sequences, source > 0
-        pools = _pools(*([Span(1, 1, 0, 1)] * each for each in present))
-        return self.template.frame(counts, pools, sum(present[:2]))
+        cohorts = _cohorts(*([Span(1, 1, 0, 1)] * each for each in present))
+        return self.template.frame(counts, cohorts, sum(present[:2]))
 
 
-def _pools(singles: Sequence[Span], prompts: Sequence[Span], encoded: Sequence[Span]) -> list[Pool]:
-    pools = [Pool("", False, tuple(singles))] if singles else []
+def _cohorts(
+    singles: Sequence[Span], prompts: Sequence[Span], encoded: Sequence[Span]
+) -> list[Cohort]:
+    cohorts = [Cohort("", False, tuple(singles))] if singles else []
     if prompts:
-        pools.append(Pool("prompt_" * len(pools), True, tuple(prompts)))
+        cohorts.append(Cohort("prompt_" * len(cohorts), True, tuple(prompts)))
     if encoded:
-        pools.append(Pool("", True, tuple(encoded)))
-    return pools
+        cohorts.append(Cohort("", True, tuple(encoded)))
+    return cohorts
 
 
 class SpeechDecoder(Decoder):

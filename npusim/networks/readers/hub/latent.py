@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.attention import Heads, Reach
-from npusim.networks.readers.hub.template import Core, Inputs, Pool, Template
+from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _INDEX_OPS = 3  # for each head's score: ReLU, its weight, the sum
 _TOP_K_OPS = 4  # for each summed score: a radix select looks at it once for each of its bytes
@@ -36,9 +36,9 @@ class Indexer(Core):
         )
         return net.place(self, both, net.linear("index_weights", hidden, heads, x))
 
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
-        heads, name = Heads(self.index_heads, 1, self.key_size, 0), prefix + pool.label
-        scores, pairs = heads.layers(prefix, pool, inputs, first)[0], heads.reach(pool).pairs
+    def layers(self, prefix: str, cohort: Cohort, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+        heads, name = Heads(self.index_heads, 1, self.key_size, 0), prefix + cohort.label
+        scores, pairs = heads.layers(prefix, cohort, inputs, first)[0], heads.reach(cohort).pairs
         return (
             scores._replace(name=name + "index_scores", role="index_scores"),
             Layer(
@@ -54,7 +54,7 @@ class Indexer(Core):
                 *(name + "top_k", "vector"),
                 vector_ops=_TOP_K_OPS * pairs,
                 inputs=(first + 1,),
-                output_elements=_picked_pairs(pool, self.top_k),
+                output_elements=_picked_pairs(cohort, self.top_k),
                 role="top_k",
                 vector_kind="norm",
                 reductions=1,
@@ -63,10 +63,10 @@ class Indexer(Core):
         )
 
 
-def _picked_pairs(pool: Pool, top_k: int) -> int:
+def _picked_pairs(cohort: Cohort, top_k: int) -> int:
     """A token picks itself and all before it, until those are more than `top_k`."""
     pairs = 0
-    for batch, new, context, _ in pool.spans:
+    for batch, new, context, _ in cohort.spans:
         early = min(new, max(0, top_k - context))
         pairs += batch * (early * context + early * (early + 1) // 2 + (new - early) * top_k)
     return pairs
@@ -78,9 +78,12 @@ class PickedHeads(Heads):
 
     top_k: int = 0
 
-    def reach(self, pool: Pool) -> Reach:
-        tokens, pairs = sum(x.batch * x.tokens for x in pool.spans), _picked_pairs(pool, self.top_k)
-        cached = sum(x.batch * min(x.context, x.tokens * self.top_k) for x in pool.spans)
+    def reach(self, cohort: Cohort) -> Reach:
+        tokens, pairs = (
+            sum(x.batch * x.tokens for x in cohort.spans),
+            _picked_pairs(cohort, self.top_k),
+        )
+        cached = sum(x.batch * min(x.context, x.tokens * self.top_k) for x in cohort.spans)
         return Reach(tokens, tokens, cached, pairs, pairs)
 
 
@@ -134,16 +137,18 @@ class Latent(Core):
         values, y = self.heads * self.value_size, net.place(self, q, kv, *picks)
         return net.linear("o", values, hidden, y, *residual, bias=self.has_bias, critical=True)
 
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+    def layers(self, prefix: str, cohort: Cohort, inputs: Inputs, first: int) -> tuple[Layer, ...]:
         top_k = self.top_k
-        is_sparse = bool(top_k and any(x.context + x.tokens > top_k for x in pool.spans))
-        if pool.is_prompt and not is_sparse:
-            return self._expanded(prefix, pool, inputs, first)
+        is_sparse = bool(top_k and any(x.context + x.tokens > top_k for x in cohort.spans))
+        if cohort.is_prompt and not is_sparse:
+            return self._expanded(prefix, cohort, inputs, first)
         sizes = self.heads, 1, self.cache_per_token, self.kv_rank
         heads = PickedHeads(*sizes, top_k=top_k) if top_k and is_sparse else Heads(*sizes)
-        (q, kv, *picks), rows = inputs, sum(x.batch * x.tokens for x in pool.spans)
-        scores, softmax, context = heads.layers(prefix, pool, ((first,), kv, *picks, kv), first + 1)
-        own = prefix, pool.label
+        (q, kv, *picks), rows = inputs, sum(x.batch * x.tokens for x in cohort.spans)
+        scores, softmax, context = heads.layers(
+            prefix, cohort, ((first,), kv, *picks, kv), first + 1
+        )
+        own = prefix, cohort.label
         return (
             _projection(*own, "k_up", rows, self.kv_rank, self.key_size, self.heads, q),
             *(scores, softmax, context._replace(kv_read_elements=0)),  # its values are the keys
@@ -152,20 +157,22 @@ class Latent(Core):
             ),
         )
 
-    def _expanded(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+    def _expanded(
+        self, prefix: str, cohort: Cohort, inputs: Inputs, first: int
+    ) -> tuple[Layer, ...]:
         heads = Heads(self.heads, self.heads, self.key_size + self.rotary, self.value_size)
-        (q, kv, *picks), reach = inputs, heads.reach(pool)
+        (q, kv, *picks), reach = inputs, heads.reach(cohort)
         sizes = {"kv_up": self.key_size + self.value_size}
         if self.top_k:  # as many layers as the absorbed form, which a longer prompt takes
             sizes = {"k_up": self.key_size, "v_up": self.value_size}
         rows = reach.tokens + reach.cached
         ups = [
-            _projection(prefix, pool.label, role, rows, self.heads * size, self.kv_rank, 1, kv)
+            _projection(prefix, cohort.label, role, rows, self.heads * size, self.kv_rank, 1, kv)
             for role, size in sizes.items()
         ]
         ups[0] = ups[0]._replace(kv_read_elements=reach.cached * self.cache_per_token)
         after = first + len(ups)
-        rest = heads.layers(prefix, pool, (q, (first,), *picks, (after - 1,)), after)
+        rest = heads.layers(prefix, cohort, (q, (first,), *picks, (after - 1,)), after)
         return *ups, *(each._replace(kv_read_elements=0) for each in rest)
 
 
@@ -177,7 +184,7 @@ def _projection(
     weights = groups * n * k
     return Layer(
         *(prefix + label + role, "gemm", m, n, k, groups),
-        parameters=0 if label else weights,  # the pass's other pool has counted them
+        parameters=0 if label else weights,  # the pass's other cohort has counted them
         weight_elements=weights,
         inputs=inputs,
         output_elements=groups * m * n,

@@ -12,7 +12,7 @@ from typing import ClassVar
 
 from npusim.networks.layer import Layer
 from npusim.networks.operators import operations
-from npusim.networks.readers.hub.template import Core, Inputs, Pool, Template
+from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _DELTA_CHUNK = 64
 
@@ -40,25 +40,25 @@ class Recurrence(Core, ABC):
     def weights(self) -> int:
         return 0
 
-    def prompt(self, pool: Pool) -> list[Layer]:
+    def prompt(self, cohort: Cohort) -> list[Layer]:
         """Named by their roles, and with nothing but their work filled in."""
-        tokens = sum(x.batch * x.tokens for x in pool.spans)
+        tokens = sum(x.batch * x.tokens for x in cohort.spans)
         work = self.state_ops * tokens * self.state
         return [Layer(self.role, "vector", tokens, self.state, 1, vector_ops=work)]
 
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
-        if pool.is_prompt:
-            return self._wired(self.prompt(pool), prefix, pool, inputs, first)
-        spans = tuple(x._replace(context=min(1, x.context)) for x in pool.spans)
-        return _step(self, prefix, pool._replace(spans=spans), inputs, first)
+    def layers(self, prefix: str, cohort: Cohort, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+        if cohort.is_prompt:
+            return self._wired(self.prompt(cohort), prefix, cohort, inputs, first)
+        spans = tuple(x._replace(context=min(1, x.context)) for x in cohort.spans)
+        return _step(self, prefix, cohort._replace(spans=spans), inputs, first)
 
     def _wired(
-        self, work: list[Layer], prefix: str, pool: Pool, inputs: Inputs, first: int
+        self, work: list[Layer], prefix: str, cohort: Cohort, inputs: Inputs, first: int
     ) -> tuple[Layer, ...]:
         """What passes between them stays on chip."""
         layers = [
             each._replace(
-                name=prefix + pool.label + each.name,
+                name=prefix + cohort.label + each.name,
                 role=each.name,
                 inputs=(*sum(inputs, ()), *[first + place - 1] * bool(place)),
                 output_elements=each.groups * each.m * each.n,
@@ -67,11 +67,12 @@ class Recurrence(Core, ABC):
             for place, each in enumerate(work)
         ]
         last = layers.pop()._replace(
-            parameters=0 if pool.label else self.weights,
+            parameters=0 if cohort.label else self.weights,
             weight_elements=self.weights,
-            kv_read_elements=self.state_kv_elements * sum(x.batch for x in pool.spans if x.context),
-            kv_write_elements=self.state_kv_elements * sum(x.batch for x in pool.spans),
-            output_elements=self.width * sum(x.batch * x.tokens for x in pool.spans),
+            kv_read_elements=self.state_kv_elements
+            * sum(x.batch for x in cohort.spans if x.context),
+            kv_write_elements=self.state_kv_elements * sum(x.batch for x in cohort.spans),
+            output_elements=self.width * sum(x.batch * x.tokens for x in cohort.spans),
             on_chip=False,
         )
         return *layers, last
@@ -79,14 +80,14 @@ class Recurrence(Core, ABC):
 
 @lru_cache(maxsize=256)
 def _step(
-    core: Recurrence, prefix: str, pool: Pool, inputs: Inputs, first: int
+    core: Recurrence, prefix: str, cohort: Cohort, inputs: Inputs, first: int
 ) -> tuple[Layer, ...]:
     """The same objects for every token, which the compiler then knows."""
-    return core._wired(Recurrence.prompt(core, pool), prefix, pool, inputs, first)
+    return core._wired(Recurrence.prompt(core, cohort), prefix, cohort, inputs, first)
 
 
-def _chunks(pool: Pool, length: int) -> list[tuple[int, int]]:
-    return [(x.batch, -(-x.tokens // length)) for x in pool.spans]
+def _chunks(cohort: Cohort, length: int) -> list[tuple[int, int]]:
+    return [(x.batch, -(-x.tokens // length)) for x in cohort.spans]
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ class ShortFilter(Recurrence):
     def weights(self) -> int:
         return self.channels * (self.taps + self.has_bias)
 
-    def prompt(self, pool: Pool) -> list[Layer]:
-        padded = sum(x.batch * (x.tokens + self.taps - 1) for x in pool.spans)
+    def prompt(self, cohort: Cohort) -> list[Layer]:
+        padded = sum(x.batch * (x.tokens + self.taps - 1) for x in cohort.spans)
         work = padded * (self.state_ops * self.state + operations("silu", self.channels))
         return [Layer(self.role, "vector", padded, self.channels, self.taps, vector_ops=work)]
 
@@ -193,12 +194,12 @@ class Mamba2(Recurrence):
             y = net.vector("output_norm", "rms_norm", width, y, weights=width)
         return net.linear("out", width, hidden, y, *residual, bias=self.has_bias, critical=True)
 
-    def prompt(self, pool: Pool) -> list[Layer]:
+    def prompt(self, cohort: Cohort) -> list[Layer]:
         side, size, depth, chunks = (
             self.chunk,
             self.head_size,
             self.state_size,
-            _chunks(pool, self.chunk),
+            _chunks(cohort, self.chunk),
         )
         groups = self.heads * sum(batch * count for batch, count in chunks)
         carried = sum(batch * (count + 1) ** 2 for batch, count in chunks)
@@ -245,9 +246,9 @@ class GatedDelta(Recurrence):
         y = net.vector("output_gate", "silu", width, y, both)
         return net.linear("out", width, hidden, y, *residual, critical=True)
 
-    def prompt(self, pool: Pool) -> list[Layer]:
+    def prompt(self, cohort: Cohort) -> list[Layer]:
         side, keys, values = _DELTA_CHUNK, self.key_size, self.value_size
-        groups = self.heads * sum(batch * count for batch, count in _chunks(pool, side))
+        groups = self.heads * sum(batch * count for batch, count in _chunks(cohort, side))
         return [
             Layer("chunk_scores", "attention", 2 * side, side, keys, groups),  # of keys, of queries
             Layer("chunk_solve", "vector", vector_ops=groups * side * side * (keys + values)),

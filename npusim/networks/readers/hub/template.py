@@ -29,7 +29,7 @@ class Span(NamedTuple):
     """Tokens that an encoder has read for each."""
 
 
-class Pool(NamedTuple):
+class Cohort(NamedTuple):
     """The sequences that a core runs together: a pass's prompts, or its single tokens."""
 
     label: str
@@ -64,7 +64,7 @@ class Core:
         """As many of the KV cache's elements as take the same room."""
         return self.state
 
-    def layers(self, prefix: str, pool: Pool, inputs: Inputs, first: int) -> tuple[Layer, ...]:
+    def layers(self, prefix: str, cohort: Cohort, inputs: Inputs, first: int) -> tuple[Layer, ...]:
         """As many for any lengths. `first` is the first one's index, and the last is the result."""
         raise NotImplementedError
 
@@ -83,9 +83,9 @@ def _sized(work: Layer, count: int, inputs: Inputs, formats: Stored) -> list[Lay
 
 @lru_cache(maxsize=8192)
 def _joining(
-    core: Core, prefix: str, pool: Pool, inputs: Inputs, first: int, formats: Stored
+    core: Core, prefix: str, cohort: Cohort, inputs: Inputs, first: int, formats: Stored
 ) -> tuple[Layer, ...]:
-    layers = core.layers(prefix, pool, inputs, first)
+    layers = core.layers(prefix, cohort, inputs, first)
     return tuple(_stored(each, formats) for each in layers) if formats else layers
 
 
@@ -116,7 +116,7 @@ class Gap(NamedTuple):
 
     core: Core
     prefix: str
-    pool: int
+    cohort: int
     inputs: Inputs
     first: int
     formats: Stored
@@ -130,10 +130,10 @@ class Frame(NamedTuple):
     gaps: tuple[Gap, ...]
     repeats: tuple[Repeat, ...]
 
-    def network(self, pools: Sequence[Pool]) -> Network:
+    def network(self, cohorts: Sequence[Cohort]) -> Network:
         layers = self.before
-        for core, prefix, pool, inputs, first, formats, after in self.gaps:
-            layers += _joining(core, prefix, pools[pool], inputs, first, formats) + after
+        for core, prefix, cohort, inputs, first, formats, after in self.gaps:
+            layers += _joining(core, prefix, cohorts[cohort], inputs, first, formats) + after
         return Network(layers, self.repeats)
 
 
@@ -209,11 +209,11 @@ class Template:
 
     def alone(self) -> Network:
         """One token of one sequence."""
-        pools = [Pool("", False, (Span(1, 1, 0, 1),))] * 2
-        return self.frame(dict.fromkeys(get_args(Per), 1), pools, 1).network(pools)
+        cohorts = [Cohort("", False, (Span(1, 1, 0, 1),))] * 2
+        return self.frame(dict.fromkeys(get_args(Per), 1), cohorts, 1).network(cohorts)
 
-    def frame(self, counts: Mapping[Per, int], pools: Sequence[Pool], decoders: int) -> Frame:
-        """The first `decoders` pools are the decoder's, and any other is the encoder's."""
+    def frame(self, counts: Mapping[Per, int], cohorts: Sequence[Cohort], decoders: int) -> Frame:
+        """The first `decoders` cohorts are the decoder's, and any other is the encoder's."""
         layers: list[Layer] = []
         made: list[tuple[int, ...]] = []
         starts, cuts = [], []
@@ -227,9 +227,9 @@ class Template:
                 made.append(tuple(range(starts[-1], len(layers))))
                 continue
             results = []
-            for at in range(decoders, len(pools)) if per == "source" else range(decoders):
+            for at in range(decoders, len(cohorts)) if per == "source" else range(decoders):
                 first = len(layers)
-                layers += _joining(work, prefix, pools[at], inputs, first, formats)
+                layers += _joining(work, prefix, cohorts[at], inputs, first, formats)
                 cuts.append((Gap(work, prefix, at, inputs, first, formats, ()), len(layers)))
                 results.append(len(layers) - 1)
             made.append(tuple(results))
