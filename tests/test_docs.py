@@ -93,7 +93,7 @@ LIMIT_LINES = {
     "documents.MAX_BYTES": "model: A YAML file | {}",
     "documents.MAX_VALUES": "model: aliases expanded | {}",
     "units.MAX_TIME_S": "model: fill the weight buffer | {} s",
-    "npu.MAX_PES": "model: | PEs | {}",
+    "engines.MAX_PES": "model: | PEs | {}",
     "memories.MAX_LATENCY_US": "model: `dram.latency` | {}",
     "program.MAX_LAYER_BYTES": "model: tensors or spills | {}",
     "schema.MAX_STREAMS": "model: | Streams | {}",
