@@ -15,7 +15,6 @@ from benchmarks.mixes import BERT_PAIRS, pair_study
 
 BUFFERS_MB = (10, 14, 20, 30, 48)
 SCHEDULERS = ("fair", "double-buffer", "fifo", "edf", "prema", "ai-mt", "layerweaver", "lookahead")
-# None of these was used to choose lookahead's constants.
 MIXES = (
     ("memory-centric", "resnext50", "bert-large"),
     ("memory-centric", "inception-v3", "xlnet"),
