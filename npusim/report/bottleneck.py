@@ -48,6 +48,10 @@ def bottleneck(summary: dict[str, Any], buffer_helps: bool | None = None) -> str
     if len(rates) > _MOST_STREAMS_NAMED:
         rates[_MOST_STREAMS_NAMED:] = [f"some of {len(rates) - _MOST_STREAMS_NAMED} more"]
     lead = f"Deadlines are missed: {', '.join(rates)}. " if rates else ""
+    if kinds := summary.get("system", {}).get("chips"):
+        (own,) = (each for each in kinds if each["name"] == summary["system"]["limiting_chips"])
+        summary = summary | {"partitions": None} | own
+        lead += f"The busiest chips are those of {own['name']}. "
     if partitions := summary.get("partitions"):
         sentences = (
             f"On {each['units']}: {_limit(summary | each, bool(rates))}" for each in partitions

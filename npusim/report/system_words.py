@@ -12,7 +12,7 @@ def system_sentences(summary: dict[str, Any]) -> list[str]:
     if not (system := summary.get("system")):
         return []
     chips = count(summary["npus"], "chip")
-    if prompts := system.get("prompt_chips"):
+    if (prompts := system.get("prompt_chips")) and len(summary["streams"]) == 1:
         tokens, (stream,) = system["decode_chips"], summary["streams"]
         sentence = (
             f"Of {chips}, {prompts['npus']:,} read prompts, as "
@@ -20,9 +20,17 @@ def system_sentences(summary: dict[str, Any]) -> list[str]:
             f"decode, as {_layout(stream['parallel'])}, with {_busy(tokens)}."
         )
     else:
-        layouts = (f"{each['name']} as {_layout(each['parallel'])}" for each in summary["streams"])
-        sentence = f"{chips}{_wiring(system)}, with {'; '.join(layouts)}."
-    return [sentence, "Rates, energy and bytes are the system's, and shares of time a chip's."]
+        sentence = f"{chips}{_wiring(system)}, with {'; '.join(map(_placed, summary['streams']))}."
+    return [
+        sentence,
+        "Rates, energy and bytes are the system's, and shares of time the mean chip's.",
+    ]
+
+
+def _placed(stream: dict[str, Any]) -> str:
+    prompts = stream.get("prompt_parallel")
+    aside = f" and its prompts as {_layout(prompts)}" if prompts else ""
+    return f"{stream['name']} as {_layout(stream['parallel'])}{aside}"
 
 
 def _wiring(system: dict[str, Any]) -> str:

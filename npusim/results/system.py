@@ -14,7 +14,7 @@ def system_figures(run: Run) -> dict[str, Any]:
     figures = _wiring(_spread(largest))
     if len(run.roles) > 1:
         kinds = [_role(run, name, chips) for name, chips in run.roles.items()]
-        busiest = max(kinds, key=lambda kind: max(kind[f"{x}_busy"] for x in kind["idle"]))
+        busiest = max(kinds, key=_busyness)
         figures |= {"limiting_chips": busiest["name"], "chips": kinds}
     for at, stream in enumerate(run.streams):
         if (prompts := _spread(stream).prompts) and "prompt_chips" not in figures:
@@ -24,6 +24,12 @@ def system_figures(run: Run) -> dict[str, Any]:
                 figures[key] = {"npus": spread.layout.npus, **_wiring(spread)}
                 figures[key] |= {x: shares[x] for x in shares if x.endswith("_busy")}
     return figures
+
+
+def _busyness(kind: dict[str, Any]) -> tuple[float, float]:
+    """A chip whose engines take turns may never rest, though none of them is saturated."""
+    resting = min(kind["idle"][engine]["no work"] for engine in ("matrix", "vector"))
+    return -round(resting, 2), max(kind[f"{part}_busy"] for part in kind["idle"])
 
 
 def _holds(chip: Chip, stream: int, reads_prompts: bool) -> bool:

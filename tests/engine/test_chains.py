@@ -47,6 +47,9 @@ def test_a_stream_after_several_waits_for_all_and_counts_from_their_start():
     assert list(rows_of(result, "d")["arrival_s"]) == list(ends)
     assert list(rows_of(result, "d")["end_to_end_s"]) == approx([36e-6] * 5)
     assert streams_of(result)["d"]["deadline_misses"] == 5
+    bars = result.plot_chain().axes[0].patches[1::2]
+    assert [bar.get_width() for bar in bars] == approx([10e-6, 5e-6, 20e-6, 1e-6])
+    assert (bars[0].get_x(), bars[-1].get_x()) == approx((0, 35e-6))
 
 
 def test_a_share_of_the_requests_goes_on_whatever_the_scheduler():

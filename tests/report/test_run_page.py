@@ -12,7 +12,7 @@ import npusim
 from npusim.errors import InputError
 from npusim.report.bottleneck import bottleneck
 from npusim.report.pages.page import Details, Listing, Note, Table, Tiles, render_page
-from npusim.report.plotting.occupancy import buffer_fill, busy_shares, mean_levels
+from npusim.report.plotting.occupancy import buffer_fill, busy_shares, mean_levels, recorded_chips
 from npusim.report.sections.timeline import timeline
 from npusim.report.style import subplots
 from npusim.report.words import number
@@ -162,7 +162,7 @@ def test_no_layer_is_drawn_above_the_roof(woven):
 def test_buffer_fill_by_hand(tmp_path):
     # Fetches take 0-4 and 4-10 µs. The layers compute in 4-14 and 14-19 µs.
     result = profiled(tmp_path, ["a,10,4000", "b,5,6000"])
-    (fill,) = buffer_fill(result).values()
+    (fill,) = buffer_fill(*recorded_chips(result).values()).values()
     means = mean_levels(*fill, np.array([0, 4, 10, 12, 16, 19, 20]) * 1e-6)
     assert means == pytest.approx([2000, 7000, 10_000, 8000, 6000, 0], abs=1e-3)
 
@@ -180,7 +180,10 @@ def test_buffer_fill_by_hand(tmp_path):
 )
 def test_the_fill_stays_inside_the_buffer_and_drains(study):
     result = npusim.run({**study, "requests": 12})
-    fills, buffers = buffer_fill(result).values(), result.tables["buffers"]
+    fills, buffers = (
+        buffer_fill(*recorded_chips(result).values()).values(),
+        result.tables["buffers"],
+    )
     edges_s = np.linspace(0, result.summary["makespan_s"], 5000)
     size = buffers["weight_buffer_bytes"].max()
     assert size / 2 < sum(mean_levels(*fill, edges_s) for fill in fills).max() < size * 1.001

@@ -1,5 +1,6 @@
 """Pipelines, against a plain SimPy model of several chips."""
 
+import json
 import random
 
 import pytest
@@ -82,6 +83,18 @@ def test_the_busiest_stage_is_named_and_every_stage_has_its_own_figures(tmp_path
     on_array = result.tasks.query("engine == 'matrix'")
     spent_s = on_array.groupby("chip", observed=True)["compute_s"].sum()
     assert list(spent_s) == approx([500 * 2e-6, 500 * 8e-6, 500 * 4e-6])
+    assert "busiest chips are those of a stage 1. The bottleneck is the matrix" in " ".join(
+        repr(result).split()
+    )
+    saved = npusim.load(result.save(tmp_path / "out"))
+    lanes = saved.plot_system().axes[0].get_yticklabels()
+    assert [each.get_text() for each in lanes] == ["a stage 0", "a stage 1", "a stage 2"]
+    events = json.loads((tmp_path / "out" / "trace.json").read_text())["traceEvents"]
+    assert {x["pid"]: x["name"] for x in events if x.get("dur", 0) >= 2} == {
+        1: "a: a",
+        2: "a: b",
+        3: "a: c",
+    }
 
 
 def test_a_long_prompt_fills_a_pipeline_beside_requests_that_are_decoding(tmp_path):

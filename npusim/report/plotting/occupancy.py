@@ -1,5 +1,7 @@
 """What each engine and the weight buffer held over time, from the recorded tasks."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 import pandas as pd
 
@@ -7,24 +9,49 @@ from npusim.report.words import PART_LABELS
 from npusim.results.result import ResultData
 
 
-def part_spans(result: ResultData) -> dict[str, pd.DataFrame]:
+class Recorded(NamedTuple):
+    """One chip's figures and tables."""
+
+    summary: dict[str, Any]
+    tasks: pd.DataFrame
+    fetches: pd.DataFrame
+    buffers: pd.DataFrame
+
+
+def recorded_chips(result: ResultData) -> dict[str, Recorded]:
+    """By name, the first chip of each kind."""
+    summary, tables = result.summary, [result.tables[x] for x in ("tasks", "fetches", "buffers")]
+    if not (kinds := summary.get("system", {}).get("chips")):
+        return {summary["npu"]: Recorded(summary, *tables)}
+    return {x["name"]: Recorded(x, *(y[y["chip"] == x["name"]] for y in tables)) for x in kinds}
+
+
+def working_spans(chip: Recorded) -> pd.DataFrame:
+    """When it fetches or runs a task, with each moment put down to one stream."""
+    columns = ["stream", "start_s", "end_s"]
+    spans = pd.concat([chip.tasks[columns], chip.fetches[columns]]).sort_values("start_s")
+    spans["start_s"] = np.maximum(spans["start_s"], spans["end_s"].cummax().shift(fill_value=0))
+    return spans[spans["end_s"] > spans["start_s"]]
+
+
+def part_spans(chip: Recorded) -> dict[str, pd.DataFrame]:
     """For each lane of the timeline, by its label: rows with a `stream`, `start_s` and `end_s`."""
-    tasks, fetches = result.tasks, result.tables["fetches"]
+    summary, tasks, fetches, buffers = chip
 
     def lasting(rows: pd.DataFrame, length: str) -> pd.DataFrame:
         return rows.assign(end_s=np.minimum(rows["end_s"], rows["start_s"] + rows[length]))
 
-    parts = list(result.summary["idle"])
+    parts = list(summary["idle"])
     engines = [part for part in parts if part in ("matrix", "vector", *tasks["engine"].unique())]
     lanes = {part: lasting(tasks[tasks["engine"] == part], "compute_s") for part in engines}
     if "buffer" in parts:
         lanes["buffer access"] = lasting(tasks[tasks["buffer_s"] > 0], "buffer_s")
     memories = fetches.get("memory", pd.Series("dram", fetches.index))  # 0.1.0 had only DRAM
-    for memory in (part for part in parts if f"{part}_bytes" in result.summary):
+    for memory in (part for part in parts if f"{part}_bytes" in summary):
         lanes[f"{PART_LABELS[memory]} fetch"] = fetches[memories == memory]
     if len(spills := lasting(tasks[tasks["spill_bytes"] > 0], "spill_s")):
         lanes["DRAM spill"] = spills.assign(bytes=spills["spill_bytes"])
-    if "units" not in (buffers := result.tables["buffers"]):
+    if "units" not in buffers or buffers["units"].isna().all():
         return lanes
     return {
         f"{units}: {label}": spans[spans["stream"].isin(own["stream"])]
@@ -33,15 +60,15 @@ def part_spans(result: ResultData) -> dict[str, pd.DataFrame]:
     }
 
 
-def buffer_fill(result: ResultData) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def buffer_fill(chip: Recorded) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """Each stream's times and bytes held, to be joined by straight lines.
 
     Bytes flow in while they are fetched, and leave at once when their last user ends.
     """
-    fills, tasks, fetches = {}, result.tasks, result.tables["fetches"]
+    (_, tasks, fetches, buffers), fills = chip, {}
     freeing = tasks[tasks["released_bytes"] > 0].sort_values("end_s")
-    kept = dict(result.tables["buffers"][["stream", "kept_bytes"]].to_numpy())
-    kept |= {each["name"]: 0 for each in result.summary.get("upkeep", ())}
+    kept = dict(buffers[["stream", "kept_bytes"]].to_numpy())
+    kept |= {name: 0 for name in fetches["stream"].unique() if name not in kept}  # a scrub
     for stream, kept_bytes in kept.items():
         own, freed = fetches[fetches["stream"] == stream], freeing[freeing["stream"] == stream]
         edges_s = np.append(0.0, own[["start_s", "end_s"]].to_numpy(float).ravel())

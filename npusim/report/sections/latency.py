@@ -68,7 +68,9 @@ def _distribution(axes: Any, result: ResultData, index: int, times_s: Any, key: 
 
 
 def _deadline_s(result: ResultData, index: int, key: str) -> float:
-    return parse(result.study["streams"][index][key] or 0, "s")
+    """A chain's is drawn with the chain, since it doesn't count from this stream's arrivals."""
+    stream = result.study["streams"][index]
+    return 0 if stream.get("after") else parse(stream[key] or 0, "s")
 
 
 def _finish(axes: Any, name: str, also_s: Sequence[float] = ()) -> None:

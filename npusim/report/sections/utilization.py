@@ -1,6 +1,7 @@
 """Where each engine's time went."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from npusim.report.style import (
     quantity_axis,
     subplots,
 )
-from npusim.report.words import PART_LABELS
+from npusim.report.words import PART_LABELS, cells
 from npusim.results.result import ResultData
 
 # Each part's name in the legend, colour and hatch. Only busy time is dark.
@@ -34,11 +35,24 @@ _PARTS = {
     "no work": ("nothing to do", "#f1f3f5", ""),
 }
 _LEAST_LABELLED = 0.06
+_MOST_CHIPS = 3
+
+
+def _chips(summary: dict[str, Any]) -> dict[str, Any]:
+    """Of many kinds, only the mean chip and the busiest."""
+    system = summary.get("system", {})
+    kinds = {f"{each['name']}: ": each for each in system.get("chips", ())}
+    if len(kinds) > _MOST_CHIPS:
+        (busiest,) = (each for each in system["chips"] if each["name"] == system["limiting_chips"])
+        return {"mean chip: ": summary, "busiest chip: ": busiest}
+    return kinds or {"": summary}
 
 
 def _shares(result: ResultData) -> dict[str, dict[str, float]]:
-    summary = result.summary
-    views = {f"{each['units']}: ": each for each in summary.get("partitions", ())} or {"": summary}
+    views = {}
+    for chip, figures in _chips(result.summary).items():
+        partitions = figures.get("partitions", ())
+        views |= {f"{chip}{each['units']}: ": each for each in partitions} or {chip: figures}
     return {
         prefix + PART_LABELS.get(part, part): {"busy": view[f"{part}_busy"], **idle}
         for prefix, view in views.items()
@@ -64,7 +78,7 @@ def plot_utilization(result: ResultData) -> Figure:
             place = left[row] + shares[row] / 2, int(row), f"{shares[row]:.1%}", shares[row]
             axes.add_artist(Inlay(*place, color=ink, bbox=ground))
         left += shares
-    name_rows(axes, list(by_engine))
+    name_rows(axes, list(by_engine), most=40)
     axes.set(xlim=(0, 1), xlabel="share of the run")
     quantity_axis(axes.xaxis, "%")
     legend(figure)
@@ -81,3 +95,14 @@ def utilization(result: ResultData) -> Iterator[Block]:
     ]
     headings = {part: name for part, (name, *_) in _PARTS.items()}
     yield Details("The same, as a table", [Table(rows, dict.fromkeys(_PARTS, "%"), headings)])
+    if kinds := result.summary.get("system", {}).get("chips"):
+        yield Table(
+            [
+                {
+                    "work": x["name"],
+                    "npu": x["npu"],
+                    **cells(x, ["npus", *(f"{y}_busy" for y in x["idle"])]),
+                }
+                for x in kinds
+            ]
+        )
