@@ -216,6 +216,15 @@ def test_modelopts_file_is_read_beside_a_config_but_not_beside_a_shape(tmp_path)
     assert weight_bytes(tmp_path / "wider.json") == wide
 
 
+def test_an_older_quantizers_file_is_read_or_refused(tmp_path):
+    wide, file = weight_bytes(saved(tmp_path, LLAMA)), tmp_path / "quantize_config.json"
+    file.write_text('{"bits": 8, "group_size": -1}')
+    assert weight_bytes(tmp_path) == wide - 12 * (ATTENTION + 3 * UP)
+    file.write_text('{"weight_quant_params": {"nbits": 2}}')
+    with pytest.raises(InputError, match=r"quantize_config\.json: quant_method: this key is req"):
+        tenant(tmp_path)
+
+
 def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp_path, monkeypatch):
     config = str(saved(tmp_path, LLAMA) / "config.json")
 

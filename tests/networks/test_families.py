@@ -219,7 +219,11 @@ def test_an_unknown_type_is_read_as_the_class_that_it_names(family, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "key", "value"),
-    [("minimax_m2", "use_qk_norm", False), ("qwen3_5_text", "attn_output_gate", False)],
+    [
+        ("minimax_m2", "use_qk_norm", False),
+        ("qwen3_5_text", "attn_output_gate", False),
+        ("mimo_v2_flash", "moe_layer_freq", [0, 0, 1, 1]),
+    ],
 )
 def test_a_key_that_only_the_makers_code_reads_is_refused(family, key, value, tmp_path):
     with pytest.raises(InputError, match=key):

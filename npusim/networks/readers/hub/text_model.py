@@ -81,18 +81,32 @@ def state_format(text: Mapping[str, Any]) -> FormatName | None:
     return None
 
 
-_QWEN3_5 = {"attn_output_gate": True, "mlp_only_layers": []}
-# The makers' own code reads these keys, and transformers builds its models as if they were so.
-_ASSUMED: dict[str, dict[str, Any]] = {
-    "minimax_m2": {"use_qk_norm": True, "qk_norm_type": "per_layer", "shared_intermediate_size": 0},
-    "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": _QWEN3_5,
-}
+def _assumed(family: str, keys: Keys) -> dict[str, Any]:
+    """Keys that the makers' own code reads, and what transformers takes them to be."""
+    match family:
+        case "qwen3_5_text" | "qwen3_5_moe_text":
+            return {"attn_output_gate": True, "mlp_only_layers": []}
+        case "nemotron_h":
+            return {"attention_head_dim": keys.size("head_dim", 128)}
+        case "minimax_m2":
+            norms = {"use_qk_norm": True, "qk_norm_type": "per_layer"}
+            kinds = [1] * keys.blocks("num_hidden_layers", 62)
+            return norms | {"shared_intermediate_size": 0, "attn_type_list": kinds}
+        case "mimo_v2_flash":
+            blocks = range(keys.blocks("num_hidden_layers", 48))
+            return {
+                "hybrid_layer_pattern": [int(at > 0 and (at + 1) % 6 > 0) for at in blocks],
+                "moe_layer_freq": [int(at > 0) for at in blocks],
+                "swa_num_attention_heads": keys.size("num_attention_heads", 64),
+                "swa_num_key_value_heads": 2 * keys.size("num_key_value_heads", 4),
+                "swa_head_dim": keys.size("head_dim", 192),
+                "swa_v_head_dim": keys.size("v_head_dim", 128),
+                "n_shared_experts": 0,
+            }
+    return {}
 
 
 def check_traceable(text: Mapping[str, Any]) -> None:
-    keys, family = Keys(text, {}), str(text.get("model_type"))
-    for key, usual in _ASSUMED.get(family, {}).items():
+    keys = Keys(text, {})
+    for key, usual in _assumed(str(text.get("model_type")), keys).items():
         keys.refuse(key, usual)
-    if family == "minimax_m2" and 0 in (keys.listed("attn_type_list") or ()):
-        raise InputError("only full attention is supported", key=("attn_type_list",))

@@ -143,7 +143,9 @@ def checkpoint_of(config: HubConfig) -> Checkpoint | None:
         return _with_modelopt_file(*beside, given)
     for name, method in () if given else _OLDER_FILES.items():
         if beside := file_beside(config, name, asks_hub=False):
-            return Checkpoint({"quant_method": method} | beside[1], "", beside[0])
+            file, own = beside
+            is_usual = "bits" in own or "w_bit" in own  # other quantizers use these names too
+            return Checkpoint({"quant_method": method if is_usual else None} | own, "", file)
     return Checkpoint(given, key) if given else None
 
 

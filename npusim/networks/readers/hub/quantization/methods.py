@@ -51,6 +51,8 @@ def recipe_of(given: Mapping[str, Any]) -> Recipe:
     is_bitsandbytes = keys.flag("load_in_4bit") or keys.flag("load_in_8bit")
     implied = "bitsandbytes" if is_bitsandbytes else "modelopt" if "quant_algo" in given else None
     method = str(keys.get("quant_method", implied)).lower()
+    if keys.get("quant_method", implied) is None:
+        raise InputError("this key is required", key=("quant_method",))
     if method not in _METHODS:
         raise InputError(unknown_name("method", method, list(_METHODS)), key=("quant_method",))
     for key in ("modules_to_convert", "expert_dtype", "store_dtype", "dequantize"):
