@@ -94,9 +94,9 @@ def keys_of(spec, path=""):
 def given_beside(study, key):
     for step in key.split(".")[:-1]:
         study = study[int(step)] if step.isdigit() else study.get(step, {})
-        if isinstance(study, str):
+        if not isinstance(study, dict | list):  # a short form
             return [study]
-    return sorted(study)
+    return sorted(map(str, study))
 
 
 def effects(study, key, values):

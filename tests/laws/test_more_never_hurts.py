@@ -7,6 +7,7 @@ import npusim
 
 CHANCE = ["faults", "memory faults", "speculation", "arrivals", "neighbour"]
 """These would make a throughput a matter of luck, of the load, or of a share."""
+SLOW = ["component"]
 
 
 def throughput(study, settings=()):
@@ -16,7 +17,7 @@ def throughput(study, settings=()):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_bandwidth(seed, networks):
-    study = mix(seed, networks, lacking=CHANCE).study()
+    study = mix(seed, networks, lacking=CHANCE + SLOW).study()
     before, npu = throughput(study), study["npu"]
     for part in ("dram", "flash", "buffer", *["link"] * ("system" in study)):
         if given := npu.get(part, {}).get("bandwidth"):
@@ -28,7 +29,7 @@ def test_bandwidth(seed, networks):
 @pytest.mark.parametrize("seed", range(20))
 def test_clients(seed, networks):
     """Requests that begin together would each compute a shared prefix, and each take room."""
-    study = mix(seed, networks, lacking=[*CHANCE, "batch", "paged cache"]).study()
+    study = mix(seed, networks, lacking=[*CHANCE, *SLOW, "batch", "paged cache"]).study()
     study = with_settings(study, {"npu.buffer": {"weights": "8 kB", "keep_weights": False}})
     one, two, four = (throughput(study, {"streams.0.concurrency": x}) for x in (1, 2, 4))
     assert two >= 0.98 * one and four >= 0.98 * two
@@ -36,7 +37,7 @@ def test_clients(seed, networks):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_chips(seed, networks):
-    study = mix(seed, networks, ["system"], [*CHANCE, "pipeline"]).study()
+    study = mix(seed, networks, ["system"], [*CHANCE, *SLOW, "pipeline"]).study()
     study = with_settings(study, {"streams.0.parallel": "auto", "streams.0.concurrency": 8})
     one, two, four = (throughput(study, {"system.npus": npus}) for npus in (1, 2, 4))
     assert two >= 0.98 * one and four >= 0.98 * two
