@@ -36,6 +36,7 @@ def spread_out(study: Study, tenants: list[Tenant]) -> list[Tenant]:
     """Each with its layout, if there are several chips."""
     streams = study.streams
     is_asked = any(each.npus_in_use > 1 or each.npus for each in streams)
+    is_asked |= any(x.speculation and (x.speculation.parallel.tensor or 1) > 1 for x in streams)
     if study.system.npus == 1 and not (is_asked or study.system.link):
         return tenants
     groups = [[tenants[at] for at in each] for each in sharing_chips(study)]

@@ -55,7 +55,9 @@ def services(cnn, dense, mixture):
     served = dense | {"arrivals": busy, "batching": {"size": 4}}
     yield [served | {"kv_cache": {"page": 4, "prefix": 8}}], {}
     yield [served | {"kv_cache": {"page": 1, "size": "7 kB"}}], {}
-    yield [dense | {"speculation": {"draft": dense["model"], "acceptance": 0.7}}], {}
+    drafted = dense | {"speculation": {"draft": dense["model"], "acceptance": 0.7}}
+    yield [drafted | {"parallel": {"tensor": 4}}], alone
+    yield [cnn | {"npus": 4}], {"system.npus": 4}
     yield [mixture | {"parallel": {"tensor": 4}}], alone | {"npu.link.topology": "torus"}
     apart = {"parallel": {"tensor": 1}, "prompt_chips": {"npus": 1}, "arrivals": "offline"}
     yield [served | apart], alone

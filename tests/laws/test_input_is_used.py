@@ -63,3 +63,9 @@ def test_prompts_that_a_trace_calls_alike_share_their_cache(tmp_path):
         ]
 
     assert makespan_s(lambda at: [0, 1]) < makespan_s(lambda at: [2 * at, 2 * at + 1])
+
+
+def test_a_draft_is_not_divided_among_chips_that_are_not_there(tmp_path):
+    draft = {"draft": language(tmp_path)["model"], "acceptance": 0.5, "parallel": {"tensor": 2}}
+    with pytest.raises(npusim.InputError, match=r"speculation\.parallel: tensor: 2 doesn't divide"):
+        on(language(tmp_path, speculation=draft), npu={"link": None})
