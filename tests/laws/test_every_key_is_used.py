@@ -63,7 +63,8 @@ def services(cnn, dense, mixture):
     yield [served | apart], alone
     for kind in registry.kinds("schedulers"):
         yield [cnn | {"arrivals": busy}, dense], {"scheduler": {"kind": kind}}
-    yield ["resnet18", "ncf"], {"npu": "memory-centric", "scheduler": {"kind": "ai-mt"}}
+    for kind in ("ai-mt", "lookahead"):
+        yield ["resnet18", "ncf"], {"npu": "memory-centric", "scheduler": {"kind": kind}}
     for kind in sorted({*registry.kinds("protections")} - {"faws"}):
         stream = (dense if "ft2" in kind else cnn) | {"protections": [{"kind": kind}]}
         yield [stream], {"npu.faults": [{"rate": {"uniform": [0, 4e-5]}}], "requests": 12}
