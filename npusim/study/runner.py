@@ -19,38 +19,46 @@ from npusim.study.fleet import fleet_figures
 from npusim.study.result import Result
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
-from npusim.study.tenants import Tenant, prepare_tenants, read_models
+from npusim.study.tenants import Protect, Tenant, prepare_tenants, protect, read_models
 from npusim.study.upgrades import upgrade_rows
 from npusim.systems.dies import dies_differ
 
 _RUN_TABLES = ("requests", "tasks", "fetches", "buffers", "purposes")
 
-
-def run_study(study: Study, cluster: Any = None) -> Result:
-    if study.chips:
-        from npusim.study.chips import run_chips
-
-        models = read_models(study)
-        return run_chips(study, partial(run_chip, models=models, alike={}, cluster=cluster))
-    return run_chip(study, 0, cluster=cluster)
+Assessed = dict[tuple[int, int | None], Assessment | None]
+"""By stream and die. A stream that no fault profile reaches has one, for the die None."""
 
 
-def run_chip(
+def run_study(
     study: Study,
-    chip: int,
-    models: Sequence[Model] = (),
-    alike: dict[int, Assessment | None] | None = None,
     cluster: Any = None,
+    models: Sequence[Model] = (),
+    assessed: Assessed | None = None,
+    protect: Protect = protect,
 ) -> Result:
-    """`alike` keeps, from die to die, the accuracy of streams that no fault profile reaches."""
-    tenants = prepare_tenants(study, chip, models)
-    run, known = simulate(study, tenants), alike or {}
-    pending = [each for each in tenants if each.index not in known]
-    with nullcontext() if cluster is None else _campaigns_on(cluster, study, tenants, chip):
-        found = known | dict(zip([each.index for each in pending], assess(pending), strict=True))
-    if alike is not None:
-        alike |= {each.index: found[each.index] for each in pending if not each.is_profiled}
-    return gather(study, tenants, run, [found[each.index] for each in tenants])
+    """A sweep hands over what its other points have read, assessed and prepared.
+
+    `assessed` gains each campaign that it lacked.
+    """
+    models, known = models or read_models(study), {} if assessed is None else assessed
+
+    def run_chip(study: Study, chip: int) -> Result:
+        tenants = prepare_tenants(study, chip, models, protect)
+        run = simulate(study, tenants)
+        keys = [(each.index, chip if each.is_profiled else None) for each in tenants]
+        pending = {key: each for key, each in zip(keys, tenants, strict=True) if key not in known}
+        with nullcontext() if cluster is None else _campaigns_on(cluster, study, tenants, chip):
+            found = dict(zip(pending, assess([*pending.values()]), strict=True))
+        assessments = [(found if key in found else known)[key] for key in keys]
+        # Only the first die's tables are shown, and many dies' would fill the memory.
+        known.update({key: each and Assessment(each.summary) for key, each in found.items()})
+        return gather(study, tenants, run, assessments)
+
+    if not study.chips:
+        return run_chip(study, 0)
+    from npusim.study.chips import run_chips
+
+    return run_chips(study, run_chip)
 
 
 def _campaigns_on(*given: Any) -> Any:

@@ -1,7 +1,7 @@
 """Reads each stream's model, checks it against the chip, and prepares its protections."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -144,15 +144,6 @@ def _division(tenant: Tenant) -> list[tuple]:
     return [(each.layout, each.in_step) for each in every]
 
 
-def prepare_tenants(study: Study, chip: int = 0, models: Sequence[Model] = ()) -> list[Tenant]:
-    tenants = check_tenants(study, chip, models)
-    for index, tenant in enumerate(tenants):
-        if tenant.stream.protections:
-            with under_key("streams", index):
-                tenants[index] = protect(tenant, tenant.stream.protections)
-    return tenants
-
-
 def protect(tenant: Tenant, protections: Sequence[Protection]) -> Tenant:
     """The tenant with these protections in place of its own."""
     evaluator, prepared = tenant.campaign.model if tenant.campaign else None, []
@@ -161,6 +152,20 @@ def protect(tenant: Tenant, protections: Sequence[Protection]) -> Tenant:
         with under_key("protections", at):
             prepared.append(protection.prepare(model, tenant.target, evaluator))
     return replace(tenant, protections=prepared)
+
+
+Protect = Callable[[Tenant, Sequence[Protection]], Tenant]
+
+
+def prepare_tenants(
+    study: Study, chip: int = 0, models: Sequence[Model] = (), protect: Protect = protect
+) -> list[Tenant]:
+    tenants = check_tenants(study, chip, models)
+    for index, tenant in enumerate(tenants):
+        if tenant.stream.protections:
+            with under_key("streams", index):
+                tenants[index] = protect(tenant, tenant.stream.protections)
+    return tenants
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

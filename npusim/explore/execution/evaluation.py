@@ -1,14 +1,14 @@
 """Runs one point, wherever it is sent, and keeps what the next points may need again."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from npusim.accuracy.campaign import Assessment
-from npusim.compiler.protection import in_order
+from npusim.compiler.protection import Protection, in_order
 from npusim.errors import InputError, under_key
 from npusim.explore.execution.identity import Names, hub_revision
 from npusim.explore.execution.inputs import Input
@@ -16,18 +16,17 @@ from npusim.networks.model import Model
 from npusim.plugin_files import blamed, files_read_by_users
 from npusim.results.flat import summary_row
 from npusim.study.result import Result
-from npusim.study.runner import gather
+from npusim.study.runner import Assessed, run_study
 from npusim.study.schema import Stream, Study
-from npusim.study.simulation import assess, simulate
-from npusim.study.tenants import Tenant, check_tenants, protect, read_model
+from npusim.study.tenants import Tenant, protect, read_model
 
 ERROR = "error"
 _KEPT_MODELS = 16
 _KEPT_SEARCHES = 256
 
 Row = dict[str, Any]
-Finding = dict[int, Row]
-"""A campaign's summary on each die."""
+Finding = dict[int | None, Row]
+"""A campaign's summary on each die, as in `Assessed`."""
 
 
 class PointRun(NamedTuple):
@@ -94,42 +93,23 @@ class PointRunner:
             models.append(model)
             streams.append(stream.model_copy(update={"accuracy": accuracy}))
         study = study.model_copy(update={"streams": tuple(streams)})
-        run_chip = partial(self._run_chip, point, models, found)
-        if not study.chips:
-            return run_chip(study, 0)
-        from npusim.study.chips import run_chips
+        names = point.names.campaigns
+        assessed: Assessed = {
+            (index, die): Assessment(summary)
+            for index, name in enumerate(names)
+            for die, summary in point.known.get(name or "", {}).items()
+        }
+        result = run_study(study, None, models, assessed, partial(self._protected, point))
+        for (index, die), assessment in assessed.items():
+            if assessment and (name := names[index]) and name not in point.known:
+                found.setdefault(name, {})[die] = assessment.summary
+        return result
 
-        return run_chips(study, run_chip)
-
-    def _run_chip(
-        self,
-        point: PointRun,
-        models: list[Model],
-        found: dict[str, Finding],
-        study: Study,
-        chip: int,
-    ) -> Result:
-        tenants, names = check_tenants(study, chip, models), point.names.campaigns
-        for index, (tenant, name) in enumerate(zip(tenants, names, strict=True)):
-            if tenant.stream.protections:
-                with under_key("streams", index):
-                    tenants[index] = self._protected(tenant, name, name in point.known)
-        run = simulate(study, tenants)
-        pairs = zip(tenants, names, strict=True)
-        assessments = assess(
-            [replace(x, campaign=None) if n in point.known else x for x, n in pairs]
-        )
-        for index, (name, assessment) in enumerate(zip(names, assessments, strict=True)):
-            if name and assessment:
-                found.setdefault(name, {})[chip] = assessment.summary
-            elif name:
-                assessments[index] = Assessment(point.known[name][chip])
-        return gather(study, tenants, run, assessments)
-
-    def _protected(self, tenant: Tenant, campaign: str | None, is_known: bool) -> Tenant:
+    def _protected(self, point: PointRun, tenant: Tenant, given: Sequence[Protection]) -> Tenant:
         """A search may hold samples out of its campaign, so one that is still to run repeats it."""
-        given, key = tenant.stream.protections, (campaign, tenant.target.chip)
-        if is_known and key in self._searched:
+        campaign = point.names.campaigns[tenant.index]
+        key = campaign, tenant.target.chip
+        if campaign in point.known and key in self._searched:
             others = protect(tenant, [each for each in given if not each.shares_preparation])
             prepared, kept = iter(others.protections), iter(self._searched[key])
             merged = [
