@@ -14,6 +14,7 @@ _HOMES = {
     "register": "registry",
     "Npu": "hardware.npu",
     "Component": "hardware.component",
+    "Cost": "hardware.component",
     "Protection": "compiler.protection",
     "Scheduler": "schedulers.base",
     "Study": "study.schema",

@@ -69,6 +69,8 @@ class Policy(Protocol):
 @dataclass
 class History:
     ledger: Ledger
+    totals: np.ndarray
+    """The ledger's. If components stated costs, each is a `STATED_TOTAL`."""
     makespan_ps: int
     shares: Sequence[float]
     """Each partition's, of the chip."""
@@ -173,7 +175,9 @@ class Host:
         del self._queues.wake  # or the run's tables would wait for the garbage collector
         settle_running(self._queues.timeline, self.ledger)
         shares, pace = self._queues.shares, self._times.pace
-        return History(self.ledger, makespan_ps, shares, pace, self._replay)
+        costs, totals = self._times.costs, self.ledger.totals
+        totals = costs.added_to(totals) if costs.has_any else totals
+        return History(self.ledger, totals, makespan_ps, shares, pace, self._replay)
 
     def _follow(self, clock: Coordinator, limit_ps: int, is_last: bool, keeps_order: bool) -> Turns:
         """Plan after plan, until the sources must hear of something."""

@@ -20,7 +20,7 @@ from npusim.engine.resources import (
     plan_release,
     time_for_ps,
 )
-from npusim.engine.slots import advance, job_of, next_task, raises_alarm
+from npusim.engine.slots import advance, arrival_ps, job_of, next_task, raises_alarm
 from npusim.engine.state import (
     AFTER_ALL,
     AFTER_MATRIX_START,
@@ -194,6 +194,8 @@ def book(t: Timeline, index: int, start_ps: int, left_ps: np.ndarray) -> None:
         plan_release(t, here, end_ps, slot.holding_bytes)
         slot.holding_bytes = 0
     task_row, job = slot.task, job_of(t, t.slots, index)
+    if not plan.is_fork:
+        t.rows[at].position, t.rows[at].due_ps = slot.position, arrival_ps(slot) + job.deadline_ps
     wakes = advance(t, t.slots, index, task, end_ps) and job.wakes != 0
     if not plan.is_fork:
         row = t.rows[at]

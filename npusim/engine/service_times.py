@@ -1,18 +1,24 @@
-"""How long each op takes: the stock time, or what the part's component says."""
+"""What each op takes: the stock time, or what the part's component says."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import lru_cache
 from math import isfinite
 from typing import Any
 
 import numpy as np
 import simpy
 
+from npusim.compiler.program import FETCH, Program
 from npusim.engine.queues import Queues
 from npusim.engine.runs import TaskRun
+from npusim.engine.state import NEVER
+from npusim.engine.stated_costs import StatedCosts, stock_energy_j
 from npusim.errors import InputError, check_limit
-from npusim.hardware.component import OP_KINDS, Component, Op
+from npusim.hardware.component import OP_KINDS, Component, Cost, Op, checked_amount
 from npusim.hardware.npu import MOST_PARTS
 from npusim.units import MAX_TIME_S, PS_PER_S
+
+_MEMO_PROGRAMS = 256
 
 
 class ServiceTimes:
@@ -27,26 +33,42 @@ class ServiceTimes:
         self._streams = queues.slots["stream"].tolist()
         self._partitions = queues.slots["partition"].tolist()
         self._copies: dict[tuple[int, int], tuple[Component, simpy.Environment]] = {}
-        self._begun: dict[tuple[int, int], tuple[Op, int]] = {}
+        self._begun: dict[tuple[int, int], tuple[tuple, int]] = {}
         self._totals_ps: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((2, MOST_PARTS)))
+        self._tiles, self.costs = lru_cache(_MEMO_PROGRAMS)(_tiles), StatedCosts()
 
     def begin(self, run: TaskRun, op: int, now_ps: int) -> int:
-        part = run.part[op]
-        if not (component := self._parts[part].component):
+        part, stream = run.part[op], self._streams[run.slot]
+        if not (component := self._queues.workloads[stream].parts[part].component):
             return run.took_ps[op]
-        queues, stream = self._queues, self._streams[run.slot]
-        names = queues.workloads[stream].stream, queues.layer_of(stream, run.task).name
-        stock_ps = queues.timeline.tasks["stock_ps"].item(run.task, op)
-        asked = Op(stock_ps, run.size_bytes[op], *names, OP_KINDS[op])
+        task = self._queues.timeline.tasks[run.task]
+        asked = self._described(run, task, op)
         known, took_ps = self._begun.get((run.slot, op), (None, 0))
-        if known != asked:
+        if known != asked[:-1]:  # a new plan may move a closed loop's deadline
             place = part, 0 if self._parts[part].is_common else self._partitions[run.slot]
             if place not in self._copies:
                 self._copies[place] = component.for_one_run(), simpy.Environment()
-            took_ps = _served_ps(*self._copies[place], asked, now_ps)
-            self._begun[run.slot, op] = asked, took_ps
-            self._totals_ps[stream][:, part] += took_ps, stock_ps
+            took_ps, cost = _served(*self._copies[place], asked, now_ps)
+            self._begun[run.slot, op] = asked[:-1], took_ps
+            self._totals_ps[stream][:, part] += took_ps, asked.duration_ps
+            self.costs.add(stream, task, op, asked, took_ps, cost)
         return took_ps
+
+    def _described(self, run: TaskRun, task: np.void, op: int) -> Op:
+        queues, row = self._queues, self._queues.timeline.rows[run.row]
+        workload, program = queues.workloads[self._streams[run.slot]], queues.program_of(run.task)
+        layer, due_ps = workload.layers(program)[task["layer_index"]], int(row["due_ps"])
+        fetched = "kv" if layer.kv_read_elements else "weights"
+        return Op(
+            *(int(task["stock_ps"][op]), run.size_bytes[op], workload.stream, layer.name),
+            kind=OP_KINDS[op],
+            energy_j=stock_energy_j(workload.npu, workload.parts[run.part[op]], task, op),
+            macs=round(task["macs"]),
+            shape=(layer.m, layer.n, layer.k) if layer.on_array else None,
+            tensor=fetched if op == FETCH else "activations",
+            tile=self._tiles(program)[row["position"]],
+            deadline_ps=due_ps if due_ps < NEVER else None,
+        )
 
     def end(self, run: TaskRun, op: int) -> None:
         if self._begun:
@@ -58,7 +80,18 @@ class ServiceTimes:
         return tuple(took / stock if stock else 1.0 for took, stock in totals_ps)
 
 
-def _served_ps(component: Component, env: simpy.Environment, op: Op, now_ps: int) -> int:
+def _tiles(program: Program) -> list[tuple[int, int]]:
+    """For each task in its order, `Op.tile`."""
+    tasks, runs, tiles, tile = program.tasks[program.order], Counter[int](), [], 0
+    for layer, opens in zip(
+        tasks["layer_index"].tolist(), tasks["opens_layer"].tolist(), strict=True
+    ):
+        runs[layer], tile = runs[layer] + opens, 0 if opens else tile + 1
+        tiles.append((max(0, runs[layer] - 1), tile))
+    return tiles
+
+
+def _served(component: Component, env: simpy.Environment, op: Op, now_ps: int) -> tuple[int, Cost]:
     if env.now < now_ps:
         env.run(now_ps)
     since_ps, process = env.now, component.serve(env, op)
@@ -75,7 +108,10 @@ def _served_ps(component: Component, env: simpy.Environment, op: Op, now_ps: int
             if "Invalid yield value" in str(error):  # SimPy has no class for it
                 raise _yields_no_events(component) from None
             raise
-    return max(1, round(env.now - since_ps))
+    cost = ended.value if isinstance(ended.value, Cost) else Cost()
+    for name, amount in zip(Cost._fields, cost, strict=True):
+        checked_amount(component, name, 0 if amount is None else amount)
+    return max(1, round(env.now - since_ps)), cost
 
 
 def _yields_no_events(component: Component) -> InputError:

@@ -112,6 +112,7 @@ JOB = table(
 ROW = table(
     # The plan.
     "arrival_ps",
+    "due_ps",  # of its job
     "held_ps",  # its fetch may not begin before then, nor before what it `follows`
     # The trace.
     "gate_ps",  # when both of those had come
@@ -121,7 +122,7 @@ ROW = table(
     took_ps=OPS,  # each op's whole time on its part
     left_ps=OPS,  # what was left of that when the plan was made
     ends_ps=OPS,
-    indices=("slot", "task", "follows", "alarm", "ending", "after_part", "job_fetches"),
+    indices=("slot", "task", "follows", "alarm", "ending", "after_part", "job_fetches", "position"),
 )
 
 RELEASE = table("at_ps", "size_bytes")

@@ -13,6 +13,7 @@ from pydantic import (
 
 from npusim.errors import InputError, check_limit, under_key
 from npusim.hardware.area import Area
+from npusim.hardware.component import added_area_mm2
 from npusim.hardware.energy import Energy, dram_byte_j, sram_byte_j
 from npusim.hardware.engines import (
     Array,
@@ -191,6 +192,7 @@ class Npu(Spec):
                 "vector": shares(self.vector, "lanes"),
                 "buffer": shares(self.buffer, "weights", "activations", "shared", "bandwidth"),
                 "fit": self.fit and self.fit * share,
+                "energy": self.energy.model_copy(update={"sram_byte": self._sram_cell_j}),
             }
         )
         own._of_die = self.array.units, units
@@ -235,7 +237,8 @@ class Npu(Spec):
 
     @property
     def area_mm2(self) -> float:
-        return self.area.total_mm2(self)
+        parts = self.array, self.vector, *self.memories.values(), self.link_in_use
+        return self.area.total_mm2(self) + added_area_mm2(*(x.model for x in parts if x))
 
     @property
     def leakage_w(self) -> float:
@@ -249,10 +252,14 @@ class Npu(Spec):
         )
 
     @property
-    def sram_byte_j(self) -> float:
+    def _sram_cell_j(self) -> float:
+        """For a byte's cells at the nominal supply. A partition's are priced as the whole's."""
         given = self.energy.sram_byte
-        byte_j = sram_byte_j(self.buffer.total_bytes) if given is None else given
-        return byte_j * self.buffer.cells_per_bit * self.supply_ratio("buffer") ** 2
+        return sram_byte_j(self.buffer.total_bytes) if given is None else given
+
+    @property
+    def sram_byte_j(self) -> float:
+        return self._sram_cell_j * self.buffer.cells_per_bit * self.supply_ratio("buffer") ** 2
 
     @property
     def dram_byte_j(self) -> float:

@@ -13,6 +13,7 @@ from npusim.units import PS_PER_S
 
 Total = dict[str, Any]
 """Some fields are lists, with an entry for each part."""
+_ENERGY_KEYS = {"matrix": "arithmetic_j", "vector": "arithmetic_j", "buffer": "sram_j"}
 
 
 def dynamic_energy_j(chips: Sequence[Chip], stream: int | None = None) -> dict[str, float]:
@@ -30,6 +31,12 @@ def traffic_bytes(chips: Sequence[Chip]) -> dict[str, int]:
     for chip in chips:
         total = _added_up(chip.totals)
         moved = {"fetch": sum(total["fetch_bytes"]), "spill": _spill_bytes(chip, chip.totals)}
+        if "more_j" in total:  # components have stated their own
+            moved["fetch"] += sum(total["more_fetch_bytes"])
+            moved["spill"] += _spill_bytes(chip, chip.totals, "more_moved_bytes")
+            total |= {
+                x: np.add(total[x], total[f"more_{x}"]) for x in ("fetch_bytes", "moved_bytes")
+            }
         sizes.update({x: chip.count * y for x, y in (_memory_bytes(chip, total) | moved).items()})
     return {f"{name}_bytes": round(size) for name, size in sizes.items()}
 
@@ -84,9 +91,9 @@ def _memory_bytes(chip: Chip, total: Total) -> dict[str, float]:
     return {part.name: fetched + spilled for part, fetched, spilled in moved if part.fetch_cause}
 
 
-def _spill_bytes(chip: Chip, totals: np.ndarray) -> float:
+def _spill_bytes(chip: Chip, totals: np.ndarray, field: str = "moved_bytes") -> float:
     """A refetch moves as a spill does, and is none."""
-    moved = totals["moved_bytes"][..., carrier(chip.parts, "activations")]
+    moved = totals[field][..., carrier(chip.parts, "activations")]
     return float(moved.sum() - moved[..., Purpose.REFETCH].sum())
 
 
@@ -111,4 +118,7 @@ def _energy_j(chip: Chip, total: Total) -> dict[str, float]:
         },
         **({"link_j": total["link_j"]} if chip.parts[-1].name == "link" else {}),
     }
+    for part, more_j in zip(chip.parts, total.get("more_j", ()), strict=False):
+        key = _ENERGY_KEYS.get(part.name, f"{part.name}_j")
+        each_j[key] = max(0.0, each_j[key] + more_j)
     return {name: chip.count * joules for name, joules in each_j.items()}

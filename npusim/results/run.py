@@ -145,12 +145,15 @@ class Chip:
     def totals(self) -> np.ndarray:
         """The ledger's, with the work of the mean of the chips that are in step."""
         if all(each.in_step == 1 for each in self.residents):
-            return self.ledger.totals
-        totals = self.ledger.totals.copy()
+            return self.history.totals
+        totals = self.history.totals.copy()
         for own, resident in zip(totals, self.residents, strict=False):
             for name in ("macs", "arithmetic_j", "sram_bytes"):
                 own[name] *= resident.filled_share
                 own[name][Purpose.RETRY] /= resident.in_step
+            if "more_j" in (own.dtype.names or ()):
+                on_chip = [at for at, part in enumerate(self.parts) if not part.fetch_cause]
+                own["more_j"][:, on_chip] *= resident.filled_share
         return totals
 
 
