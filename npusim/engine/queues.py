@@ -12,6 +12,7 @@ from npusim.compiler.workload import Workload
 from npusim.engine import state
 from npusim.engine.state import JOBS_IN_SLOT, NEVER, NONE, Timeline
 from npusim.hardware.parts import MATRIX, VECTOR
+from npusim.networks.layer import Layer
 
 _JOB_PACKING = packing(state.JOB)
 # An op is cut into a further piece by a release, or by another op that it must go round.
@@ -163,6 +164,10 @@ class Queues:
 
     def program_of(self, task_row: int) -> Program:
         return self._placed[bisect_right(self._placed, task_row, key=itemgetter(1)) - 1][0]
+
+    def layer_of(self, stream: int, task_row: int) -> Layer:
+        index = self.timeline.tasks["layer_index"].item(task_row)
+        return self.workloads[stream].layers(self.program_of(task_row))[index]
 
     def _write(self, slot: int, turn: int, job: Job) -> None:
         place = self._places.get(job.program) or self._place(job.program)

@@ -56,8 +56,9 @@ class ServiceTimes:
 
     def _described(self, run: TaskRun, task: np.void, op: int) -> Op:
         queues, row = self._queues, self._queues.timeline.rows[run.row]
-        workload, program = queues.workloads[self._streams[run.slot]], queues.program_of(run.task)
-        layer, due_ps = workload.layers(program)[task["layer_index"]], int(row["due_ps"])
+        stream = self._streams[run.slot]
+        workload, program = queues.workloads[stream], queues.program_of(run.task)
+        layer, due_ps = queues.layer_of(stream, run.task), int(row["due_ps"])
         fetched = "kv" if layer.kv_read_elements else "weights"
         return Op(
             *(int(task["stock_ps"][op]), run.size_bytes[op], workload.stream, layer.name),

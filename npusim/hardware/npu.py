@@ -237,7 +237,7 @@ class Npu(Spec):
 
     @property
     def area_mm2(self) -> float:
-        parts = self.array, self.vector, *self.memories.values(), self.link_in_use
+        parts = self.array, self.vector, self.buffer, self.dram, self.flash, self.link_in_use
         return self.area.total_mm2(self) + added_area_mm2(*(x.model for x in parts if x))
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 from npusim.engine.state import NEVER
 from npusim.serving.arrivals import MAX_REQUESTS, Handed, Process, is_finite
 from npusim.serving.batching import AlikeComposer
+from npusim.serving.queueing import QueueSource
 from npusim.serving.source import MAX_TASKS, Source
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
@@ -53,7 +54,7 @@ def _natural_ps(source: Source, filled: int) -> int:
         arrival_ps = arrivals.timetable(source.seed, None, NEVER).arrival_ps
         left_ps = np.ceil(np.arange(len(arrival_ps), 0, -1) / size) * work_ps
         return int(min((arrival_ps + _PATIENCE * left_ps).max(), to_ps(MAX_TIME_S)))
-    if source.is_foreseen and isinstance(composer, AlikeComposer):
+    if not isinstance(source, QueueSource) and isinstance(composer, AlikeComposer):
         demand, standalone_ps = composer.whole()
         return (
             _ROUNDS[composer.passes > 1] * max(standalone_ps, int(demand.serial_ps)) * source.slots

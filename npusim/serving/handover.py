@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from npusim.serving.lengths import RequestLengths
-from npusim.serving.source import Follower, Source
+from npusim.serving.queueing import QueueSource
+from npusim.serving.source import Follower
 
 
 class Handover:
     """The stream's replicas take them in turn."""
 
     def __init__(
-        self, sources: Sequence[Source], awaited: int, is_taken: Callable[[int], bool]
+        self, sources: Sequence[QueueSource], awaited: int, is_taken: Callable[[int], bool]
     ) -> None:
         """A request arrives when so many streams have ended theirs of the same number."""
         self.sources, self._awaited, self._is_taken = sources, awaited, is_taken
@@ -30,7 +31,7 @@ class Handover:
 
 
 def after_prompt(
-    prompting: Sequence[Source], decoding: Sequence[Source], lengths: RequestLengths
+    prompting: Sequence[QueueSource], decoding: Sequence[QueueSource], lengths: RequestLengths
 ) -> None:
     """A request of one token ends with its prompt, and any that follow the stream hear so."""
 

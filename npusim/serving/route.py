@@ -16,7 +16,8 @@ from npusim.engine.accounting import COMPLETION
 from npusim.engine.coordinator import Coordinator, Turns, Wait
 from npusim.engine.queues import Job, Queues, Slack
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
-from npusim.serving.source import Source, SourceSlot
+from npusim.serving.passes import SourceSlot
+from npusim.serving.queueing import QueueSource
 
 
 @dataclass(slots=True)
@@ -84,7 +85,7 @@ class Hop:
         return self._route.composer.typical_demand(self.workload)
 
 
-class Route(Source):
+class Route(QueueSource):
     """Each slot is a batch in flight, whose next token waits for its last to leave every stage.
 
     A prompt's next chunk needs no such result, and follows the one before it.
@@ -95,12 +96,12 @@ class Route(Source):
         slots = 1 if len(stages) > 1 else self.slots
         self.hops = [[Hop(self, each, slots) for each in stage] for stage in stages]
         self._trips = [deque[_Trip]() for _ in range(self.slots)]
-        self._left: list[tuple[int, int, int, int, bool]] = []
+        self._arrived_back: list[tuple[int, int, int, int, bool]] = []
         self._wants_room = False
 
     @property
     def next_work_ps(self) -> int:
-        return 0 if self._left else self.wakes_at_ps
+        return 0 if self._arrived_back else self.wakes_at_ps
 
     def turns(self, clock: Coordinator) -> Turns:
         self._clock = clock
@@ -108,7 +109,7 @@ class Route(Source):
         while True:
             is_idle = clock.is_over() or self.wakes_at_ps == NEVER
             yield Wait(NEVER if is_idle else min(self.wakes_at_ps, clock.end_ps), is_idle)
-            left, self._left = self._left, []
+            left, self._arrived_back = self._arrived_back, []
             self.update(clock.now_ps, np.array(left, COMPLETION))
 
     def passed(self, trip: _Trip, start_ps: int, now_ps: int, retries: int, failed: bool) -> None:
@@ -126,7 +127,7 @@ class Route(Source):
         trip.is_over, trips = True, self._trips[trip.slot]
         while trips and trips[0].is_over:  # one that fails early waits for those ahead of it
             done = trips.popleft()
-            self._left.append((done.start_ps, now_ps, done.retries, done.slot, done.failed))
+            self._arrived_back.append((done.start_ps, now_ps, done.retries, done.slot, done.failed))
             self._wake()
             if done.failed:
                 self._take_back(done.slot, 0)
@@ -166,7 +167,7 @@ class Route(Source):
     def _fill(self, now_ps: int) -> None:
         self._wants_room = False
         for slot in self._slots:
-            if not slot.passes and (slot.carried or self._is_due(now_ps)):
+            if not slot.passes and (slot.carried or (self._is_due(now_ps) and self._may_start())):
                 self._submit(slot, self.composer.compose(slot.carried, self._queue), wakes=True)
         for slot in self._slots:
             while 0 < len(slot.passes) < len(self.hops) and slot.passes[-1][0].has_more_prompt:
@@ -177,3 +178,9 @@ class Route(Source):
                 carried, queue = slot.passes[-1][0].carried, None if is_waiting else self._queue
                 self._submit(slot, self.composer.compose(carried, queue), wakes=True)
                 self.at_once = self.slots * len(self.hops)
+
+    def _may_start(self) -> bool:
+        """A request can't be dropped once it is on its way, so it sets out only when it can run."""
+        first = self.hops[0][0]
+        self._wants_room = self.terms.drop_ps < NEVER and first.passes >= first.slots
+        return not self._wants_room

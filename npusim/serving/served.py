@@ -28,12 +28,17 @@ class Terms(NamedTuple):
     def has_deadline(self) -> bool:
         return min(self.deadline_ps, self.first_token_ps, self.token_ps) < NEVER
 
+    @property
+    def end_ps(self) -> int:
+        """When a scheduler should have ended a request."""
+        return min(self.deadline_ps, self.chain_ps)
+
     def due_ps(self, tokens: int) -> int:
         """When the pass after this many tokens is due, counted from its request's arrival."""
         if not tokens:
-            return min(self.deadline_ps, self.chain_ps, self.first_token_ps)
+            return min(self.end_ps, self.first_token_ps)
         paced_ps = self.first_token_ps % NEVER + tokens * self.token_ps
-        return min(self.deadline_ps, self.chain_ps, paced_ps)
+        return min(self.end_ps, paced_ps)
 
 
 def promises(streams: Sequence[Terms]) -> list[str]:

@@ -21,11 +21,14 @@ from npusim.serving.arrivals import AnyArrivals, Handed, Offline, Trace
 from npusim.serving.batching import MAX_BATCH, AlikeComposer, Batching, Composer, fullest
 from npusim.serving.kv_cache import KvCache, Pages
 from npusim.serving.lengths import LengthsFile, RequestLengths, request_lengths
+from npusim.serving.passes import ClientSource
+from npusim.serving.queueing import QueueSource
 from npusim.serving.route import Route
 from npusim.serving.served import Terms
 from npusim.serving.source import MAX_TASKS, Source
 from npusim.serving.speculation import Speculation
 from npusim.serving.tokens import TokenComposer
+from npusim.serving.whole_requests import WholeRequestSource
 from npusim.spec import Count, Positive, Spec, Whole
 from npusim.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, at_least, at_most, to_ps
 
@@ -203,10 +206,13 @@ class Service(Spec):
             check_limit("simulated seconds", max(demand.busy_ps) / PS_PER_S, MAX_TIME_S)
             check_limit("tasks in one stream", demand.tasks, MAX_TASKS)
         queue_limit = self.queue_limit if self.reads_prompts else None
-        source = (Route if supply.is_routed else Source)(
+        kind: type[Source] = Route if supply.is_routed else QueueSource
+        if is_foreseen:
+            is_whole = composer.passes == 1 and not supply.is_followed
+            kind = WholeRequestSource if is_whole else ClientSource
+        source = kind(
             *(composer, self._batching, arrivals, supply.seed, requests, supply.terms, numbers),
             *(self._slots, self.concurrency, queue_limit, self.early_fetch),
-            *(is_foreseen, supply.is_followed),
         )
         if isinstance(source, Route):
             source.lay(supply.stages)
@@ -224,12 +230,12 @@ class Service(Spec):
 
     def _composer(self, supply: Supply, numbers: Sequence[int]) -> Composer:
         stages = [each[0] for each in supply.stages]
-        given = stages, supply.baseline, self.batch, self._batching, not self.reads_prompts
+        baseline, batching, is_cached = supply.baseline, self._batching, not self.reads_prompts
         if self._is_foreseen(supply) or not stages[0].model.generates:
-            return AlikeComposer(*given)
+            return AlikeComposer(stages, baseline, self.batch, batching, is_cached)
         lengths, room = self.lengths_for(stages[0].model), self._kv_room(supply, fullest(stages))
         own = lengths, numbers, room, self.kv_cache, self.speculation, supply.seed
-        return TokenComposer(*given, *own)
+        return TokenComposer(stages, baseline, self.batch, batching, is_cached, *own)
 
     def _kv_room(self, supply: Supply, workload: Workload) -> float:
         """In elements, for each sequence of a slot's requests."""

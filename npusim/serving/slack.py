@@ -48,7 +48,7 @@ class SlackFinder:
                 limits.append((first_ps + allowed_ps - work_ps, allowed_ps))
                 on_pace_ps = min(on_pace_ps, first_ps + (given - 1) * terms.token_ps - since_ps)
             is_answered = given and request not in one.prompted
-            if terms.deadline_ps < NEVER or not is_answered:
+            if terms.end_ps < NEVER or not is_answered:
                 limits += self._from_arrival(request, None if is_answered else prompt_ps, work_ps)
         if queue:
             seat_ps = (max if composer.batching.kind == "dynamic" else min)(works_ps)
@@ -70,6 +70,6 @@ class SlackFinder:
     ) -> Iterator[_Limit]:
         """For a request that has its first token, and ends, so long after the pass."""
         terms = self._terms
-        for allowed_ps, work_ps in (terms.first_token_ps, answer_ps), (terms.deadline_ps, end_ps):
+        for allowed_ps, work_ps in (terms.first_token_ps, answer_ps), (terms.end_ps, end_ps):
             if allowed_ps < NEVER and work_ps is not None:
                 yield self._arrival_ps(request) + allowed_ps - work_ps, allowed_ps

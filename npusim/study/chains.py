@@ -62,7 +62,7 @@ def _latest_start_ps(tenant: Tenant, terms: Terms) -> int:
     model, stream = tenant.model, tenant.stream
     lengths = Lengths(*stream.lengths_for(model).typical) if model.generates else None
     passes = model.passes(stream.batch, lengths)
-    limits = (min(terms.deadline_ps, terms.chain_ps), passes), (terms.first_token_ps, passes[:1])
+    limits = (terms.end_ps, passes), (terms.first_token_ps, passes[:1])
     return min(due_ps - tenant.alone.time_ps(own) for due_ps, own in limits if due_ps < NEVER)
 
 

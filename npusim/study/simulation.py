@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -91,7 +92,7 @@ class _Simulation:
         return source
 
     def _link_sources(self) -> None:
-        of_phase: dict[Tenant, list[Source]] = {}
+        of_phase: dict[Tenant, list[Any]] = {}  # those that are handed requests have queues
         for replica, source in self._sources.items():
             of_phase.setdefault(replica.phase, []).append(source)
         last = {each.name: of_phase[each.phases[-1]] for each in self._tenants}

@@ -109,7 +109,14 @@ def _scenarios(study: Study, tenant: Tenant) -> dict[str, Any]:
         samples = min(samples, max(queries, _OFFLINE_BATCHES * size))
     one_by_one = {"batching": None, "early_fetch": False}
     single = run(queries, **one_by_one)
-    multi_s = run(queries, batch=SAMPLES_PER_QUERY, **one_by_one)["latency_p99_s"]
+    if stream.speculation or (stream.kv_cache and stream.kv_cache.prefix):
+        # Each sample goes at its own pace, so the query is eight requests, and ends with the last.
+        size = SAMPLES_PER_QUERY
+        together = with_service(tenant, arrivals=Offline(), batching=Batching(size=size))
+        query = simulate(study.model_copy(update={"requests": size}), [together])
+        multi_s = summarise(query)["makespan_s"]
+    else:
+        multi_s = run(queries, batch=SAMPLES_PER_QUERY, **one_by_one)["latency_p99_s"]
     runs = [run(samples, arrivals=Offline(), batching=each) for each in _offline_batchings(tenant)]
     offline = max(runs, key=lambda each: each["throughput_per_s"])
     server = find_capacity(study, [tenant], LoadGoal()).summary

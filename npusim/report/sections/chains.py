@@ -22,7 +22,7 @@ from npusim.report.style import (
 from npusim.report.words import cells, count
 from npusim.results.result import ResultData
 
-_WAITING = {"facecolor": "#d3d8de", "linewidth": 0}
+_WAITING: dict[str, Any] = {"facecolor": "#d3d8de", "linewidth": 0}
 _COLUMNS = ("end_to_end_mean_s", "end_to_end_p99_s", "deadline_s", "deadline_miss_rate")
 _MOST_PANELS = 3
 

@@ -207,9 +207,8 @@ def _mark_request_ends(
 
 def _draw_buffer(axes: Any, chip: Recorded, series: list[Series], edges_s: np.ndarray) -> None:
     levels = {name: mean_levels(*fill, edges_s) for name, fill in buffer_fill(chip).items()}
-    heights = [
-        sum((levels.get(name, 0) for name in each.names), 0 * edges_s[1:]) for each in series
-    ]
+    empty = np.zeros(len(edges_s) - 1)
+    heights = [np.sum([levels.get(name, empty) for name in x.names], axis=0) for x in series]
     _stack(axes, edges_s, 0.0, heights, series)
     buffers = chip.buffers
     size_bytes = buffers.drop_duplicates("units") if "units" in buffers else buffers.head(1)

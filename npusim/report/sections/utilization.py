@@ -49,7 +49,7 @@ def _chips(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shares(result: ResultData) -> dict[str, dict[str, float]]:
-    views = {}
+    views: dict[str, Any] = {}
     for chip, figures in _chips(result.summary).items():
         partitions = figures.get("partitions", ())
         views |= {f"{chip}{each['units']}: ": each for each in partitions} or {chip: figures}
