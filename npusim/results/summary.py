@@ -24,13 +24,13 @@ _LEAST_PS_PER_TASK = 100
 
 
 def summarise(run: Run) -> dict[str, Any]:
-    span_s, causes = max(1, run.makespan_ps) / PS_PER_S, overloads(run)
+    span_ps, causes = max(1, run.makespan_ps), overloads(run)
     streams = [_stream(run, index, cause is not None) for index, cause in enumerate(causes)]
     slowdowns, served = [each["slowdown"] for each in streams], [x.served for x in run.streams]
     built = [(each.npu, each.count) for each in run.chips] + [(run.npu, run.idle_npus)]
-    leakage_j = sum(count * npu.leakage_w for npu, count in built) * span_s
+    leakage_j = sum(count * npu.leakage_w for npu, count in built) * span_ps / PS_PER_S
     energy = {**dynamic_energy_j(run.chips), "leakage_j": leakage_j}
-    power_w = sum(energy.values()) / span_s
+    power_w = sum(energy.values()) * PS_PER_S / span_ps
     _add_energy_per_token(streams, power_w)
     rates = [x.mean_standalone_ps for x in served], [x.arrivals_per_ps for x in served]
     return {
