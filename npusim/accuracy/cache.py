@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npusim.storage import atomic_file, cache_folder, caching
-from npusim.versions import digest, simulator_digest
+from npusim.versions import digest
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -54,7 +54,10 @@ class Journal:
 
     @cached_property
     def _digest(self) -> str:
-        return digest((simulator_digest(), self._identity()))
+        from npusim.fingerprints.specs import Fingerprints
+
+        fingerprints = Fingerprints()
+        return fingerprints.name(fingerprints.facts(self._identity()))
 
     def _file(self, piece: object) -> Path:
         self._files.append(self._folder / (self._prefix + digest((self._digest, piece))))

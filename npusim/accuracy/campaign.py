@@ -1,6 +1,5 @@
 """Real inference for one stream on one die, for any kind of model. Imports no torch."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -147,16 +146,19 @@ class Campaign:
 
         def identity() -> object:
             sets = {"": work.protections} if isinstance(work, Scoring) else work.protections
+            # A protection's private attributes are left out: they fill up as the campaign runs.
             own = [
-                (name, x, _facts(type(x)), getattr(x.numerics(), "placements", None))
+                (name, type(x), [getattr(x, key) for key in type(x).model_fields])
                 for name, some in sets.items()
                 for x in some
             ]
+            hooks = [x.numerics() for some in sets.values() for x in some]
+            found = repr([self.model.identity(), *(getattr(x, "placements", 0) for x in hooks)])
             die = die_of(target)
-            rates = [np.asarray(each.rates).tobytes() for each in die.flaws + die.other_flaws]
+            rates = [each.rates for each in die.flaws + die.other_flaws]
             blank: Any = {"protections": {}, "time_layers": None}
             rest = () if isinstance(work, Scoring) else work._replace(**blank)
-            return self.model.identity(), own, rates, rest, _facts(settings.harmful)
+            return own, found, rates, rest, target.npu, target.attention, settings.harmful
 
         plain = settings.changed(data=None, metric=None, harmful=None), repr(settings.metric)[:12]
         return Journal((target.npu, target.chip, target.seed, plain), identity)
@@ -217,14 +219,6 @@ def named_sets(protections: Sequence[Protection]) -> NamedProtections:
     names = numbered([each.kind for each in protections])
     alone = {name: [each] for name, each in zip(names, protections, strict=True)}
     return alone | ({" + ".join(names): protections} if names else {})
-
-
-def _facts(code: Any) -> object:
-    """What a user's function or class does, as far as its source and its closure tell."""
-    cells = [each.cell_contents for each in getattr(code, "__closure__", None) or ()]
-    with suppress(OSError, TypeError):
-        return inspect.getsource(code), cells, getattr(code, "__defaults__", None)
-    return code
 
 
 def open_campaign(

@@ -1,6 +1,7 @@
 """What a stream asks for under `accuracy`. Imports no torch."""
 
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -115,6 +116,12 @@ class Accuracy(Spec):
     """False runs every model on the general path, which gives the same results more slowly."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """Where PyTorch runs: `cpu`, `cuda` or `cuda:N`. `auto` is the CPU."""
+
+    @property
+    def data_path(self) -> Path | None:
+        """`data` holds a path as text, where all other inputs are `Path`s."""
+        data = self.data
+        return Path(data) if isinstance(data, str) and Path(data).is_absolute() else None
 
     @model_validator(mode="after")
     def _trial_keys_need_trials(self) -> Self:

@@ -12,9 +12,9 @@ import npusim
 from npusim import versions
 from npusim.accuracy.cache import Journal
 from npusim.explore.execution import identity
-from npusim.explore.execution.fingerprints import object_digest
-from npusim.explore.execution.inputs import Input
 from npusim.explore.execution.store import locked
+from npusim.fingerprints.inputs import Input
+from npusim.fingerprints.objects import object_digest
 from npusim.networks.readers.hub.config import find_config
 
 
@@ -46,7 +46,7 @@ def test_a_widened_sweep_runs_only_its_new_points(tmp_path, log):
 
 def test_another_simulator_runs_everything_again(tmp_path, log, monkeypatch):
     sweep(logged(2), out=tmp_path / "out")
-    monkeypatch.setattr(identity, "simulator_digest", lambda: "edited")
+    monkeypatch.setattr("npusim.fingerprints.specs.simulator_digest", lambda: "edited")
     sweep(logged(2), out=tmp_path / "out")
     assert numbers(log) == [0, 1, 0, 1]
 
@@ -66,6 +66,19 @@ def test_an_upgraded_library_starts_a_campaign_again(tmp_path, monkeypatch, upgr
     assert Journal("study", tuple).finished("lot") is not None
     upgrade("onnxruntime")
     assert Journal("study", tuple).finished("lot") is None
+
+
+def test_an_edited_plug_in_file_starts_a_campaign_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path))
+    monkeypatch.setattr("npusim.accuracy.cache._WORTH_KEEPING_S", 0)
+    (plugin := tmp_path / "mine.py").write_text("import my_limits")
+    (beside := tmp_path / "my_limits.py").write_text("LIMIT = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("npusim.plugin_files.loaded", {plugin: set()})
+    Journal("study", tuple).keep("piece", pd.DataFrame({"wrong": [1]}))
+    assert Journal("study", tuple).finished("piece") is not None
+    beside.write_text("LIMIT = 2")
+    assert Journal("study", tuple).finished("piece") is None
 
 
 FILES = {
@@ -235,7 +248,7 @@ def test_an_onnx_models_external_data_counts(tmp_path):
 
 def test_an_onnx_graph_travels_without_weights_that_are_too_large(tmp_path, monkeypatch):
     model = split_onnx(tmp_path / "here", 2)
-    monkeypatch.setattr("npusim.explore.execution.inputs.MAX_CARRIED_BYTES", 1000)
+    monkeypatch.setattr("npusim.fingerprints.inputs.MAX_CARRIED_BYTES", 1000)
     carried = Input(model).carried()
     assert carried.unload(tmp_path / "worker") == model  # on a shared disk
     model.unlink()

@@ -4,7 +4,7 @@ import pytest
 from sweep_studies import sweep
 
 import npusim
-from npusim.explore.execution.fingerprints import object_digest
+from npusim.fingerprints.objects import object_digest
 from npusim.results.flat import summary_row
 
 torch = pytest.importorskip("torch")
@@ -95,3 +95,22 @@ def test_a_modules_digest_follows_its_weights():
     assert object_digest(module) == before
     module.weight.data[0, 0] += 1
     assert object_digest(module) != before
+
+
+def test_a_killed_campaign_resumes_only_under_the_same_code(tmp_path, monkeypatch):
+    monkeypatch.setattr("npusim.accuracy.cache.cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr("npusim.accuracy.cache._WORTH_KEEPING_S", 0)
+    monkeypatch.setattr("npusim.accuracy.cache.Journal.discard", lambda _: None)
+    script = {"__name__": "__main__"}
+    source = (
+        "import npusim\nclass Scales(npusim.Protection):\n    kind: str = 'scales'\n"
+        "    def suits(self, layer): return layer.on_array and layer.name != SPARED\n"
+    )
+    exec(source, script)
+    stream = {"model": "digits-cnn", "accuracy": {"trials": 20, "search_samples": 32}}
+    stream["protections"] = ["faws", "ranger", {"kind": "dmr", "layers": "h0"}, script["Scales"]()]
+    pieces = []
+    for script["SPARED"] in ("c1", "c1", "h0"):
+        npusim.run(STUDY | {"streams": [stream]})
+        pieces.append(len([*tmp_path.iterdir()]))
+    assert 0 < pieces[0] == pieces[1] == pieces[2] / 2

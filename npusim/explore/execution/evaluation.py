@@ -11,7 +11,7 @@ from npusim.accuracy.campaign import Assessment
 from npusim.compiler.protection import Protection, in_order
 from npusim.errors import InputError, under_key
 from npusim.explore.execution.identity import Names, hub_revision
-from npusim.explore.execution.inputs import Input
+from npusim.fingerprints.inputs import Input
 from npusim.networks.model import Model
 from npusim.plugin_files import blamed, files_read_by_users
 from npusim.results.flat import summary_row

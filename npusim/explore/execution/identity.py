@@ -2,19 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cache
 from typing import Any, NamedTuple
 
-from npusim import plugin_files, registry
+from npusim import plugin_files
+from npusim.accuracy.settings import Accuracy
 from npusim.errors import InputError
-from npusim.explore.execution.fingerprints import PLAIN, is_ours, object_digest
-from npusim.explore.execution.inputs import Input, data_path
+from npusim.fingerprints.specs import Fingerprints
 from npusim.networks.readers.hub.config import find_config, is_hub_name
 from npusim.serving.service import Service
 from npusim.spec import Spec
 from npusim.study.schema import Stream, Study
-from npusim.versions import digest, simulator_digest
+from npusim.versions import digest
 
 # The keys of the NPU that a protection which `ignores_timing` doesn't read. Any other may read any
 # key: ABFT's blocks, for one, follow the buffer.
@@ -34,72 +33,29 @@ class Names(NamedTuple):
     has_users_code: bool
 
 
-class Identities:
-    """Lives for one sweep, in which each file and object is looked into once."""
-
+class Identities(Fingerprints):
     def __init__(self) -> None:
-        self._inputs: dict[Path, Input] = {}
-        self._objects: dict[int, tuple[str, Any]] = {}
+        super().__init__()
         self._revision = cache(hub_revision)
-        readers = (registry.find("readers", kind) for kind in registry.kinds("readers"))
-        self.readers = [each for each in readers if not is_ours(each)]
-        """The user's own, which may claim a model without being named."""
-        self._simulator = simulator_digest(), self._facts([*self.readers, *plugin_files.loaded])
-
-    def input(self, path: Path) -> Input:
-        if path not in self._inputs:
-            self._inputs[path] = Input(path)
-        return self._inputs[path]
-
-    def refuse_changed_inputs(self) -> None:
-        for each in self._inputs.values():
-            each.refuse_if_changed()
 
     def names(self, study: Study) -> Names:
-        whole = self._facts(study)
+        whole = self.facts(study)
         streams = list(zip(study.streams, whole["streams"], strict=True))
         return Names(
-            digest([self._simulator, whole]),
+            self.name(whole),
             tuple(digest(_model_facts(whole, stream, facts)) for stream, facts in streams),
             tuple(_campaign_name(whole, stream, at) for at, stream in enumerate(study.streams)),
             tuple(facts["revision"] for _, facts in streams),
             bool(self._objects or plugin_files.loaded),
         )
 
-    def _facts(self, value: Any) -> Any:
-        """Plain data whose `repr` differs wherever a result might."""
-        if type(value) in PLAIN:
-            return value
-        if isinstance(value, Spec):
-            return self._spec_facts(value)
-        if isinstance(value, tuple | list):
-            return [self._facts(each) for each in value]
-        if type(value) is dict:
-            return [(self._facts(key), self._facts(inner)) for key, inner in value.items()]
-        if isinstance(value, Path):
-            return self.input(value).digest
-        if id(value) not in self._objects:
-            self._objects[id(value)] = object_digest(value), value
-        return self._objects[id(value)][0]
-
     def _spec_facts(self, spec: Spec) -> dict[str, Any]:
-        kind, held = type(spec), spec.__dict__
-        facts = {
-            name: held[name] if type(held[name]) in PLAIN else self._facts(held[name])
-            for name in kind.__pydantic_fields__
-        }
-        if spec.__pydantic_private__:
-            facts["private"] = self._facts(spec.__pydantic_private__)
-        if not is_ours(kind):
-            facts["class"] = self._facts(kind)
-            facts["set"] = self._facts(
-                {k: held[k] for k in held if k not in facts and not _is_cached(kind, k)}
-            )
+        facts = super()._spec_facts(spec)
         if isinstance(spec, Stream):
             facts["formats"] = spec.formats and spec.formats.model_dump(exclude_unset=True)
             facts["revision"] = isinstance(spec.model, str) and self._revision(spec.model)
-        elif path := data_path(spec):
-            facts["data"] = self.input(path).digest
+        elif type(spec) is Accuracy and spec.data_path:
+            facts["data"] = self.facts(spec.data_path)
         return facts
 
 
@@ -109,10 +65,6 @@ def hub_revision(source: Any) -> str | None:
         if is_hub_name(source) and (config := find_config(source)):
             return config.file.parent.name
     return None
-
-
-def _is_cached(kind: type, name: str) -> bool:
-    return isinstance(getattr(kind, name, None), cached_property)
 
 
 def _model_facts(study: Mapping[str, Any], stream: Stream, facts: Mapping[str, Any]) -> list[Any]:

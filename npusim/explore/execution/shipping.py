@@ -19,11 +19,12 @@ from uuid import uuid4
 import cloudpickle
 
 from npusim import plugin_files, registry
+from npusim.accuracy.settings import Accuracy
 from npusim.errors import InputError
 from npusim.explore.execution.evaluation import ERROR, Outcome, PointRun, PointRunner, failure
-from npusim.explore.execution.fingerprints import is_importable, is_ours
 from npusim.explore.execution.identity import Identities
-from npusim.explore.execution.inputs import Carried, data_path
+from npusim.fingerprints.inputs import Carried
+from npusim.fingerprints.objects import is_importable, is_ours
 from npusim.spec import Spec
 from npusim.versions import source_digest
 
@@ -48,8 +49,8 @@ class Packer:
 
         class Pickler(pickle.Pickler):
             def reducer_override(_, thing: Any) -> Any:
-                if self._carries_files and (path := data_path(thing)):
-                    return _with_data, (thing.model_copy(update={"data": None}), path)
+                if self._carries_files and type(thing) is Accuracy and thing.data_path:
+                    return _with_data, (thing.model_copy(update={"data": None}), thing.data_path)
                 if not self._travels_apart(thing):
                     return NotImplemented
                 needs.add(name := self._parcel(thing))

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from npusim.errors import InputError
 from npusim.explore.execution.evaluation import ERROR, Row
-from npusim.explore.execution.inputs import Input
+from npusim.fingerprints.inputs import Input
 from npusim.progress import announce
 from npusim.results.sweep_folder import STORE_FILES
 

@@ -8,9 +8,8 @@ from os.path import relpath
 from pathlib import Path
 
 from npusim import plugin_files
-from npusim.accuracy.settings import Accuracy
 from npusim.errors import InputError
-from npusim.explore.execution.fingerprints import with_imports
+from npusim.fingerprints.objects import with_imports
 from npusim.networks.readers.onnx.external import external_files
 from npusim.versions import content_digest, digest
 
@@ -92,12 +91,6 @@ class Input:
         for file, stamp in islice(self._stamps.items(), MAX_CARRIED_FILES):
             if _stamp(file) != stamp:
                 raise InputError("this file changed while it was in use; run again", file)
-
-
-def data_path(spec: object) -> Path | None:
-    """`accuracy.data` holds its path as text. All other inputs are `Path`s."""
-    data = spec.data if type(spec) is Accuracy else None
-    return Path(data) if isinstance(data, str) and Path(data).is_absolute() else None
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
