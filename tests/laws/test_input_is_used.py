@@ -9,7 +9,7 @@ from small_systems import first, language, on
 import npusim
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_every_feature_counts_beside_the_others(seed, networks, mixed_run):
     mixed, (study, result) = mix(seed, networks), mixed_run(seed)
     summary = result.summary

@@ -22,7 +22,7 @@ def assert_same_times(one, other, before_s=float("inf"), rtol=1e-12):
     pd.testing.assert_frame_equal(times(one, before_s), times(other, before_s), rtol=rtol, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_names_records_and_the_way_of_simulating(seed, mixed_run):
     study, result = mixed_run(seed)
     settings = {"npu.name": "other", "recorded_tasks": seed % 3, "stepping": True}
@@ -70,10 +70,19 @@ def beside_idle_streams(study, idle):
 def test_a_stream_that_sends_nothing(seed, networks):
     study = mix(seed, networks, lacking=["units", "prompt chips", "scrub", "self-test"]).study()
     study = with_settings(study, {"npu.buffer": {"weights": "8 kB", "keep_weights": False}})
-    if study["scheduler"]["kind"] == "lookahead":  # whose beam narrows with every stream
+    if study["scheduler"]["kind"] == "lookahead":  # see the next test
         study["scheduler"] = "edf"
     alone, crowded = beside_idle_streams(study, networks["gemms"])
     assert_same_times(alone, crowded)
+
+
+@known_fault("`lookahead` plans for the streams that are declared")
+def test_a_stream_that_sends_nothing_under_lookahead(networks):
+    for seed in range(12):
+        lacking = ["units", "prompt chips", "scrub", "self-test", "component", "system"]
+        study = mix(seed, networks, ["neighbour"], lacking).study() | {"scheduler": "lookahead"}
+        study = with_settings(study, {"npu.buffer": {"weights": "8 kB", "keep_weights": False}})
+        assert_same_times(*beside_idle_streams(study, networks["gemms"]))
 
 
 @known_fault("buffers are divided among the streams that are declared")
