@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from functools import lru_cache, partial
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import BaseModel, Field, GetCoreSchemaHandler
 from pydantic_core import core_schema
@@ -151,6 +151,8 @@ def unit_at(kind: Any, key: Sequence[str]) -> str | None:
     if isinstance(kind, _Unit):
         return None if key else kind.symbol
     inner = [(each, key) for each in get_args(kind)]
+    if key and get_origin(kind) is dict:  # whose keys are the user's names
+        inner = [(get_args(kind)[1], key[1:])]
     if key and isinstance(kind, type) and issubclass(kind, BaseModel):
         field = kind.model_fields.get(key[0])
         inner = [(each, key[1:]) for each in (*field.metadata, field.annotation)] if field else []

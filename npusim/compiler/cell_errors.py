@@ -262,7 +262,7 @@ class TensorCopy:
         self, flaw: Flaw, readers: Readers, attempt: int, what: str, places: int
     ) -> tuple[np.ndarray, ...]:
         target, rate = self.target, float(flaw.rates) / flaw.profile.burst
-        path: tuple = target.seed, target.chip, flaw.number, *self.tensor[:2], self.instance, what
+        path: tuple = *target.die_path, flaw.number, *self.tensor[:2], self.instance, what
         path += (self.part,) if self.part else ()
         if flaw.profile.is_permanent:
             return in_every_row(len(readers.streams), hits_among(path, _ONE, places, rate)[1])

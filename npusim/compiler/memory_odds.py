@@ -104,7 +104,7 @@ class MemoryOdds:
 
 def broken_lanes(flaw: Flaw, target: Target) -> np.ndarray:
     """Two rows: the lanes, and a random number that fixes the bit of each."""
-    path = target.seed, target.chip, flaw.number, "lanes"
+    path = *target.die_path, flaw.number, "lanes"
     return hits_among(path, _ANY_REQUEST.streams, target.npu.vector.lanes, float(flaw.rates))[1:]
 
 

@@ -133,6 +133,11 @@ class Target:
     def formats(self) -> Formats:
         return self.npu.formats
 
+    @property
+    def die_path(self) -> tuple[int | str, ...]:
+        """Seeds the draws of its own cells and lanes."""
+        return self.seed, self.chip, *filter(None, [self.npu.core_name])
+
     @cached_property
     def die(self) -> Die:
         return draw_die(self.npu, self.seed, self.chip, bad_pe=self.bad_pe)

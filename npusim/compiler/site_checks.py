@@ -18,10 +18,15 @@ def check_sites(npu: Npu, storages: Sequence[Storage]) -> None:
     for number, profile in enumerate(npu.faults):
         if profile.site != "pe":
             with under_key("faults", number):
-                _check(profile, npu, [each for storage in storages for each in storage.every()])
+                own = [x for x in storages if profile.core in (None, x.target.npu.core_name)]
+                if own:  # or else no stream is on its core
+                    _check(profile, [each for storage in own for each in storage.every()])
+                for core in npu.every_core if profile.cells else ():
+                    if profile.core in (None, core.core_name):
+                        _check_cells(profile, core)
 
 
-def _check(profile: FaultProfile, npu: Npu, found: _Found) -> None:
+def _check(profile: FaultProfile, found: _Found) -> None:
     if profile.site == "vector":
         reached = [each for each in found if each[2].kind == "activations"]
     else:
@@ -47,8 +52,6 @@ def _check(profile: FaultProfile, npu: Npu, found: _Found) -> None:
     for at, site in enumerate(profile.at or ()):
         with under_key("at", at):
             _check_site(site, profile.site, by_layer)
-    if profile.cells:
-        _check_cells(profile, npu)
 
 
 def _check_site(site: BitSite, memory: str, by_layer: Mapping[tuple[str, str], _Found]) -> None:

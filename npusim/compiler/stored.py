@@ -153,7 +153,7 @@ class Storage:
     """Where a model's tensors lie while one request has the chip to itself."""
 
     def __init__(self, model: Model, target: Target) -> None:
-        self.model, self._target = model, target
+        self.model, self.target = model, target
 
     def tensors(self, layer: Layer, decoding: bool = False) -> Sequence[StoredTensor]:
         """A layer of the same name gives them, since real inputs have sizes of their own."""
@@ -169,7 +169,7 @@ class Storage:
 
     def _unforeseen(self, layer: Layer, decoding: bool) -> list[StoredTensor]:
         """For a product that the timing run lacks, such as one on a branch that it didn't take."""
-        npu, size = self._target.npu, layer.groups * layer.k
+        npu, size = self.target.npu, layer.groups * layer.k
         streamed, held = operand_formats(layer, npu.formats)
         kind: TensorKind = "kv" if decoding else "activations"
         kind = kind if layer.kind == "attention" else "weights"
@@ -188,12 +188,12 @@ class Storage:
 
     @cached_property
     def _by_name(self) -> dict[tuple[str, bool], _Entry]:
-        lowering, passes = Lowering(self.model, self._target), self.model.passes(1)
-        (budget,) = divide(self._target.npu.buffer, [lowering.need(passes[:1])], False)
+        lowering, passes = Lowering(self.model, self.target), self.model.passes(1)
+        (budget,) = divide(self.target.npu.buffer, [lowering.need(passes[:1])], False)
         found: dict = {}
         for group in dict.fromkeys((passes[-1], passes[0])):
             network, _, activations, *_ = lowering.lower((group,))
-            tensors = stored_tensors(network, activations.moves(budget), budget, self._target)
+            tensors = stored_tensors(network, activations.moves(budget), budget, self.target)
             keys = ((layer.name, is_decoding([group])) for layer in network.layers)
             found |= dict(
                 zip(keys, zip(network.layers, network.counts, tensors, strict=True), strict=True)

@@ -108,7 +108,7 @@ class Host:
         sources, seeds = [*sources, *background], seeds and [*seeds, *[NONE] * len(background)]
         self._sources, self._scheduler = sources, scheduler
         workloads, counts = [each.workload for each in sources], [each.slots for each in sources]
-        partitions = len({each.npu.own_units for each in workloads})
+        partitions = len({each.npu.partition_key for each in workloads})
         check_limit("tasks in all windows", partitions * scheduler.window, MAX_PLANNED_TASKS)
         self._queues = queues = Queues(workloads, counts, scheduler.window)
         self.ledger = new_ledger(queues.timeline, queues.slots, len(sources), recorded_tasks)

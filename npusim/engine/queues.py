@@ -89,7 +89,7 @@ class Queues:
         """Gives out the slots, partition by partition. Streams on the same units share one."""
         groups: dict[object, list[int]] = {}
         for stream, workload in enumerate(self.workloads):
-            groups.setdefault(workload.npu.own_units, []).append(stream)
+            groups.setdefault(workload.npu.partition_key, []).append(stream)
         partitions, stop = np.zeros(len(groups), state.PARTITION), 0
         self.shares = []
         """Each partition's, of the chip."""
@@ -103,7 +103,7 @@ class Queues:
             here["stop_slot"], here["fill_ps"] = stop, workload.fill_ps
             here["capacity_bytes"] = here["free_bytes"] = workload.budget.streaming_bytes
             here["sharers"] = len(groups)
-            self.shares.append(workload.npu.array.units / workload.npu.die_units)
+            self.shares.append(workload.npu.chip_share)
         self.slots["job_mask"] = JOBS_IN_SLOT - 1
         self.slots["retry_row"] = self.slots["task"] = self.slots["seed"] = NONE
         return partitions
@@ -116,7 +116,7 @@ class Queues:
         for part in np.flatnonzero(parts["is_common"]):
             tracks[part], base = [(0, *[at] * 3) for at in (base, base + room)], base + 2 * room
         plan["window"], plan["common_parts"] = window, base // (2 * room)
-        plan["reach"] = 3 if self.workloads[0].has_components else 1
+        plan["reach"] = 3 if any(each.has_components for each in self.workloads) else 1
         return Timeline(
             plan=plan,
             parts=parts,

@@ -7,6 +7,7 @@ from typing import Any
 from npusim import plugin_files, registry
 from npusim.fingerprints.inputs import Input
 from npusim.fingerprints.objects import PLAIN, is_ours, object_digest
+from npusim.hardware.cores import Cores
 from npusim.spec import Spec
 from npusim.versions import digest, simulator_digest
 
@@ -43,7 +44,7 @@ class Fingerprints:
             return self._spec_facts(value)
         if isinstance(value, tuple | list):
             return [self.facts(each) for each in value]
-        if type(value) is dict:
+        if type(value) in (dict, Cores):
             return [(self.facts(key), self.facts(inner)) for key, inner in value.items()]
         if isinstance(value, Path):
             return self.input(value).digest

@@ -1,6 +1,6 @@
 """A first-order model of die area."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Protocol
 
 from pydantic import Field
@@ -49,27 +49,32 @@ class Area(Spec):
     other_mm2: _Size = 0
     """All that the description leaves out: control, interconnect, host and chip-to-chip links."""
 
-    def total_mm2(self, npu: Floorplan) -> float:
-        """Spare PEs count. Unlimited activation space doesn't."""
-        array = npu.array
-        pes = array.units * (array.rows + array.spare_rows) * (array.cols + array.spare_cols)
-        pe_um2 = self.pe_um2 * (array.pe_bits / _REFERENCE_PE_BITS) ** 2
-        dram_bandwidth = npu.dram.bandwidth * npu.dram.built_per_stated * npu.has_dram
+    def total_mm2(self, cores: Sequence[Floorplan]) -> float:
+        """Each core is described as a chip, with the memories that they have in common."""
+        chip = max(cores, key=lambda each: each.clock)
+        dram_bandwidth = chip.dram.bandwidth * chip.dram.built_per_stated * chip.has_dram
+        gates = sum(_codec_gates(each, each.buffer) for each in cores)
+        gates += sum(_codec_gates(chip, x) for x in chip.memories.values() if x is not chip.buffer)
         return (
-            (pes * pe_um2 + npu.vector.lanes * self.lane_um2) / _UM2_PER_MM2
-            + self.megabyte_mm2 * npu.buffer.total_bytes * npu.buffer.built_per_stated / 1e6
+            sum(map(self._core_mm2, cores))
             + self.gigabyte_per_s_mm2 * dram_bandwidth / 1e9
-            + self.gate_um2 * _codec_gates(npu) / _UM2_PER_MM2
+            + self.gate_um2 * gates / _UM2_PER_MM2
             + self.other_mm2
         )
 
+    def _core_mm2(self, core: Floorplan) -> float:
+        """Spare PEs count. Unlimited activation space doesn't."""
+        array, buffer = core.array, core.buffer
+        pe_um2 = self.pe_um2 * (array.pe_bits / _REFERENCE_PE_BITS) ** 2
+        logic_um2 = array.built_pes * pe_um2 + core.vector.lanes * self.lane_um2
+        buffer_mm2 = self.megabyte_mm2 * buffer.total_bytes * buffer.built_per_stated / 1e6
+        return logic_um2 / _UM2_PER_MM2 + buffer_mm2
 
-def _codec_gates(npu: Floorplan) -> float:
+
+def _codec_gates(npu: Floorplan, memory: Memory) -> float:
     """A buffer of unlimited bandwidth has a port as wide as the array's edges."""
-    array, gates = npu.array, 0.0
-    for memory in npu.memories.values():
-        if memory.ecc:
-            edge_bits = array.units * (array.rows + array.cols) * array.pe_bits
-            port_bits = 8 * (vars(memory)["bandwidth"] or 0) / npu.clock or edge_bits
-            gates += max(port_bits, memory.ecc.word_bits) * _GATES[memory.ecc.kind]
-    return gates
+    if not memory.ecc:
+        return 0.0
+    edge_bits = npu.array.units * (npu.array.rows + npu.array.cols) * npu.array.pe_bits
+    port_bits = 8 * (vars(memory)["bandwidth"] or 0) / npu.clock or edge_bits
+    return float(max(port_bits, memory.ecc.word_bits) * _GATES[memory.ecc.kind])

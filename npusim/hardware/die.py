@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from npusim.errors import under_key
+from npusim.errors import InputError, under_key
+from npusim.hardware.cores import CorePlace
 from npusim.hardware.engines import Array
 from npusim.hardware.fault_rates import DieShape
 from npusim.hardware.faults import FaultProfile
@@ -119,14 +120,15 @@ class BadPe(NamedTuple):
     chip: int
     profile: int
     pe: int
+    core: str | None = None
 
 
 def draw_die(npu: Npu, seed: int, chip: int, scale: float = 1, bad_pe: BadPe | None = None) -> Die:
     """Die number `chip` of those that `seed` draws, with its rates times `scale`."""
     edits = tuple(each.rate.map.stat().st_mtime_ns for each in npu.faults if each.rate.map)
     shape = npu.die_units, *die_shape(npu.array)[1:]
-    bad_pe = bad_pe if bad_pe and bad_pe.chip == chip else None
-    whole = _drawn(npu.faults, shape, (seed, chip), scale, bad_pe, edits)
+    bad_pe = bad_pe if bad_pe and (bad_pe.chip, bad_pe.core) == (chip, npu.core_name) else None
+    whole = _drawn(npu.faults, shape, (seed, chip), npu.core_place, scale, bad_pe, edits)
     return _partition(whole, npu.own_units) if npu.own_units else whole
 
 
@@ -145,21 +147,39 @@ def _partition(die: Die, units: tuple[int, ...]) -> Die:
 
 
 def pe_rates(
-    profile: FaultProfile, number: int, shape: DieShape, which: tuple[int, int]
+    profile: FaultProfile,
+    number: int,
+    shape: DieShape,
+    which: tuple[int, int],
+    core: CorePlace | None = None,
 ) -> tuple[np.ndarray, np.random.Generator]:
     """On the die of this seed and chip, and the generator for what else that die draws."""
     seed, chip = which
-    sequence = np.random.SeedSequence(seed, spawn_key=(_DIE_STREAM, chip, number))
-    random = np.random.default_rng(sequence)
+    rate, key = profile.rate, (_DIE_STREAM, chip, number)
+    random = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
     with under_key("faults", number, "rate"):
-        return profile.rate.draw(shape, random), random
+        if core and len(core.built_pes) > 1:
+            if rate.count and not profile.core:
+                rate = rate.model_copy(update={"count": _count_on(core, rate.count, random)})
+            own = np.random.SeedSequence(seed, spawn_key=(*key, *core.name.encode()))
+            random = np.random.default_rng(own)
+        return rate.draw(shape, random), random
 
 
-@lru_cache(maxsize=2)
+def _count_on(core: CorePlace, count: int, random: np.random.Generator) -> int:
+    """Of so many bad PEs on the whole chip."""
+    names, sizes = zip(*core.built_pes, strict=True)
+    if count > sum(sizes):
+        raise InputError(f"the die has only {sum(sizes):,} PEs", key=("count",))
+    return int(random.multivariate_hypergeometric(sizes, count)[names.index(core.name)])
+
+
+@lru_cache(maxsize=4)
 def _drawn(
     profiles: tuple[FaultProfile, ...],
     shape: DieShape,
     which: tuple[int, int],
+    core: CorePlace | None,
     scale: float,
     bad_pe: BadPe | None,
     _edits: object,
@@ -170,7 +190,7 @@ def _drawn(
             rate = np.array(min(scale * (profile.rate.value or 0), 1))
             others.append(Flaw(profile, rate, None, number))
             continue
-        rates, random = pe_rates(profile, number, shape, which)
+        rates, random = pe_rates(profile, number, shape, which, core)
         rates, picks = np.minimum(scale * rates, 1), None
         if profile.is_permanent:
             if bad_pe and bad_pe.profile == number:

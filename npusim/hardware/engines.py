@@ -89,9 +89,12 @@ class Array(Spec):
 
     @model_validator(mode="after")
     def _within_limit(self) -> Self:
-        built = self.units * (self.rows + self.spare_rows) * (self.cols + self.spare_cols)
-        check_limit("PEs", built, MAX_PES)
+        check_limit("PEs", self.built_pes, MAX_PES)
         return self
+
+    @property
+    def built_pes(self) -> int:
+        return self.units * (self.rows + self.spare_rows) * (self.cols + self.spare_cols)
 
     @property
     def pes(self) -> int:

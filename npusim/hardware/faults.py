@@ -77,6 +77,8 @@ class FaultProfile(Spec):
 
     site: Site = "pe"
     """The PEs' partial sums, the vector engine's results, or the bits of a memory."""
+    core: str | None = None
+    """The one of `npu.cores` whose PEs, lanes or buffer have it; by default, all do."""
     kind: FaultKind = "flip"
     """A hit flips, clears or sets one bit, cuts the mantissa, zeroes the partial sum, or drops
     the PE's products."""

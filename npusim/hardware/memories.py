@@ -1,6 +1,7 @@
 """An NPU's memories: its buffers, DRAM and flash."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapSerializer, field_validator, model_validator
 
@@ -103,6 +104,20 @@ class Buffer(Memory):
         sizes = {name: getattr(self, name) for name in ("weights", "activations", "shared")}
         left = {name: max(1, int(size * self.data_share)) for name, size in sizes.items() if size}
         return self.model_copy(update=left | {"ecc": None})
+
+
+def other_layout(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, None]:
+    """Naming one layout of the buffers drops the base's other one."""
+    if changes.get("shared"):
+        return {"weights": None, "activations": None}
+    if base.get("shared") and {"weights", "activations"} & changes.keys():
+        if not {"weights", "activations"} <= changes.keys():
+            raise InputError(
+                "this NPU has one `shared` buffer: set that, or both `weights` and `activations`",
+                key=("buffer",),
+            )
+        return {"shared": None}
+    return {}
 
 
 class OffChipMemory(Memory):

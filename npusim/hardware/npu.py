@@ -5,20 +5,31 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     BeforeValidator,
-    Field,
     PrivateAttr,
     StrictBool,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
-from npusim.errors import InputError, check_limit, under_key
+from npusim.errors import InputError, check_limit, under_key, unknown_name
 from npusim.hardware.area import Area
 from npusim.hardware.component import added_area_mm2
+from npusim.hardware.cores import (
+    CORE_SITES,
+    Clock,
+    Core,
+    CorePlace,
+    Cores,
+    read_cores,
+    with_required_keys,
+)
 from npusim.hardware.energy import Energy, dram_byte_j, sram_byte_j
 from npusim.hardware.engines import (
     Array,
     Vector,
 )
+from npusim.hardware.fault_rates import Rate
 from npusim.hardware.faults import MEMORIES, FaultProfile
 from npusim.hardware.formats import Formats
 from npusim.hardware.links import Link
@@ -35,7 +46,7 @@ from npusim.hardware.overheads import without_overheads
 from npusim.hardware.self_test import Period, SelfTest
 from npusim.hardware.voltage import Domain, Voltage
 from npusim.spec import Positive, Spec, as_list, written
-from npusim.units import MAX_TIME_S, PS_PER_S, Hertz, Seconds
+from npusim.units import MAX_TIME_S, PS_PER_S, Seconds
 
 MOST_PARTS = 6
 """Rows in the table of parts that an NPU becomes."""
@@ -63,11 +74,14 @@ class Npu(Spec):
     """How far its times were from measurements, in a line that every summary repeats."""
     ideal: StrictBool = False
     """Start from the peak chip: drop every overhead that a calibration fits."""
-    clock: Annotated[Hertz, Field(ge=1e3, le=1e12)]
+    clock: Clock
     """Of the matrix and vector engines."""
     array: Array
     vector: Vector = written({})
     buffer: Buffer
+    cores: dict[str, Core] | None = None
+    """Unlike cores by name, which stand in place of the chip's own engines and buffer. A stream
+    runs on one of them. DRAM, flash and the link are common."""
     dram: DramOrNone
     """`none` for a chip that has only flash."""
     flash: Flash | None = None
@@ -84,29 +98,38 @@ class Npu(Spec):
     faults: Annotated[tuple[FaultProfile, ...], BeforeValidator(lambda v: as_list(v) or ())] = ()
     """A fault profile, or a list of them."""
     fit: Positive | None = None
-    """Upsets of the array's accumulators, busy or idle, in 10⁹ hours."""
+    """Upsets of the array's accumulators, busy or idle, in 10⁹ hours. Cores share them by PEs."""
     uptime: Period = written("1 h")
     """From one reset, which loads the weights anew, to the next. An upset lasts no longer."""
     voltage: Voltage | None = None
     self_test: SelfTest | None = None
 
     _of_die: tuple[int, tuple[int, ...]] | None = PrivateAttr(None)
+    _of_chip: CorePlace | None = PrivateAttr(None)
     _is_linked: bool = PrivateAttr(False)
     _pace: tuple[float, ...] = PrivateAttr((1.0,) * MOST_PARTS)
 
     @model_validator(mode="before")
     @classmethod
-    def _at_peak(cls, given: Any) -> Any:
+    def _as_meant(cls, given: Any) -> Any:
         """`ideal` acts once and isn't kept, so that later changes can add overheads again."""
+        if isinstance(given, Mapping) and given.get("cores") is not None:
+            given = with_required_keys(given, cls.model_fields)
         if not isinstance(given, Mapping) or given.get("ideal") is not True:
             return given
         return without_overheads(given) | {"ideal": False, "silicon": _IDEAL}
+
+    @field_validator("cores", mode="wrap")
+    @classmethod
+    def _over_the_chip(cls, given: Any, _: Any, info: ValidationInfo) -> Cores | None:
+        is_sound = {"array", "vector", "buffer"} <= info.data.keys()
+        return read_cores(given, info.data) if given and is_sound else None
 
     @model_validator(mode="after")
     def _weights_arrive(self) -> Self:
         if not (self.has_dram or self.flash):
             raise InputError("a chip with no DRAM needs `flash` for its weights", key=("dram",))
-        room_bytes = self.buffer.shared or self.buffer.weights or 0
+        room_bytes = max(x.buffer.shared or x.buffer.weights or 0 for x in self.every_core)
         with under_key("flash" if self.flash else "dram"):
             filling_s = room_bytes * self.weights_memory.ps_per_byte / PS_PER_S
             check_limit("seconds to fill the weight buffer", filling_s, MAX_TIME_S)
@@ -124,6 +147,10 @@ class Npu(Spec):
         return self
 
     def _check_site(self, profile: FaultProfile) -> None:
+        if profile.core is not None:
+            self.check_core(profile.core)
+            if profile.site not in CORE_SITES:
+                raise InputError(f"{profile.site} is common to all cores", key=("core",))
         if profile.rate.voltage and not self.voltage:
             raise InputError("this needs a table under `voltage`", key=("rate",))
         if profile.site in MEMORIES and profile.site not in self.memories:
@@ -135,6 +162,71 @@ class Npu(Spec):
                     f"{profile.site} holds no {tensor}; this chip has them in {' and '.join(path)}"
                 )
                 raise InputError(cause, key=("tensors" if profile.tensors else "site",))
+
+    def check_core(self, name: str) -> None:
+        if not self.cores:
+            raise InputError("this chip has no cores: give npu.cores", key=("core",))
+        if name not in self.cores:
+            raise InputError(unknown_name("core", name, self.cores), key=("core",))
+
+    def core(self, name: str | None) -> "Npu":
+        """Described as a chip. On a chip without cores, the chip."""
+        if not self.cores or name is None:
+            return self
+        every = {each: self._with_core(each) for each in sorted(self.cores)}
+        own, cores = every[name], every.values()
+        own._of_chip = CorePlace(
+            name,
+            own.peak_macs_per_s / sum(each.peak_macs_per_s for each in cores),
+            any(each.buffer.bandwidth for each in cores),
+            tuple((x, each.array.built_pes) for x, each in every.items()),
+        )
+        fit = self.fit and self.fit * own.array.pes / sum(each.array.pes for each in cores)
+        # Another core's profiles keep their places in the list, which seed the dies.
+        silent = {"rate": Rate(value=0), "cells": None, "at": None, "core": None}
+        faults = (x if x.core in (None, name) else x.model_copy(update=silent) for x in self.faults)
+        return own.model_copy(update={"fit": fit, "faults": tuple(faults)})
+
+    def _with_core(self, name: str) -> "Npu":
+        assert self.cores
+        changes = {key: each for key, each in self.cores[name] if each is not None}
+        if self.voltage and "clock" in changes:
+            changes["clock"] *= self.voltage.clock_ratio
+        return self.model_copy(update=changes | {"cores": None})
+
+    @property
+    def every_core(self) -> list["Npu"]:
+        """A chip without cores is its own."""
+        return list(map(self.core, self.cores)) if self.cores else [self]
+
+    @property
+    def core_place(self) -> CorePlace | None:
+        """If this is a core, or some of its units."""
+        return self._of_chip
+
+    @property
+    def core_name(self) -> str | None:
+        return self._of_chip.name if self._of_chip else None
+
+    @property
+    def partition_key(self) -> tuple[str, tuple[int, ...]]:
+        """Its core and its units, which streams that share a partition have alike."""
+        return self.core_name or "", self.own_units or ()
+
+    @property
+    def chip_share(self) -> float:
+        """Of the whole chip's peak."""
+        return (
+            self.array.units / self.die_units * (self._of_chip.peak_share if self._of_chip else 1)
+        )
+
+    @property
+    def peak_macs_per_s(self) -> float:
+        """In its own formats."""
+        if self.cores:
+            return sum(each.peak_macs_per_s for each in self.every_core)
+        rate = self.array.macs_per_cycle(self.formats.activations, self.formats.weights)
+        return self.array.pes * rate * self.clock
 
     @property
     def memories(self) -> dict[str, Memory]:
@@ -149,19 +241,26 @@ class Npu(Spec):
 
     @property
     def has_ecc(self) -> bool:
-        return bool(self.buffer.ecc or self.dram.ecc or (self.flash and self.flash.ecc))
+        return any(x.ecc for core in self.every_core for x in core.memories.values())
 
     @property
     def has_fit_beyond_array(self) -> bool:
-        return bool(self.vector.fit or any(each.fit for each in self.memories.values()))
+        cores = self.every_core
+        return any(x.vector.fit or any(each.fit for each in x.memories.values()) for x in cores)
 
     def unprotected(self) -> "Npu":
         """Without ECC, scrubbing or self-test."""
-        bare = {
-            site: memory.model_copy(update=dict.fromkeys({"ecc", "scrub"} & vars(memory).keys()))
-            for site, memory in self.memories.items()
-        }
-        return self.model_copy(update=bare | {"self_test": None})
+
+        def bare(memory: Memory) -> Memory:
+            return memory.model_copy(update=dict.fromkeys({"ecc", "scrub"} & vars(memory).keys()))
+
+        changes: dict[str, Any] = {site: bare(each) for site, each in self.memories.items()}
+        if self.cores:
+            changes["cores"] = Cores(
+                (name, core.model_copy(update={"buffer": core.buffer and bare(core.buffer)}))
+                for name, core in self.cores.items()
+            )
+        return self.model_copy(update=changes | {"self_test": None})
 
     def supply_ratio(self, domain: Domain) -> float:
         """Its supply, over the nominal."""
@@ -223,7 +322,7 @@ class Npu(Spec):
 
     @property
     def die_units(self) -> int:
-        """How many units the whole die has, of which this may be a partition."""
+        """How many units the whole die or core has, of which this may be a partition."""
         return self._of_die[0] if self._of_die else self.array.units
 
     @property
@@ -237,19 +336,21 @@ class Npu(Spec):
 
     @property
     def area_mm2(self) -> float:
-        parts = self.array, self.vector, self.buffer, self.dram, self.flash, self.link_in_use
-        return self.area.total_mm2(self) + added_area_mm2(*(x.model for x in parts if x))
+        cores = self.every_core
+        parts = [x for each in cores for x in (each.array, each.vector, each.buffer)]
+        models = [x.model for x in (*parts, self.dram, self.flash, self.link_in_use) if x]
+        return self.area.total_mm2(cores) + added_area_mm2(*models)
 
     @property
     def leakage_w(self) -> float:
+        return sum(each._core_leakage_w for each in self.every_core) + self.energy.idle_other
+
+    @property
+    def _core_leakage_w(self) -> float:
         megabytes = self.buffer.total_bytes * self.buffer.built_per_stated / 1e6
-        return (
-            self.energy.leakage_pe
-            * (self.array.pes + self.vector.lanes)
-            * self.supply_ratio("logic")
-            + self.energy.leakage_megabyte * megabytes * self.supply_ratio("buffer")
-            + self.energy.idle_other
-        )
+        logic_w = self.energy.leakage_pe * (self.array.pes + self.vector.lanes)
+        buffer_w = self.energy.leakage_megabyte * megabytes
+        return logic_w * self.supply_ratio("logic") + buffer_w * self.supply_ratio("buffer")
 
     @property
     def _sram_cell_j(self) -> float:

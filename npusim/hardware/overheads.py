@@ -26,6 +26,10 @@ OVERHEADS: dict[str, Measure] = {
 
 def without_overheads(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """An NPU's keys and values, less those that are overheads."""
+    if prefix == "cores.":
+        return {
+            x: without_overheads(y) if isinstance(y, Mapping) else y for x, y in settings.items()
+        }
     return {
         key: without_overheads(value, f"{prefix}{key}.") if isinstance(value, Mapping) else value
         for key, value in settings.items()

@@ -63,7 +63,19 @@ def divide_units(
     return {index: npu.partition(given.get(index, tuple(free))) for index in asked}
 
 
-def listed(units: Sequence[int]) -> str:
+def unit_count(units: Units | None) -> int:
+    if isinstance(units, Healthiest):
+        return units.healthiest
+    return len(units) if isinstance(units, tuple) else units or 0
+
+
+def partition_label(npu: Npu) -> str:
+    """Such as `core big, units 0–1`. Empty for a whole chip."""
+    core, units = npu.partition_key
+    return ", ".join([f"core {core}"] * bool(core) + ([_listed(units)] if units else []))
+
+
+def _listed(units: Sequence[int]) -> str:
     """Such as `units 0–2, 5`. The word keeps it text in a spreadsheet."""
     runs = np.split(sorted(units), np.flatnonzero(np.diff(sorted(units)) > 1) + 1)
     spans = [f"{each[0]}–{each[-1]}" if len(each) > 1 else f"{each[0]}" for each in runs]

@@ -1,5 +1,6 @@
 """An NPU as a table of parts. The engine knows a part only by its row here."""
 
+from math import inf
 from typing import NamedTuple
 
 from npusim.hardware.component import Component
@@ -38,12 +39,12 @@ def parts_of(npu: Npu) -> tuple[Part, ...]:
     if flash := npu.flash:
         speed = flash.ps_per_byte, to_ps(flash.latency)
         parts.append(Part("flash", "flash", "flash", flash.component, True, ("weights",), *speed))
-    if npu.buffer.bandwidth:
+    if npu.buffer.bandwidth or (npu.core_place and npu.core_place.has_ports):  # rows are alike
         port = Part("buffer", "buffer bandwidth", "", npu.buffer.model, False, ("operands",))
-        bandwidth = npu.buffer.bandwidth * npu.buffer.data_share
+        bandwidth = (npu.buffer.bandwidth or inf) * npu.buffer.data_share
         parts.append(port._replace(ps_per_byte=PS_PER_S / bandwidth))
     if link := npu.link_in_use:
-        is_common = npu.own_units is not None
+        is_common = any(npu.partition_key)
         parts.append(Part("link", "link", "", link.model, is_common, ("collectives",)))
     return tuple(parts)
 

@@ -47,6 +47,8 @@ def share_with_bad_pes(npu: Npu, in_use: InUse, chips: int) -> float:
 def _any_bad(npu: Npu, number: int, in_use: np.ndarray) -> np.ndarray:
     profile = npu.faults[number]
     rate, size = profile.rate, in_use.size
+    if npu.core_place and rate.count and not profile.core:  # they are spread over all cores
+        size = sum(pes for _, pes in npu.core_place.built_pes)
     if (picked := rate.picked(size)) is None:
         seeds = range(1 if rate.is_one_number or rate.map else _PATTERNS)
         hazards = [hazards_of(_odds(npu, number, seed, 0)[in_use]).sum() for seed in seeds]
@@ -60,7 +62,9 @@ def _any_bad(npu: Npu, number: int, in_use: np.ndarray) -> np.ndarray:
 
 def _odds(npu: Npu, number: int, seed: int, chip: int) -> np.ndarray:
     """That each PE is a bad one, given this die's rates."""
-    rates, _ = pe_rates(npu.faults[number], number, die_shape(npu.array), (seed, chip))
+    rates, _ = pe_rates(
+        npu.faults[number], number, die_shape(npu.array), (seed, chip), npu.core_place
+    )
     return rates if npu.faults[number].is_permanent else (rates > 0).astype(float)
 
 
@@ -74,7 +78,9 @@ def systems_with_bad_pes(npu: Npu, in_use: InUse, chips: int) -> Iterator[DrawnS
         random = np.random.default_rng(seed)
         chip, number = places[random.choice(len(places), p=totals / totals.sum())]
         odds = (_odds(npu, number, seed, chip) * in_use[number]).ravel()
-        bad_pe = BadPe(chip, number, int(random.choice(odds.size, p=odds / odds.sum())))
+        bad_pe = BadPe(
+            chip, number, int(random.choice(odds.size, p=odds / odds.sum())), npu.core_name
+        )
         flaws = (x for at in range(chips) for x in draw_die(npu, seed, at, bad_pe=bad_pe).flaws)
         bad = sum(np.count_nonzero(x.rates[in_use[x.number]]) for x in flaws if x.number in in_use)
         yield DrawnSystem(seed, bad_pe, float(totals.sum()) / bad)

@@ -10,6 +10,7 @@ from npusim.documents import MAX_BYTES, merged, read_document
 from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.banked import Banked
 from npusim.hardware.energy import Energy
+from npusim.hardware.memories import other_layout
 from npusim.hardware.npu import Npu
 from npusim.spec import resolve_path, validate
 from npusim.storage import bundled, read_text
@@ -53,7 +54,10 @@ def with_changes(base: Npu, changes: Mapping[str, Any]) -> Npu:
         base, changes = base.changed(ideal=True), {**changes, "ideal": False}
     settings = base.model_dump()
     if isinstance(changes.get("buffer"), Mapping):
-        settings["buffer"] |= _other_layout(settings["buffer"], changes["buffer"])
+        settings["buffer"] |= other_layout(settings["buffer"], changes["buffer"])
+    if isinstance(cores := changes.get("cores"), Mapping):
+        for name, own in (settings["cores"] or {}).items():
+            _drop_other_layout(name, own, cores.get(name))
     if len(base.faults) == 1 and not base.faults[0].rate.voltage:
         settings["faults"] = settings["faults"][0]
     npu = validate(Npu, merged(settings, changes))
@@ -62,6 +66,13 @@ def with_changes(base: Npu, changes: Mapping[str, Any]) -> Npu:
     if npu.voltage and "clock" in changes and npu.clock != parse(changes["clock"], "Hz"):
         raise InputError("the table under `voltage` sets the clock", key=("clock",))
     return _with_losses_once(npu, base, changes)
+
+
+def _drop_other_layout(name: str, core: dict[str, Any], changes: Any) -> None:
+    given = changes.get("buffer") if isinstance(changes, Mapping) else None
+    if core.get("buffer") and isinstance(given, Mapping):
+        with under_key("cores", name):
+            core["buffer"] |= other_layout(core["buffer"], given)
 
 
 def _with_losses_once(npu: Npu, base: Npu, changes: Mapping[str, Any]) -> Npu:
@@ -74,20 +85,6 @@ def _with_losses_once(npu: Npu, base: Npu, changes: Mapping[str, Any]) -> Npu:
             own = {site: memory.model_copy(update={"efficiency": 1.0})}
             npu = npu.model_copy(update=own | {"silicon": changes.get("silicon", _BANKED)})
     return npu
-
-
-def _other_layout(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, None]:
-    """Naming one layout of the buffers drops the base's other one."""
-    if changes.get("shared"):
-        return {"weights": None, "activations": None}
-    if base["shared"] and {"weights", "activations"} & changes.keys():
-        if not {"weights", "activations"} <= changes.keys():
-            raise InputError(
-                "this NPU has one `shared` buffer: set that, or both `weights` and `activations`",
-                key=("buffer",),
-            )
-        return {"shared": None}
-    return {}
 
 
 @cache

@@ -94,6 +94,13 @@ class Voltage(Spec):
     def ratio(self) -> float:
         return self.volts / (self.nominal or self.table[-1].supply)
 
+    @property
+    def clock_ratio(self) -> float:
+        """Over the clock at the nominal supply, or at the nearest that the table has."""
+        low, high = self.table[0].supply, self.table[-1].supply
+        nominal = self.model_copy(update={"supply": min(max(self.nominal or high, low), high)})
+        return (self.at_supply("clock") or 1) / (nominal.at_supply("clock") or 1)
+
     def at_supply(self, column: str) -> float | None:
         """None if the table has no such column. A rate is linear beside a row that has 0."""
         at = bisect_left([row.supply for row in self.table], self.volts)

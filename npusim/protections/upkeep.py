@@ -82,10 +82,10 @@ def upkeep_for(workloads: Sequence[Workload], held_bytes: float) -> list[Upkeep]
     """Each partition tests its arrays and scrubs its buffer. DRAM has `held_bytes` in use."""
     found: list[Upkeep] = []
     # Whatever the streams' order, a partition is tested in the widest formats that it runs.
-    ordered = sorted(workloads, key=lambda each: (each.npu.own_units or (), _operand_bits(each)))
-    partitions = {each.npu.own_units: each for each in ordered}
-    for units, host in partitions.items():
-        own = [each for each in workloads if each.npu.own_units == units]
+    ordered = sorted(workloads, key=lambda each: (each.npu.partition_key, _operand_bits(each)))
+    partitions = {each.npu.partition_key: each for each in ordered}
+    for key, host in partitions.items():
+        own = [each for each in workloads if each.npu.partition_key == key]
         label = f" of {host.stream}" if len(partitions) > 1 else ""
         found += _of_partition(host, own, label)
     if period := (host := ordered[0]).npu.dram.scrub:

@@ -45,5 +45,5 @@ def advice(rows: list[Row]) -> str:
 
 
 def buffer_helps(rows: list[Row]) -> bool:
-    sizes = ("npu.buffer.weights", "npu.buffer.shared")
-    return any(gain >= _WORTHWHILE for gain, row in ranked(rows)[1] if row["key"] in sizes)
+    sizes = (".buffer.weights", ".buffer.shared")
+    return any(gain >= _WORTHWHILE for gain, row in ranked(rows)[1] if row["key"].endswith(sizes))

@@ -61,7 +61,8 @@ CHIPS_DIFFER = (
 def changes_speed(key: str) -> bool:
     """Whether this key of a study is part of the chip that standalone times are taken on."""
     is_chip = key.partition(".")[0] == "npu" and not key.startswith(_NOT_SPEED)
-    return is_chip or key.startswith(("system.npus", "system.link")) or ".parallel" in key
+    is_place = ".parallel" in key or (key.startswith("streams.") and key.endswith(".core"))
+    return is_chip or is_place or key.startswith(("system.npus", "system.link"))
 
 
 def units_of(points: pd.DataFrame) -> dict[str, str | None]:

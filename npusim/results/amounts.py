@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from npusim.compiler.plan import Purpose
+from npusim.hardware.npu import Npu
 from npusim.hardware.parts import carrier
 from npusim.results.run import Chip, Run
 from npusim.units import PS_PER_S
@@ -20,9 +21,12 @@ def dynamic_energy_j(chips: Sequence[Chip], stream: int | None = None) -> dict[s
     """Of everything, or of one stream."""
     joules = Counter[str]()
     for chip in chips:
-        rows = [at for at, each in enumerate(chip.residents) if each.stream == stream]
-        if rows or stream is None:
-            joules.update(_energy_j(chip, _added_up(chip.totals[rows or slice(None)])))
+        own = [at for at, each in enumerate(chip.residents) if each.stream == stream]
+        by_core: dict[str | None, list[int]] = {}
+        for at in range(len(chip.cores)) if stream is None else own:
+            by_core.setdefault(chip.cores[at].core_name, []).append(at)
+        for rows in by_core.values():
+            joules.update(_energy_j(chip, chip.cores[rows[0]], _added_up(chip.totals[rows])))
     return dict(joules)
 
 
@@ -46,12 +50,12 @@ def purposes(run: Run) -> list[dict[str, Any]]:
     found: dict[tuple[str, Purpose], Counter[str]] = {}
     names = [each.name for each in run.streams]
     for chip in run.chips:
-        for name, purpose, total, pace in _by_purpose(chip, names):
+        for name, purpose, total, pace, core in _by_purpose(chip, names):
             row = found.setdefault((name, purpose), Counter(tasks=0))
             row["tasks"] += total["tasks"] * chip.is_recorded
             times_s = _busy_s(chip, total, pace).items()
             row.update({key: each * chip.count / run.npus for key, each in times_s})
-            row.update(_energy_j(chip, total))
+            row.update(_energy_j(chip, core, total))
     order = {name: at for at, name in enumerate(dict.fromkeys([*names, *(x for x, _ in found)]))}
     columns = dict.fromkeys([key for row in found.values() for key in row], 0)
     return [
@@ -62,7 +66,7 @@ def purposes(run: Run) -> list[dict[str, Any]]:
 
 def _by_purpose(
     chip: Chip, streams: Sequence[str]
-) -> Iterator[tuple[str, Purpose, Total, Sequence[float]]]:
+) -> Iterator[tuple[str, Purpose, Total, Sequence[float], Npu]]:
     """Activation traffic is put down to `spill`."""
     names = [streams[each.stream] for each in chip.residents] + [x.name for x in chip.upkeep]
     spills = carrier(chip.parts, "activations")
@@ -73,7 +77,7 @@ def _by_purpose(
             if purpose != Purpose.REFETCH:
                 total["moved_bytes"][spills] = spill_bytes * (purpose == Purpose.SPILL)
             if total["tasks"] or total["moved_bytes"][spills]:
-                yield name, purpose, total, pace
+                yield name, purpose, total, pace, chip.cores[at]
 
 
 def _added_up(totals: np.ndarray, only: Purpose | None = None) -> Total:
@@ -106,9 +110,8 @@ def _busy_s(chip: Chip, total: Total, pace: Sequence[float]) -> dict[str, float]
     return busy_s
 
 
-def _energy_j(chip: Chip, total: Total) -> dict[str, float]:
-    """Of all the chips that it stands for."""
-    npu = chip.npu
+def _energy_j(chip: Chip, npu: Npu, total: Total) -> dict[str, float]:
+    """Of all the chips that it stands for, at the prices of this core."""
     each_j = {
         "arithmetic_j": total["arithmetic_j"] * npu.supply_ratio("logic") ** 2,
         "sram_j": total["sram_bytes"] * npu.sram_byte_j,

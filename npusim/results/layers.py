@@ -41,6 +41,8 @@ def layer_rows(stages: Sequence[Workload], group: Group) -> list[dict[str, Any]]
     `dram_bytes` is a layer's traffic inside the network, and `latency_us` its time by itself.
     """
     rows = {each: _stage_rows(each, group) for each in set(stages)}
+    if core := stages[0].npu.core_name:
+        rows = {each: [row | {"core": core} for row in own] for each, own in rows.items()}
     if len(stages) == 1:
         return rows[stages[0]]
     return [row | {"stage": at} for at, each in enumerate(stages) for row in rows[each]]

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -140,6 +140,12 @@ class Chip:
         slots = self.ledger.slots
         by_stream = dict(zip(slots["stream"].tolist(), slots["partition"].tolist(), strict=True))
         return [by_stream[at] for at in range(len(self.residents))]
+
+    @cached_property
+    def cores(self) -> list[Npu]:
+        """For each resident and then each upkeep, its whole core, or else the chip."""
+        names = [x.workload.npu.core_name for own in (self.residents, self.upkeep) for x in own]
+        return list(map(cache(self.npu.core), names))
 
     @cached_property
     def totals(self) -> np.ndarray:

@@ -19,6 +19,7 @@ FIT_SECONDS = 3600e9
 _MEGABIT = 1e6
 _FITS = ("prevented", "stopped", "residual", "noticed", "latent", "failed_request", "untried")
 _NEGLIGIBLE_FIT = 1e-6
+_OF_A_CORE = ("array", "vector", "buffer")
 _NAMES = {
     "array": "the array",
     "vector": "the vector engine",
@@ -51,13 +52,15 @@ class SafetyAnalysis:
     """The period that each memory's scrub achieved."""
     npus: int = 1
     """The chips that have work. All other amounts are their sums."""
+    cores: Sequence["SafetyAnalysis"] = ()
+    """Each with its own streams. They have the engines and buffers, and the chip has the rest."""
 
     def rows(self) -> list[Row]:
         """For each part, a row for each thing that it holds, and one for what is idle.
 
         An engine in use is safety-related as a whole, and a memory by the cells that are live.
         """
-        rows = []
+        rows = [row for each in self.cores for row in each.rows()]
         for part, total_fit in self._part_fits().items():
             own = [
                 self._row(each, place, weights)
@@ -68,15 +71,16 @@ class SafetyAnalysis:
             idle_fit = max(0, total_fit - sum(x["fit"] for x in own))
             is_related = bool(own) and part not in self.npu.memories
             rows += [*own, _finished(idle, idle_fit, {}, is_related)]
+        if self.cores or self.npu.core_name:
+            return [{"core": self.npu.core_name or ""} | row for row in rows]
         return rows
 
     def unknown(self, rows: Sequence[Row]) -> dict[str, str]:
         """What a verdict would need and the figures lack, each with the reason."""
-        found, rated = {}, self._part_fits()
-        in_use = {place.part: None for each in self.tenancies for place in each.mean}
-        if unrated := sorted(_NAMES.get(x, x) for x in in_use if x not in rated):
+        found = {}
+        if unrated := sorted(name for each in (self, *self.cores) for name in each._unrated()):
             found["rates"] = f"A part in use has no `fit`: {', '.join(unrated)}."
-        if not in_use:
+        if not any(each.mean for each in self.tenancies):
             found["load"] = "No stream sends a request."
         if self.npu.faults:
             found["standing_faults"] = (
@@ -93,6 +97,16 @@ class SafetyAnalysis:
         )
         return found
 
+    def _has(self, part: str) -> bool:
+        return not self.cores if part in _OF_A_CORE else not self.npu.core_name
+
+    def _unrated(self) -> list[str]:
+        """Of the parts in use."""
+        in_use = {place.part for each in self.tenancies for place in each.mean}
+        of_core = f" of core {self.npu.core_name}" if self.npu.core_name else ""
+        unrated = filter(self._has, in_use - self._part_fits().keys())
+        return [_NAMES.get(each, each) + of_core for each in unrated]
+
     def _part_fits(self) -> dict[str, float]:
         fits = {"array": self.npu.fit, "vector": self.npu.vector.fit}
         fits = {part: fit and self.npus * fit for part, fit in fits.items()}
@@ -101,7 +115,7 @@ class SafetyAnalysis:
             size_bytes = self.npus * stated_bytes * memory.built_per_stated
             size_bytes += self.unbounded_bytes.get(site, 0) * memory.cells_per_bit
             fits[site] = memory.fit and memory.fit * 8 * size_bytes / _MEGABIT
-        return {part: fit for part, fit in fits.items() if fit}
+        return {part: fit for part, fit in fits.items() if fit and self._has(part)}
 
     def _row(self, tenancy: Tenancy, place: Place, weights: Mapping[str, float]) -> Row:
         memory, amount = self.npu.memories.get(place.part), sum(weights.values())

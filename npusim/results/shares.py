@@ -8,7 +8,8 @@ import numpy as np
 
 from npusim.compiler.placement import operand_formats
 from npusim.engine.idle import BUSY, NO_WORK, cause_names
-from npusim.hardware.partitions import listed
+from npusim.hardware.npu import Npu
+from npusim.hardware.partitions import partition_label
 from npusim.results.run import Chip
 from npusim.units import PS_PER_S
 
@@ -16,27 +17,38 @@ _CAUSES = ("no work", "scheduler", "other engine", "fetch", "spill", "buffer ful
 
 
 def time_shares(chips: Sequence[Chip], idle_npus: int = 0) -> dict[str, Any]:
-    """Each part's busy share, and its idle share by cause. Partitions count by size."""
+    """Each part's busy share, and its idle share by cause. Partitions count by their peaks."""
     return _mean([(each, np.array(each.history.shares), 1.0) for each in chips], idle_npus)
 
 
 def partition_figures(chips: Sequence[Chip], streams: Sequence[str]) -> dict[str, Any]:
-    """Each as if it were the chip."""
+    """Each as if it were the chip. A core that has no stream is one too."""
     views: dict[str, list[tuple[Chip, np.ndarray, float]]] = defaultdict(list)
     tenants: dict[str, dict[str, None]] = defaultdict(dict)
+    npus: dict[str, Npu] = {}
     for chip in chips:
-        shares, places = chip.history.shares, {}
+        shares, places = chip.history.shares, dict[str, tuple[Npu, int | None]]()
+        for core in (each for each in chip.npu.every_core if each.core_name):
+            if not any(x.core_name == core.core_name for x in chip.cores):
+                places[partition_label(core)] = core, None
         for at, resident in zip(chip.partitions, chip.residents, strict=True):
-            if units := resident.workload.npu.own_units:
-                places[listed(units)] = at
-                tenants[listed(units)][streams[resident.stream]] = None
-        for name, at in places.items():
-            views[name].append((chip, np.arange(len(shares)) == at, shares[at]))
+            if label := partition_label(resident.workload.npu):
+                places[label] = resident.workload.npu, at
+                tenants[label][streams[resident.stream]] = None
+        for label, (npu, at) in places.items():
+            views[label].append((chip, np.arange(len(shares)) == at, npu.chip_share))
+            npus[label] = npu
+    cores = list(dict.fromkeys(x for each in chips for x in each.npu.cores or ()))
+    order = {name: at for at, name in enumerate([*cores, None])}
     partitions = [
-        {"units": units, "tenants": ", ".join(tenants[units]), **_mean(own)}
-        for units, own in views.items()
+        {"units": x, **_of_core(npus[x]), "tenants": ", ".join(tenants[x]), **_mean(views[x])}
+        for x in sorted(views, key=lambda label: order[npus[label].core_name])
     ]
-    return {"partitions": partitions} if len(partitions) > 1 else {}
+    return {"partitions": partitions} if cores or len(partitions) > 1 else {}
+
+
+def _of_core(npu: Npu) -> dict[str, Any]:
+    return {"core": npu.core_name, "clock_hz": npu.clock} if npu.core_name else {}
 
 
 def _mean(views: Sequence[tuple[Chip, np.ndarray, float]], idle_npus: int = 0) -> dict[str, Any]:
@@ -51,8 +63,9 @@ def _mean(views: Sequence[tuple[Chip, np.ndarray, float]], idle_npus: int = 0) -
             chip.count / npus,
         )
         spent, unused = chip.ledger.spent_ps / span_ps, max(0.0, 1 - weights.sum())
+        seen_from = weights if weights.any() else np.array(chip.history.shares)
         for at, part in enumerate(chip.parts):
-            by_cause = (weights / weights.sum() if part.is_common else weights) @ spent[:, at]
+            by_cause = (seen_from / seen_from.sum() if part.is_common else weights) @ spent[:, at]
             by_cause[NO_WORK] += 0 if part.is_common else unused
             busy[f"{part.name}_busy"] += share * float(by_cause[BUSY])
             if part.name != "dram" or chip.npu.has_dram:
@@ -62,22 +75,23 @@ def _mean(views: Sequence[tuple[Chip, np.ndarray, float]], idle_npus: int = 0) -
                     causes[name] = causes.get(name, 0.0) + share * float(by_cause[cause])
         own, totals = weights[chip.partitions], chip.totals[: len(chip.residents)]
         work["array_loading"] += share * float(own @ totals["loading_ps"].sum(axis=1)) / span_ps
-        work["mac_utilization"] += share * float((own > 0) @ _peak_mac_ps(chip)) / size / span_ps
+        on_chip_ps = np.multiply(peak_mac_ps(chip), [x.chip_share for x in chip.cores[: len(own)]])
+        work["mac_utilization"] += share * float((own > 0) @ on_chip_ps) / size / span_ps
     for name, causes in idle.items():
         causes["no work"] += 1 - having[name] / npus
     return {**busy, **work, "idle": idle}
 
 
-def _peak_mac_ps(chip: Chip) -> list[float]:
-    """How long each stream's MACs would take the whole chip, at the peak rate for its formats."""
-    array, times_ps = chip.npu.array, []
-    for own, macs in zip(chip.residents, chip.totals["macs"].sum(axis=1).tolist(), strict=False):
-        formats, model = own.workload.npu.formats, own.workload.model
+def peak_mac_ps(chip: Chip) -> list[float]:
+    """How long each stream's MACs would take its whole core, at the peak rate for its formats."""
+    times_ps, all_macs = [], chip.totals["macs"].sum(axis=1).tolist()
+    for own, core, macs in zip(chip.residents, chip.cores, all_macs, strict=False):
+        array, formats, model = core.array, own.workload.npu.formats, own.workload.model
         held = {formats.weights, formats.activations, formats.kv_or_default}
         pairs = {(formats.activations, each) for each in held}
         if model.formats:  # some of a checkpoint's layers may be narrower than the stream
             layers = model.network(model.passes(1)[0]).layers
             pairs |= {operand_formats(each, formats) for each in layers if each.formats}
         rate = array.pes * max(array.macs_per_cycle(*each) for each in pairs)
-        times_ps.append(macs / rate * PS_PER_S / chip.npu.clock)
+        times_ps.append(macs / rate * PS_PER_S / core.clock)
     return times_ps

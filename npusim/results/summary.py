@@ -77,6 +77,7 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "name": stream.name,
         "batch": stream.batch,
+        **({"core": core} if (core := stream.workload.npu.core_name) else {}),
         **layout_figures(stream),
         "issued": len(served.failed) + served.dropped + served.in_flight,
         "completed": completed,

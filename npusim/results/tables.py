@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from npusim.compiler.plan import Purpose
-from npusim.hardware.partitions import listed
+from npusim.hardware.partitions import partition_label
 from npusim.results.amounts import purposes
 from npusim.results.run import OUTCOMES, Chip, Run
 from npusim.results.serving import is_late, queue_over_time
@@ -162,7 +162,8 @@ def _buffers(run: Run, chip: Chip) -> pd.DataFrame:
         rows.append(
             {
                 "stream": stream.name,
-                **({"units": listed(units)} if (units := workload.npu.own_units) else {}),
+                **({"core": core} if (core := workload.npu.core_name) else {}),
+                **({"units": units} if (units := partition_label(workload.npu)) else {}),
                 "weight_buffer_bytes": budget.weight_buffer_bytes,
                 "streaming_bytes": budget.streaming_bytes,
                 "tile_bytes": budget.tile_bytes,

@@ -181,6 +181,15 @@ def _of_its_kind(given: Any) -> Arrivals:
 AnyArrivals = Annotated[SerializeAsAny[Arrivals], BeforeValidator(_of_its_kind)]
 
 
+def offered_per_s(arrivals: Arrivals | None) -> float:
+    """Infinite where requests come as fast as they are served."""
+    if isinstance(arrivals, Process):
+        return arrivals.rate
+    if isinstance(arrivals, Trace) and (span_ps := np.ptp(times := arrivals.recorded.arrival_ps)):
+        return (len(times) - 1) * arrivals.speed * PS_PER_S / float(span_ps)
+    return np.inf
+
+
 def is_finite(arrivals: Arrivals | None) -> bool:
     """Whether the requests run out by themselves, as a trace's do."""
     return bool(arrivals) and not isinstance(arrivals, Process | Handed)

@@ -93,10 +93,17 @@ def _own_npus(study: Study, group: Sequence[Tenant], choosers: Sequence[LayoutCh
 
 
 def _prompt_target(study: Study, tenant: Tenant) -> Target | None:
-    """Another kind of chip that has no links of its own has the others'."""
+    """Another kind of chip that has no links of its own has the others'.
+
+    If it has cores, prompts run on the one of the stream's own core's name, or else the fastest.
+    """
     if not ((aside := tenant.stream.prompt_chips) and aside.npu):
         return tenant.target if aside else None
-    npu = with_formats(aside.npu, tenant.model, tenant.stream)
+    core = max(
+        aside.npu.every_core,
+        key=lambda x: (x.core_name == tenant.stream.core, x.peak_macs_per_s, x.core_name),
+    )
+    npu = with_formats(core, tenant.model, tenant.stream)
     link = study.system.link_over(npu.link or study.npu.link)
     return replace(tenant.target, npu=npu.linked(link))
 

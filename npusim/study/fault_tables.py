@@ -1,6 +1,6 @@
 """The tables that describe a die's faults and what was done about them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,8 @@ import numpy as np
 
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.odds import die_of
+from npusim.hardware.die import Die
+from npusim.hardware.npu import Npu
 from npusim.networks.model import Lengths
 from npusim.progress import with_progress
 from npusim.protections.faws.tables import faws_tables
@@ -24,18 +26,17 @@ Maker = Callable[[], Any]
 _MOST_PE_ROWS = 2**18
 
 
-def fault_tables(tenants: Sequence[Tenant]) -> dict[str, Callable[[], "DataFrame"]]:
+def fault_tables(npu: Npu, tenants: Sequence[Tenant]) -> dict[str, Callable[[], "DataFrame"]]:
     """Each is made only when it is asked for."""
-    if not tenants[0].target.npu.faults:
-        return {}
     makers: dict[str, dict[str, Maker]] = {}
     for tenant in tenants:
         own = tenant.campaign.model.comparisons(tenant.protections) if tenant.campaign else {}
         for name, maker in (own | faws_tables(tenant.protections)).items():
             makers.setdefault(name, {})[tenant.name] = maker
     tables: dict[str, Maker] = {name: partial(_of_streams, each) for name, each in makers.items()}
-    whole = replace(tenants[0].target, npu=tenants[0].whole_npu or tenants[0].target.npu)
-    return tables | ({"pes": partial(_pes, die.rates)} if (die := die_of(whole)).flaws else {})
+    first = tenants[0].target
+    dies = {each.core_name: die_of(replace(first, npu=each)) for each in npu.every_core}
+    return tables | ({"pes": partial(_pes, dies)} if any(x.flaws for x in dies.values()) else {})
 
 
 def retry_bound(stream: StreamRun) -> dict[str, float]:
@@ -68,7 +69,17 @@ def _of_streams(makers: dict[str, Maker]) -> "DataFrame":
     return by_stream({name: maker() for name, maker in makers.items()})
 
 
-def _pes(rates: np.ndarray) -> "DataFrame":
+def _pes(dies: Mapping[str | None, Die]) -> "DataFrame":
+    """Each core's, if there are any."""
+    import pandas as pd
+
+    tables = {name: _pes_of(each.rates) for name, each in dies.items()}
+    if None in tables:
+        return tables[None]
+    return pd.concat([each.assign(core=name) for name, each in tables.items()], ignore_index=True)
+
+
+def _pes_of(rates: np.ndarray) -> "DataFrame":
     """A row for each PE. On a very large die, the worst of each square of `side` PEs."""
     side = int(np.ceil(np.sqrt(rates.size / _MOST_PE_ROWS)))
     for axis in (1, 2):

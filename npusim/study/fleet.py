@@ -12,6 +12,7 @@ import numpy as np
 
 from npusim.engine.standalone import alone_ps, time_layers
 from npusim.results.safety import FIT_SECONDS
+from npusim.results.shares import peak_mac_ps
 from npusim.results.summary import summarise
 from npusim.study.comparisons import without_protections
 from npusim.study.deployment import Tenant
@@ -85,21 +86,25 @@ def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
     summary = summarise(replace(run, npu=run.npu.model_copy(update={"faults": ()})))
     streams, run_s = summary["streams"], max(1, run.makespan_ps) / PS_PER_S
     common_w = (summary["energy_j"] - sum(x["dynamic_energy_j"] for x in streams)) / run_s
-    macs, rows = np.zeros(len(streams)), []
+    live_s, rows = np.zeros(len(streams)), []  # of all of the mean chip's PEs
     for chip in run.chips:
-        for resident, totals in zip(chip.residents, chip.totals, strict=False):
-            macs[resident.stream] += chip.count * totals["macs"].sum()
+        pes = sum(each.array.pes for each in chip.npu.every_core)
+        for resident, core, busy_ps in zip(
+            chip.residents, chip.cores, peak_mac_ps(chip), strict=False
+        ):
+            live_s[resident.stream] += (
+                chip.count / run.npus * core.array.pes / pes * busy_ps / PS_PER_S
+            )
     for at, (stream, load) in enumerate(zip(run.streams, steady.loads, strict=True)):
         served, per_s = stream.served, load.requests_per_s
         each_per_s = ~served.failed * per_s / max(1, len(served.failed))
-        busy_s = summary["mac_utilization"] * run_s * macs[at] / (macs.sum() or 1)
         rows.append(
             [
                 each_per_s.sum(),
                 per_s * stream.corrupted_share,
                 each_per_s @ served.standalone_ps / PS_PER_S,
                 streams[at]["dynamic_energy_j"] / load.span_s + common_w / len(streams),
-                busy_s / load.span_s,
+                live_s[at] / load.span_s,
                 *each_per_s @ -np.expm1(-np.outer(served.undetected_hazard, sdc_rates[at])),
             ]
         )

@@ -58,13 +58,14 @@ def mean_over_dies(study: Study, tenants: Sequence[Tenant], measure: Measure) ->
     def of_sound_systems() -> np.ndarray:
         return mean(without_bad_pes(npu), map(DrawnSystem, range(SYSTEMS_DRAWN if varies else 1)))
 
-    rows, known = [], dict[bytes, np.ndarray]()
+    rows, known = [], dict[tuple, np.ndarray]()
     for at, tenant in enumerate(tenants):
-        in_use = _pes_in_use(npu, _on_system(tenant, without_bad_pes(npu), DrawnSystem(0)))
-        if (key := b"".join(each.tobytes() for each in in_use.values())) not in known:
-            share = share_with_bad_pes(npu, in_use, chips)
+        core = npu.core(tenant.stream.core)
+        in_use = _pes_in_use(core, _on_system(tenant, without_bad_pes(npu), DrawnSystem(0)))
+        if (key := (core.core_name, *(each.tobytes() for each in in_use.values()))) not in known:
+            share = share_with_bad_pes(core, in_use, chips)
             count = 1 if not varies and _any_bad_pe_will_do(npu, tenants) else SYSTEMS_DRAWN
-            bad = list(islice(systems_with_bad_pes(npu, in_use, chips), count if share else 0))
+            bad = list(islice(systems_with_bad_pes(core, in_use, chips), count if share else 0))
             known[key] = share * mean(npu, bad) if bad else np.zeros(())
             if not bad or share < 1:
                 known[key] = known[key] + (1 - share * bool(bad)) * of_sound_systems()
@@ -94,7 +95,7 @@ def _run_on(study: Study, tenants: Sequence[Tenant], npu: Npu, system: DrawnSyst
 
 def _on_system(tenant: Tenant, npu: Npu, system: DrawnSystem) -> Tenant:
     """What its protections measured on the study's own die doesn't hold for another."""
-    own = _with_faults(tenant.target.npu, npu.faults)
+    own = _with_faults(tenant.target.npu, npu.core(tenant.stream.core).faults)
     target = replace(
         tenant.target, npu=own, chip=tenant.first_npu, seed=system.seed, bad_pe=system.bad_pe
     )

@@ -55,7 +55,7 @@ def figures_added_later(npu: Npu, streams: int) -> Iterator[str]:
     """How the names begin of the figures that `add_reliability` gives."""
     if npu.fit or npu.has_fit_beyond_array:
         yield from ("safety.", "exposed_bits.")
-    if npu.self_test or npu.buffer.scrub or npu.dram.scrub:
+    if npu.self_test or npu.dram.scrub or any(each.buffer.scrub for each in npu.every_core):
         yield "upkeep."
     for at in range(streams) if npu.has_ecc and npu.faults else ():
         yield from (f"streams.{at}.corrections", f"streams.{at}.refetches")
@@ -93,7 +93,9 @@ def _upkeep(
         for chip, own in chore
         for resident in [
             next(
-                x for x in chip.residents if x.workload.npu.own_units == own.workload.npu.own_units
+                x
+                for x in chip.residents
+                if x.workload.npu.partition_key == own.workload.npu.partition_key
             )
         ]
         for die, count in resident.workload.lowering.dies
@@ -133,10 +135,11 @@ def _safety(
     for npu in npus:
         tenancies = [_tenancy(steady, npu, *each) for each in enumerate(harms)]
         chips = [each for each in run.chips if each.npu is npu]
-        sizes = _unbounded_bytes(chips), _scrub_s(npu, chips), sum(each.count for each in chips)
-        analysis = SafetyAnalysis(npu, tenancies, *sizes)
+        analysis = _analysis(npu, chips, tenancies)
         rows += analysis.rows()
-        exposures += _exposure_rows(npu, tenancies, run.exposures(npu))
+        exposures += _exposure_rows(
+            _cores_of(npu, chips, len(harms)), tenancies, run.exposures(npu)
+        )
         unknown |= _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows)
         is_measured &= all(each.harm for each in tenancies if each.mean)
     bits: dict[str, dict[str, float]] = {site: {} for each in npus for site in each.memories}
@@ -156,6 +159,24 @@ def _safety(
     )
 
 
+def _cores_of(npu: Npu, chips: Sequence[Chip], streams: int) -> list[Npu]:
+    """Each stream's on this kind of chip, or else the chip."""
+    found = {x.stream: y for z in chips for x, y in zip(z.residents, z.cores, strict=False)}
+    return [found.get(at, npu) for at in range(streams)]
+
+
+def _analysis(npu: Npu, chips: Sequence[Chip], tenancies: Sequence[Tenancy]) -> SafetyAnalysis:
+    """Of a kind of chip, or of one of its cores."""
+    cores = []
+    for name in npu.cores or ():
+        places = zip(tenancies, _cores_of(npu, chips, len(tenancies)), strict=True)
+        cores.append(
+            _analysis(npu.core(name), chips, [x for x, y in places if y.core_name == name])
+        )
+    sizes = _unbounded_bytes(npu, chips), _scrub_s(npu, chips), sum(each.count for each in chips)
+    return SafetyAnalysis(npu, tenancies, *sizes, cores)
+
+
 def _tenancy(steady: Steady, npu: Npu, at: int, harm: Sequence[dict[str, Any]]) -> Tenancy:
     """Nothing reads the weights of a stream that sends no request."""
     stream, load = steady.run.streams[at], steady.loads[at]
@@ -169,7 +190,7 @@ def _tenancy(steady: Steady, npu: Npu, at: int, harm: Sequence[dict[str, Any]]) 
 
 
 def _exposure_rows(
-    npu: Npu, tenancies: Sequence[Tenancy], measured: Sequence[StreamExposure]
+    cores: Sequence[Npu], tenancies: Sequence[Tenancy], measured: Sequence[StreamExposure]
 ) -> list[dict[str, Any]]:
     return [
         {
@@ -182,7 +203,7 @@ def _exposure_rows(
             "mean_bits": bits,
             "fit": (npu.memories[place.part].fit or np.nan) * bits / 1e6,
         }
-        for tenancy, found in zip(tenancies, measured, strict=True)
+        for npu, tenancy, found in zip(cores, tenancies, measured, strict=True)
         for place, bits in tenancy.mean.items()
         if place.part in npu.memories
     ]
@@ -192,7 +213,8 @@ def _scrub_s(npu: Npu, chips: Sequence[Chip]) -> dict[str, float]:
     """The longest period that each memory's scrub achieved."""
     periods_s: dict[str, float] = {}
     for chip, site in product(chips, npu.memories):
-        for each in (x for x in chip.upkeep if x.name.lower().startswith(f"{site} scrub")):
+        own = (x for x in chip.upkeep if npu.core_name in (None, x.workload.npu.core_name))
+        for each in (x for x in own if x.name.lower().startswith(f"{site} scrub")):
             achieved_s = _lag(each, chip.history.makespan_ps) * each.period_ps / PS_PER_S
             periods_s[site] = max(achieved_s, periods_s.get(site, 0))
     return periods_s
@@ -225,13 +247,13 @@ def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> 
     return np.array([accuracy[name], *accuracy[f"{name}_interval"]]) * per_s
 
 
-def _unbounded_bytes(chips: Sequence[Chip]) -> dict[str, float]:
+def _unbounded_bytes(npu: Npu, chips: Sequence[Chip]) -> dict[str, float]:
     """A memory of unlimited size is taken to be just large enough."""
     found = defaultdict[str, float](float)
+    sizes = {site: vars(x).get("capacity") for site, x in npu.memories.items()}
+    sizes["buffer"] = npu.buffer.shared or npu.buffer.activations
     for chip in chips:
-        buffer = chip.npu.buffer
-        sizes = {site: vars(x).get("capacity") for site, x in chip.npu.memories.items()}
-        sizes["buffer"] = buffer.shared or buffer.activations
+        own = [x for x in chip.residents if npu.core_name in (None, x.workload.npu.core_name)]
         for site in (each for each in sizes if not sizes[each]):
-            found[site] += chip.count * sum(each.held_bytes[site] for each in chip.residents)
+            found[site] += chip.count * sum(each.held_bytes[site] for each in own)
     return found

@@ -100,7 +100,7 @@ def gather(
     if study.npu.faults:
         from npusim.study.fault_tables import fault_tables, retry_bound
 
-        tables |= fault_tables(tenants)
+        tables |= fault_tables(study.npu, tenants)
         for tenant, stream, figures in zip(tenants, run.streams, summary["streams"], strict=True):
             figures |= {} if tenant.stream.batching or tenant.shards else retry_bound(stream)
     if any(each.meter or each.upkeep for each in run.chips):

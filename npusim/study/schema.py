@@ -59,6 +59,9 @@ class Stream(ParallelService):
     """Tokens that a language model generates."""
     reader: Annotated[SerializeAsAny[Reader], _plugin("readers")] | None = None
     """How to read `model`, with that reader's options; by default, chosen from `model`."""
+    core: str | None = None
+    """The one of `npu.cores` that it runs on; by default, chosen from all streams' times, loads
+    and deadlines."""
     units: Units | None = None
     """Arrays of its own, with their share of the vector lanes and buffers: a count, a list, or
     `{healthiest: COUNT}`. Streams without share what is left."""

@@ -106,10 +106,14 @@ def seat(study: Study, tenants: Sequence[Tenant]) -> tuple[list[Replica], list[D
     for tenant in tenants:
         is_linked = bool(tenant.name in followed or tenant.stream.after or tenant.prompt_shards)
         for phase in tenant.phases:
-            is_other = phase is tenant.phases[0] and _has_other_npu(tenant)
+            aside = tenant.stream.prompt_chips if phase is tenant.phases[0] else None
+            npu = study.npu
+            if aside and aside.npu:
+                npu = phase.target.npu
+                npu = aside.npu.linked(npu.link) if aside.npu.cores else npu
             for spot, replica in _deal(study, phase, is_linked):
                 spots.append(spot)
-                dealt.append((replica, phase.target.npu if is_other else study.npu))
+                dealt.append((replica, npu))
     groups, numbers = alike(spots)
     chips = [DistinctChip(study.npu, each, []) for each in numbers]
     places = {number: at for at, each in enumerate(numbers) for number in each}
@@ -127,10 +131,6 @@ def seat(study: Study, tenants: Sequence[Tenant]) -> tuple[list[Replica], list[D
         replicas.append(replica)
     _divide_memories(study, tenants, chips)
     return replicas, chips
-
-
-def _has_other_npu(tenant: Tenant) -> bool:
-    return bool(tenant.stream.prompt_chips and tenant.stream.prompt_chips.npu)
 
 
 def _deal(study: Study, phase: Tenant, is_linked: bool) -> list[tuple[Spot, Replica]]:
@@ -192,7 +192,7 @@ def _divide_buffers(seats: Sequence[Seat], interleaved: bool, spare_bytes: float
     for each in seats:
         with under_key("streams", each.replica.tenant.index):
             each.need = each.replica.tenant.stream.need(each.lowering)
-        partitions.setdefault(each.lowering.target.npu.own_units, []).append(each)
+        partitions.setdefault(each.lowering.target.npu.partition_key, []).append(each)
     with under_key("streams"):
         at_once = sum(each.need.concurrency for each in seats)
         check_limit("requests or batches on the NPU at once", at_once, MAX_AT_ONCE)

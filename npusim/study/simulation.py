@@ -55,6 +55,7 @@ class _Simulation:
         self._study, self._tenants, self._chips = study, tenants, chips
         self._terms = terms_of(tenants)
         self._feeders: dict[Seat, Source | Hop] = {}
+        self._watched = {x for each in chips if watches_memories(each.npu) for x in each.seats}
         self._sources = {each: self._source(each) for each in replicas}
         self._link_sources()
         # The first chip of each role has its tasks recorded.
@@ -65,7 +66,7 @@ class _Simulation:
         for at, chip in enumerate(chips):
             feeders = [self._feeders[each] for each in chip.seats]
             workloads, kept = [x.workload for x in feeders], records * (at in self._recorded)
-            self._watches.append(watch_for(study, chip.seats, workloads, kept))
+            self._watches.append(watch_for(study, chip, workloads, kept))
             replay = partial(_ledger, replayed, at) if replayed else None
             scheduler, seeds = study.scheduler.for_one_run(), list(map(self._seed, chip.seats))
             self._hosts.append(
@@ -78,7 +79,7 @@ class _Simulation:
             after.stream == phase.name for each in self._tenants for after in each.stream.after
         )
         with under_key("streams", phase.index):
-            stages = [list(map(_watched, each)) for each in replica.seats]
+            stages = [list(map(self._workload, each)) for each in replica.seats]
             supply = Supply(
                 *(stages, phase.baseline, self._terms[phase.index], study.requests),
                 *(seed_of(study, phase, ARRIVALS), replica.spare_dram_bytes, bool(study.duration)),
@@ -90,6 +91,10 @@ class _Simulation:
         else:
             self._feeders[replica.seats[0][0]] = source
         return source
+
+    def _workload(self, seat: Seat) -> Workload:
+        is_watched = seat in self._watched
+        return replace(seat.workload, watches_memories=True) if is_watched else seat.workload
 
     def _link_sources(self) -> None:
         of_phase: dict[Tenant, list[Any]] = {}  # those that are handed requests have queues
@@ -146,11 +151,6 @@ class _Simulation:
 
 def _ledger(replayed: Callable[[], list[Ledger]], chip: int) -> Ledger:
     return replayed()[chip]
-
-
-def _watched(seat: Seat) -> Workload:
-    is_watched = watches_memories(seat.lowering.target.npu)
-    return replace(seat.workload, watches_memories=True) if is_watched else seat.workload
 
 
 def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:

@@ -15,7 +15,7 @@ import numpy as np
 from npusim.errors import InputError
 from npusim.results.run import Run
 from npusim.results.serving import depth_of, overloads
-from npusim.serving.arrivals import Arrivals, Constant, Process, Trace, is_finite
+from npusim.serving.arrivals import Constant, Process, Trace, is_finite, offered_per_s
 from npusim.serving.served import Served
 from npusim.study.chains import in_chain_order
 from npusim.study.deployment import Tenant
@@ -67,21 +67,12 @@ def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
             break
     loads, causes = [StreamLoad(False)] * len(tenants), overloads(run)
     for tenant, at in ((each, places[each.name]) for each in order if sends[places[each.name]]):
-        offered = _offered_per_s(tenant.stream.arrivals)
+        offered = offered_per_s(tenant.stream.arrivals)
         if after := tenant.stream.after:
             offered = min(loads[places[each.stream]].requests_per_s for each in after)
             offered *= prod(each.share for each in after)
         loads[at] = _load(tenant, run.streams[at].served, offered, bool(causes[at]), run)
     return Steady(run, loads)
-
-
-def _offered_per_s(arrivals: Arrivals | None) -> float:
-    """Infinite where requests come as fast as they are served."""
-    if isinstance(arrivals, Process):
-        return arrivals.rate
-    if isinstance(arrivals, Trace) and (span_ps := np.ptp(times := arrivals.recorded.arrival_ps)):
-        return (len(times) - 1) * arrivals.speed * PS_PER_S / float(span_ps)
-    return inf
 
 
 def _issued(served: Served) -> int:
@@ -94,7 +85,7 @@ def _sends(tenant: Tenant, served: Served, run: Run) -> bool:
     if _issued(served) or not arrivals:
         return True
     has_begun = arrivals.start * PS_PER_S < run.makespan_ps
-    return has_begun and _offered_per_s(arrivals) * run.npu.uptime >= 1
+    return has_begun and offered_per_s(arrivals) * run.npu.uptime >= 1
 
 
 def _enough(tenant: Tenant) -> int:
@@ -103,7 +94,7 @@ def _enough(tenant: Tenant) -> int:
 
 
 def _rounds_s(tenant: Tenant, served: Served) -> float:
-    gap_s = 1 / _offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
+    gap_s = 1 / offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
     return _enough(tenant) * max(served.mean_standalone_ps / PS_PER_S, gap_s)
 
 
@@ -113,7 +104,7 @@ def _lengths_vary(tenant: Tenant) -> bool:
 
 def _is_light(tenant: Tenant, served: Served) -> bool:
     present_s = (served.end_ps - served.arrival_ps).mean() / PS_PER_S if len(served.end_ps) else inf
-    return _offered_per_s(tenant.stream.arrivals) * present_s < _LIGHT
+    return offered_per_s(tenant.stream.arrivals) * present_s < _LIGHT
 
 
 def _shortfall(
@@ -141,7 +132,7 @@ def _shortfall(
 def _is_uneven(tenant: Tenant, served: Served, run: Run) -> bool:
     """Whether the other streams had more of the chip, or less, than its load leaves them."""
     if tenant.stream.arrivals:
-        due = _offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
+        due = offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
         return abs(_issued(served) - due) * served.mean_standalone_ps > _UNEVEN * run.makespan_ps
     return not served.in_flight and served.end_ps.max() < (1 - _UNEVEN) * run.makespan_ps
 

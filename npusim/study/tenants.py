@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 from npusim.accuracy.campaign import open_campaign, reader_from_data
@@ -21,9 +23,12 @@ from npusim.networks.model import Lengths, Model, reader_for
 from npusim.networks.readers.hub.speculation import speculating
 from npusim.study.allotting import check_room, lay_out, sharing_chips, spread_out, with_formats
 from npusim.study.chains import in_chain_order
+from npusim.study.core_choice import choose_cores
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Stream, Study
 from npusim.systems.placing import check_campaign
+
+_PLACE_KEYS = ("core", "parallel", "prompt_chips")
 
 
 def read_model(stream: Stream) -> Model:
@@ -63,25 +68,13 @@ def check_tenants(
     study: Study, chip: int = 0, models: Sequence[Model] = (), runs_components: bool = True
 ) -> list[Tenant]:
     """Everything that can be refused before any long work. Protections aren't prepared yet."""
-    models, tenants = models or read_models(study), []
-    names = _distinct([x.name or y.name for x, y in zip(study.streams, models, strict=True)])
-    shares: dict[int, Npu] = {}
+    models = models or read_models(study)
+    study, shares = with_cores(study, models, runs_components), dict[int, Npu]()
     for indices in sharing_chips(study):
-        asked = {at: study.streams[at].units for at in indices}
-        shares |= divide_units(study.npu, asked, study.seed, chip)
-    for index, (stream, model) in enumerate(zip(study.streams, models, strict=True)):
-        npu = with_formats(shares[index], model, stream)
-        model = model.in_stream(npu.formats, stream.formats)
-        whole = study.npu.model_copy(update={"formats": npu.formats}) if npu.own_units else None
-        with under_key("streams", index):
-            model.passes(stream.batch)  # refuses a context beyond the model's
-            check_protections(stream.protections, model)
-            target, both = (
-                Target(npu, chip, study.seed, stream.attention),
-                _with_draft(stream, model, npu.formats),
-            )
-        own = stream, names[index], model, target
-        tenants.append(Tenant(*own, index=index, whole_npu=whole, with_draft=both))
+        for core in dict.fromkeys(study.streams[at].core for at in indices):
+            asked = {at: x.units for at in indices if (x := study.streams[at]).core == core}
+            shares |= divide_units(study.npu.core(core), asked, study.seed, chip)
+    tenants = [make(shares[at]) for at, make in enumerate(_makers(study, models, chip))]
     in_chain_order(tenants)
     tenants = spread_out(study, tenants)
     if study.npu.faults:
@@ -93,6 +86,57 @@ def check_tenants(
     tenants = [_with_campaign(each) if each.stream.accuracy else each for each in tenants]
     check_room(study, tenants)
     return list(map(_paced, tenants)) if runs_components else tenants
+
+
+def _makers(study: Study, models: Sequence[Model], chip: int = 0) -> list[Callable[[Npu], Tenant]]:
+    """Each gives its stream on a share of the chip."""
+    names = _distinct([x.name or y.name for x, y in zip(study.streams, models, strict=True)])
+    return [partial(_tenant, study, chip, *each) for each in zip(count(), names, models)]
+
+
+def _tenant(study: Study, chip: int, index: int, name: str, model: Model, share: Npu) -> Tenant:
+    stream = study.streams[index]
+    npu = with_formats(share, model, stream)
+    model, whole = model.in_stream(npu.formats, stream.formats), None
+    if npu.own_units:
+        whole = study.npu.core(npu.core_name).model_copy(update={"formats": npu.formats})
+    with under_key("streams", index):
+        model.passes(stream.batch)  # refuses a context beyond the model's
+        check_protections(stream.protections, model)
+        both = _with_draft(stream, model, npu.formats)
+    target = Target(npu, chip, study.seed, stream.attention)
+    return Tenant(stream, name, model, target, index=index, whole_npu=whole, with_draft=both)
+
+
+def with_cores(study: Study, models: Sequence[Model], runs_components: bool = True) -> Study:
+    """With a `core` for each stream, if the chip has any."""
+    for at, stream in enumerate(study.streams):
+        with under_key("streams", at):
+            if stream.core is not None:
+                study.npu.check_core(stream.core)
+    if not study.npu.cores or all(each.core for each in study.streams):
+        return study
+    offers = [
+        {core: make(npu) for core, npu in _offered(study, at).items()}
+        for at, make in enumerate(_makers(study, models))
+    ]
+    owned = sum(each.npus or 0 for each in study.streams)
+    cores = choose_cores(offers, max(1, (study.system.npus or 1) - owned), runs_components)
+    streams = (x.model_copy(update={"core": y}) for x, y in zip(study.streams, cores, strict=True))
+    return study.model_copy(update={"streams": tuple(streams)})
+
+
+def _offered(study: Study, at: int) -> dict[str, Npu]:
+    """What the stream would have of each core that it may take, were it alone there."""
+    stream, found, refusals = study.streams[at], {}, []
+    for name in [stream.core] if stream.core else study.npu.cores or ():
+        try:
+            found[name] = divide_units(study.npu.core(name), {at: stream.units}, 0, 0)[at]
+        except InputError as error:
+            refusals.append(error)
+    if not found:
+        raise refusals[0]
+    return found
 
 
 def _with_campaign(tenant: Tenant) -> Tenant:
@@ -137,6 +181,21 @@ def with_service(tenant: Tenant, **keys: Any) -> Tenant:
     if changed.stream.batch != tenant.stream.batch:
         return changed
     return replace(changed, shards=tenant.shards, prompt_shards=tenant.prompt_shards)
+
+
+def on_cores_for_their_load(study: Study, tenants: Sequence[Tenant]) -> Sequence[Tenant]:
+    """After `with_service`: where the study names no core, another may now be better."""
+    if not study.npu.cores or all(each.core for each in study.streams):
+        return tenants
+    streams = tuple(
+        x.stream.model_copy(update={key: getattr(given, key) for key in _PLACE_KEYS})
+        for x, given in zip(tenants, study.streams, strict=True)
+    )
+    models = [each.model for each in tenants]
+    anew = with_cores(study.model_copy(update={"streams": streams}), models)
+    if [each.core for each in anew.streams] == [each.stream.core for each in tenants]:
+        return tenants
+    return prepare_tenants(anew, models=models)
 
 
 def _division(tenant: Tenant) -> list[tuple]:

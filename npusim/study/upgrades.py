@@ -9,6 +9,9 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 from npusim.errors import InputError
+from npusim.hardware.cores import Core
+from npusim.hardware.npu import Npu
+from npusim.hardware.parts import has_components, parts_of
 from npusim.results.run import Run
 from npusim.results.summary import summarise
 from npusim.spec import Spec, validate
@@ -51,16 +54,22 @@ def upgrade_rows(
     if not all(each["completed"] for each in first["streams"]):
         return []
     rows = [{"resource": "as it is", "key": None, "value": None, **_figures(base, first, first)}]
-    for key in _keys(study, tenants):
+    for key, core in _keys(study, tenants):
         with suppress(InputError):
-            written = _more(study, key)
-            other = study.model_copy(update={"npu": _with(study.npu, key.split(".")[1:], written)})
-            if _at(other, key) == _at(study, key):  # as where the supply voltage sets the clock
+            shown = key.replace("npu.", f"npu.cores.{core}.") if core else key
+            written = _more(key, amount := _amount(study.npu, key, core))
+            npu = _with(study.npu, shown.split(".")[1:], written)
+            other = study.model_copy(update={"npu": npu})
+            if _amount(npu, key, core) == amount:  # as where the supply voltage sets the clock
                 continue
             run = simulate(other, _moved(other, tenants))
             figures = _figures(run, summarise(run), first)
-            shown = key.replace("npu.link.", "system.link.")
-            row = {"resource": _RESOURCES[key], "key": shown, "value": str(written)}
+            shown = shown.replace("npu.link.", "system.link.")
+            row = {
+                "resource": _RESOURCES[key] + f" on core {core}" * bool(core),
+                "key": shown,
+                "value": str(written),
+            }
             rows.append(row | figures)
     as_it_is = rows[0]["work"]
     return [row | {"work": row["work"] / as_it_is, "share_of_run": share} for row in rows]
@@ -77,7 +86,7 @@ def _as_laid_out(study: Study, tenants: Sequence[Tenant], npus: int) -> Study:
 def _is_slow(study: Study, tenants: Sequence[Tenant]) -> bool:
     """Whether a task costs tens of times what it usually does."""
     searches = study.scheduler.kind == "lookahead" and len(tenants) > 1
-    return searches or tenants[0].baseline.stages[0].has_components
+    return searches or any(has_components(parts_of(each.target.npu)) for each in tenants)
 
 
 def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[Study, float]:
@@ -99,10 +108,18 @@ def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[St
     return study.model_copy(update=length), share
 
 
-def _keys(study: Study, tenants: Sequence[Tenant]) -> Iterator[str]:
-    """Those that this chip has a finite amount of."""
-    npu, left_out = study.npu, set()
-    is_divided = any(each.stream.units is not None for each in tenants)
+def _keys(study: Study, tenants: Sequence[Tenant]) -> Iterator[tuple[str, str | None]]:
+    """Each with its core, unless it is the whole chip's."""
+    for core in [*(study.npu.cores or ()), None]:
+        for key in _finite(study.npu.core(core), tenants):
+            if not study.npu.cores or bool(core) == (key.split(".")[1] in Core.model_fields):
+                yield key, core
+
+
+def _finite(npu: Npu, tenants: Sequence[Tenant]) -> Iterator[str]:
+    """The keys that this chip or core has a finite amount of."""
+    left_out, own = set(), [x.stream for x in tenants if x.stream.core == npu.core_name]
+    is_divided = any(each.units is not None for each in own)
     left_out.add("npu.array.units" if npu.array.units % 4 or is_divided else "npu.array.cols")
     if npu.faults:  # another array would be another die
         left_out |= {"npu.array.units", "npu.array.cols"}
@@ -110,24 +127,31 @@ def _keys(study: Study, tenants: Sequence[Tenant]) -> Iterator[str]:
         left_out.add("npu.dram.bandwidth")
     if not any(each.model.generates and each.stream.batching for each in tenants):
         left_out.add("npu.dram.capacity")
-    return (key for key in _RESOURCES if key not in left_out and _at(study, key))
+    return (key for key in _RESOURCES if key not in left_out and _amount(npu, key, None))
 
 
-def _at(spec: Any, key: str) -> Any:
-    return reduce(lambda parent, name: getattr(parent, name, None), key.split("."), spec)
+def _amount(npu: Npu, key: str, core: str | None) -> Any:
+    """As it is written, which for a core's clock is at the nominal supply."""
+    amount: Any = reduce(lambda x, name: getattr(x, name, None), key.split(".")[1:], npu.core(core))
+    return (
+        amount / npu.voltage.clock_ratio if core and npu.voltage and key == "npu.clock" else amount
+    )
 
 
-def _more(study: Study, key: str) -> int | str:
+def _more(key: str, amount: float) -> int | str:
     """In round figures, as a study would give it."""
-    unit, amount = unit_at(Study, key.split(".")), _at(study, key) * MORE
-    return pretty(amount, unit) if unit else ceil(amount)
+    unit = unit_at(Study, key.split("."))
+    return pretty(amount * MORE, unit) if unit else ceil(amount * MORE)
 
 
-def _with(spec: Spec, key: Sequence[str], value: int | str) -> Any:
+def _with(given: Any, key: Sequence[str], value: int | str) -> Any:
     """Validated, so that it is refused here if the user's setting would be."""
     name, *rest = key
-    inner = _with(getattr(spec, name), rest, value) if rest else value
-    return validate(type(spec), spec.as_written() | {name: inner})
+    is_whole = isinstance(given, Spec) and not isinstance(given, Core)
+    keys = given.as_written() if isinstance(given, Spec) else dict(given or {})
+    inner = getattr(given, name) if is_whole else keys.get(name)
+    keys[name] = _with(inner, rest, value) if rest else value
+    return validate(type(given), keys) if is_whole else keys
 
 
 def _moved(study: Study, tenants: Sequence[Tenant]) -> list[Tenant]:

@@ -10,7 +10,7 @@ from npusim.protections.upkeep import Upkeep, upkeep_for
 from npusim.results.exposure import ExposureMeter
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
-from npusim.study.seating import Seat
+from npusim.study.seating import DistinctChip, Seat
 from npusim.systems.choice import held_bytes as stored_bytes
 
 
@@ -42,9 +42,9 @@ def check_watched(study: Study, tenants: Sequence[Tenant]) -> None:
 
 
 def watch_for(
-    study: Study, seats: Sequence[Seat], workloads: Sequence[Workload], records: int
+    study: Study, chip: DistinctChip, workloads: Sequence[Workload], records: int
 ) -> Watch:
-    npu = workloads[0].npu
+    npu, _, seats = chip
     in_use_bytes = sum(held_bytes(each)["dram"] for each in seats) if npu.dram.scrub else 0
     upkeep = upkeep_for(workloads, in_use_bytes)
     if not (npu.fit or npu.has_fit_beyond_array or (npu.has_ecc and workloads[0].memory_work)):

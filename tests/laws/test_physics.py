@@ -31,9 +31,11 @@ def least_macs(stream):
 
 
 def peak_macs_per_s(study):
-    array = study["npu"]["array"]
-    pes = array["units"] * array["rows"] * array["cols"] * study.get("system", {}).get("npus", 1)
-    return pes * number(study["npu"]["clock"])
+    npu, peak = study["npu"], 0
+    for core in npu.get("cores", {"": {}}).values():
+        array, clock = npu["array"] | core.get("array", {}), core.get("clock", npu["clock"])
+        peak += array["units"] * array["rows"] * array["cols"] * number(clock)
+    return peak * study.get("system", {}).get("npus", 1)
 
 
 def pairs(study, summary):

@@ -167,7 +167,7 @@ class StoredFaults(Numerics):
                 )
             else:
                 place = run.computed.instance, run.computed.part
-                path = target.seed, target.chip, flaw.number, name, *place
+                path = *target.die_path, flaw.number, name, *place
                 rows, elements, picks = hits_among(
                     path, run.streams, stored.size, float(flaw.rates)
                 )

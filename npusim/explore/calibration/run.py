@@ -145,6 +145,9 @@ def calibrate(
         raise InputError(f"must not be negative, as {seed} is", key=("seed",))
     with under_key("npu"):
         given = resolve_npu(npu)
+        if given.cores:
+            cause = "measurements are of one core: fit each as a chip of its own"
+            raise InputError(cause, key=("cores",))
     named = [times] if isinstance(times, str | PathLike) else times
     paths = list(dict.fromkeys(Path(each).expanduser() for each in named))
     if not paths:

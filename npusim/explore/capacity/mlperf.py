@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import Any
 
@@ -16,7 +17,7 @@ from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Stream, Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant, prepare_tenants, read_models, with_service
+from npusim.study.tenants import Tenant, prepare_tenants, read_models, with_cores, with_service
 
 SAMPLES_PER_QUERY = 8
 _QUERIES, _OFFLINE_SAMPLES = 1024, 24_576
@@ -57,6 +58,7 @@ def mlperf(study: StudySource, settings: Mapping[str, Any] | None = None) -> Sce
             raise InputError(cause, key=("streams", at, "prompt_chips"))
         models = read_models(checked)
         streams = tuple(map(_one_sample_a_query, checked.streams, models))
+        streams = tuple(map(partial(_on_its_best_core, checked), streams, models))
         checked = checked.model_copy(
             update={"streams": streams, "duration": None, "recorded_tasks": 0}
         )
@@ -64,6 +66,13 @@ def mlperf(study: StudySource, settings: Mapping[str, Any] | None = None) -> Sce
     notes = dict.fromkeys(note for row in rows for note in row.pop("notes"))
     chip = {"npu": checked.npu.name, "silicon": checked.npu.silicon}
     return Scenarios({**chip, "streams": rows, "notes": list(notes)})
+
+
+def _on_its_best_core(study: Study, stream: Stream, model: Model) -> Stream:
+    """Each runs alone, so none need make way for another."""
+    if stream.core or stream.units is not None:
+        return stream
+    return with_cores(study.model_copy(update={"streams": (stream,)}), [model]).streams[0]
 
 
 def _one_sample_a_query(stream: Stream, model: Model) -> Stream:

@@ -18,7 +18,7 @@ from npusim.spec import validate
 from npusim.study.chains import in_chain_order
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant, with_service
+from npusim.study.tenants import Tenant, on_cores_for_their_load, with_service
 from npusim.units import PS_PER_S
 
 DEFAULT_SLOWDOWN = 5
@@ -53,7 +53,7 @@ class Traffic:
     def run(self, scheduler: Scheduler, load: float, longer: int) -> list[dict[str, Any]]:
         """Each stream's figures. Every load sees the same random numbers."""
         factor = load / self.load
-        tenants = [_faster(each, factor) for each in self.tenants]
+        tenants = on_cores_for_their_load(self.study, [_faster(x, factor) for x in self.tenants])
         duration_s = longer * self._duration_s(tenants, factor)
         length = {"duration": duration_s, "requests": None}
         study = self.study.model_copy(
@@ -76,6 +76,7 @@ class Traffic:
             {
                 "stream": figures["name"],
                 "rate_per_s": rate_per_s * factor or None,
+                **({"core": tenant.stream.core} if tenant.stream.core else {}),
                 **({"parallel": str(tenant.stream.layout)} if tenant.shards else {}),
                 **{key: figures[key] for key in _FIGURES if key in figures},
             }

@@ -83,7 +83,9 @@ def _campaign_name(study: Mapping[str, Any], stream: Stream, index: int) -> str 
     own: list[Any] = [{key: value for key, value in facts.items() if key not in _SERVICE_ONLY}]
     units = [each["units"] for each in study["streams"]]
     if any(each is not None for each in units):
-        own += [units, index]
+        own += [units, [each["core"] for each in study["streams"]], index]
+    if npu["cores"] and not all(each["core"] for each in study["streams"]):
+        own += [study["streams"], study["system"], npu, index]  # from which its core is chosen
     # What a memory holds, and so what its faults meet, follows from its size and its ECC.
     if stream.accuracy.trials or any(each["site"] != "pe" for each in npu["faults"]):
         own.append(facts)

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib import colors, ticker
 
 from npusim.accuracy.metrics import is_share
+from npusim.errors import InputError, unknown_name
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Table, Tiles
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots
@@ -32,10 +33,20 @@ def _cut_note(table: "DataFrame") -> Iterator[Block]:
         yield f"Figures show the first {_MOST_STREAMS} streams."
 
 
-@plot("pes")
-def plot_die(result: ResultData) -> Figure:
-    """Each PE's fault rate, with the units one below the other or, if square, side by side."""
+def _pes_by_core(result: ResultData) -> dict[str, "DataFrame"]:
     pes = result.tables["pes"]
+    return dict(list(pes.groupby("core", sort=False))) if "core" in pes else {"": pes}
+
+
+@plot("pes")
+def plot_die(result: ResultData, core: str | None = None) -> Figure:
+    """Each PE's fault rate, with the units one below the other or, if square, side by side.
+
+    On a chip with cores, of this one or the first.
+    """
+    by_core = _pes_by_core(result)
+    if (pes := by_core.get(core := core or next(iter(by_core)))) is None:
+        raise InputError(unknown_name("core", core, filter(None, by_core)))
     rates = pes["rate"].to_numpy().reshape([pes[axis].nunique() for axis in ("unit", "row", "col")])
     (units, rows, cols), side = rates.shape, int(pes["side"].iloc[0])
     is_stacked = units == 1 or 4 * rows <= cols
@@ -57,7 +68,7 @@ def plot_die(result: ResultData) -> Figure:
     down, across = np.nonzero(image)
     if len(down) < min(image.size / 100, _MOST_MARKS):  # single PEs are too small to see
         axes.scatter(across * side, down * side, 40, "none", edgecolors="white", linewidths=0.8)
-    axes.set(xlabel="column", ylabel="row")
+    axes.set(xlabel="column", ylabel="row", title=core and label(f"core {core}"))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
     if units > 1:
@@ -163,7 +174,7 @@ def plot_chips(result: ResultData) -> Figure:
 @section("Faulty PEs", order=20, needs=["pes"])
 def die(result: ResultData) -> Iterator[Block]:
     pes = result.tables["pes"]
-    side = int(pes["side"].iloc[0])
+    side = int(pes["side"].max())
     if side == 1:
         rates = pes["rate"]
         yield (
@@ -172,7 +183,7 @@ def die(result: ResultData) -> Iterator[Block]:
         )
     else:
         yield f"Each cell shows the worst of {side} × {side} PEs."
-    yield plot_die(result)
+    yield from (plot_die(result, core) for core in _pes_by_core(result))
     if bare := [each["name"] for each in result.summary["streams"] if "accuracy" not in each]:
         yield f"No real network ran for {', '.join(bare)}, so there is no accuracy, only estimates."
 

@@ -56,7 +56,9 @@ def plot_roofline(result: ResultData) -> Figure:
     name = PART_LABELS[memory]
     bandwidth = parse(npu[memory]["bandwidth"], "B/s") * npu[memory]["efficiency"]
     per_cycle = layers["macs"] / layers["utilization"] / layers["compute_cycles"]
-    peaks = np.unique(per_cycle.round(3)) * parse(npu["clock"], "Hz")
+    clocks = {x.get("core"): x.get("clock_hz") for x in result.summary.get("partitions", ())}
+    clock_hz = layers["core"].map(clocks) if "core" in layers else parse(npu["clock"], "Hz")
+    peaks = np.unique(per_cycle.round(3) * clock_hz)
     intensity = layers["macs"] / layers[f"{memory}_bytes"]
     known = np.append(intensity[np.isfinite(intensity)], peaks / bandwidth)
     left, edge = min(known.min() / 2, peaks[0] / bandwidth / 30), known.max() * 6

@@ -1,9 +1,10 @@
 """What a reader wants first, and the study that gave it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from npusim.documents import to_yaml
+from npusim.documents import merged, to_yaml
+from npusim.hardware.memories import other_layout
 from npusim.report.advice import advice, buffer_helps
 from npusim.report.bottleneck import bottleneck
 from npusim.report.catalogue import section
@@ -11,7 +12,7 @@ from npusim.report.digest import chips_sentence, stream_tables
 from npusim.report.leads import leads
 from npusim.report.pages.page import Block, Details, Listing, Note, Table, Tiles
 from npusim.report.system_words import fleet_sentences, system_sentences
-from npusim.report.words import PART_LABELS, number
+from npusim.report.words import PART_LABELS, count, number
 from npusim.results.result import ResultData
 from npusim.units import parse
 
@@ -77,14 +78,33 @@ def overview(result: ResultData) -> Iterator[Block]:
 @section("Study", order=99)
 def study(result: ResultData) -> Iterator[Block]:
     npu = result.study["npu"]
-    yield _chip_sentence(npu)
+    yield _chip_sentence(npu, result.summary.get("partitions", ()))
     if npu["sources"]:
         yield f"Sources: {npu['sources']}"
     yield Details("The resolved study, which npusim run accepts", [Listing(to_yaml(result.study))])
 
 
-def _chip_sentence(npu: dict[str, Any]) -> str:
-    array, buffer, formats = npu["array"], npu["buffer"], npu["formats"]
+def _chip_sentence(npu: dict[str, Any], partitions: Sequence[dict[str, Any]]) -> str:
+    off_chip = " and ".join(
+        f"{label} at {npu[key]['bandwidth']}" for key, label in PART_LABELS.items() if npu.get(key)
+    )
+    chip = f"{npu['name']} has {_core_words(npu)}, and {off_chip}."
+    if cores := npu.get("cores"):
+        chip = f"{npu['name']} has {count(len(cores), 'core')}, and {off_chip}."
+        clocks = {each["core"]: each["clock_hz"] for each in partitions if "core" in each}
+        for name, changes in cores.items():
+            own = merged(npu, changes) | {"clock": number(clocks[name], "Hz")}
+            own["buffer"] = own["buffer"] | other_layout(npu["buffer"], changes.get("buffer") or {})
+            chip += f" Core {name} has {_core_words(own)}."
+    formats = npu["formats"]
+    return (
+        f"{chip} Unless a stream says otherwise, weights are {formats['weights']} and activations "
+        f"{formats['activations']}."
+    )
+
+
+def _core_words(npu: dict[str, Any]) -> str:
+    array, buffer = npu["array"], npu["buffer"]
     units = f"{array['units']} arrays" if array["units"] > 1 else "one array"
     shared, weights, activations = (
         buffer[key] and number(parse(buffer[key], "B"), "B")
@@ -93,13 +113,8 @@ def _chip_sentence(npu: dict[str, Any]) -> str:
     memory = f"a shared buffer of {shared}"
     if not shared:
         memory = f"{weights} for weights and {activations or 'unlimited room'} for activations"
-    off_chip = (
-        f"{label} at {npu[key]['bandwidth']}" for key, label in PART_LABELS.items() if npu.get(key)
-    )
     return (
-        f"{npu['name']} has {units} of {array['rows']} × {array['cols']} "
+        f"{units} of {array['rows']} × {array['cols']} "
         f"{_DATAFLOWS[array['dataflow']]}-stationary PEs at {npu['clock']}, "
-        f"{npu['vector']['lanes']:,} vector lanes, {memory}, and "
-        f"{' and '.join(off_chip)}. Unless a stream says otherwise, weights are "
-        f"{formats['weights']} and activations {formats['activations']}."
+        f"{npu['vector']['lanes']:,} vector lanes, {memory}"
     )

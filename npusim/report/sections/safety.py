@@ -145,6 +145,7 @@ def safety(result: ResultData) -> Iterator[Block]:
     details = (
         {
             "part": _part(x["part"]),
+            **({"core": x["core"] if isinstance(x["core"], str) else ""} if "core" in x else {}),
             "stream": x["stream"] if isinstance(x["stream"], str) else "",
             "holds": x["holds"],
         }
