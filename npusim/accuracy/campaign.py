@@ -35,8 +35,8 @@ from npusim.compiler.odds import check_none_timed, die_of
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, numbered
 from npusim.errors import InputError, require, under_key
+from npusim.networks.language.decoder import SpeechDecoder
 from npusim.networks.model import Model, Reader
-from npusim.networks.readers.hub.decoder import SpeechDecoder
 from npusim.networks.readers.torch.reader import TorchReader
 from npusim.progress import progress
 

@@ -19,8 +19,8 @@ from npusim.hardware.formats import Formats
 from npusim.hardware.npu import Npu
 from npusim.hardware.partitions import divide_units
 from npusim.hardware.parts import has_components, parts_of
+from npusim.networks.language.speculation import speculating
 from npusim.networks.model import Lengths, Model, reader_for
-from npusim.networks.readers.hub.speculation import speculating
 from npusim.study.allotting import check_room, lay_out, sharing_chips, spread_out, with_formats
 from npusim.study.chains import in_chain_order
 from npusim.study.core_choice import choose_cores

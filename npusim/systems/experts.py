@@ -12,10 +12,10 @@ import numpy as np
 from npusim.errors import InputError
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.experts import popularity, shared_out, touched
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.template import Stage, Template
 from npusim.networks.layer import Layer, Network, Routing
 from npusim.networks.model import Group, Lengths
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.template import Stage, Template
 from npusim.systems.rewriting import Rewriter, exchange, scaled, with_template
 
 _MEMO_SIZES = 1024

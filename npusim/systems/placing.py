@@ -7,9 +7,9 @@ from typing import NamedTuple
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError, under_key
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.speculation import Speculating
 from npusim.networks.model import Lengths, Model
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.speculation import Speculating
 from npusim.systems.choice import LayoutChooser
 from npusim.systems.dies import check_dies, dies_differ
 from npusim.systems.layout import Layout

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from npusim.hardware.links import Collective
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.template import Core, Stage, Template
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Lengths
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.template import Core, Stage, Template
 
 
 def template_of(network: Network) -> Template:

@@ -9,11 +9,11 @@ from typing import TypeVar, cast
 from npusim.compiler.plan import Target
 from npusim.errors import InputError, under_key
 from npusim.hardware.links import Collective, Dimension
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.speculation import Speculating
+from npusim.networks.language.template import Core, Stage, Template
 from npusim.networks.layer import Network
 from npusim.networks.model import Group, Lengths, Model, OnePassModel
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.speculation import Speculating
-from npusim.networks.readers.hub.template import Core, Stage, Template
 from npusim.systems.experts import ExpertShard, check_experts, first_hand
 from npusim.systems.layout import Layout
 from npusim.systems.rewriting import exchange, network_of, template_of, with_template

@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 
 from npusim.errors import InputError
 from npusim.hardware.links import Collective
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.template import Stage, Template
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.operators import vector_layer
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.template import Stage, Template
 from npusim.systems.rewriting import exchange, with_template
 
 _BISECTIONS = 40

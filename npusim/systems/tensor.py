@@ -10,9 +10,9 @@ from typing import Any
 
 from npusim.errors import InputError
 from npusim.hardware.links import Collective, Dimension
+from npusim.networks.language.template import Cohort as Pool
+from npusim.networks.language.template import Core, Span, Stage, Template
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.template import Cohort as Pool
-from npusim.networks.readers.hub.template import Core, Span, Stage, Template
 from npusim.systems.rewriting import Rewriter, exchange, scaled
 
 _WEIGHTS = (

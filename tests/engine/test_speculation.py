@@ -7,8 +7,8 @@ import pytest
 
 import npusim
 from npusim.errors import InputError
+from npusim.networks.language.speculation import Speculating
 from npusim.networks.model import Group, Lengths, reader_for
-from npusim.networks.readers.hub.speculation import Speculating
 from npusim.serving.speculation import Speculation
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import npusim
 from npusim.errors import InputError
+from npusim.networks.language.decoder import Decoder
 from npusim.networks.model import Group, Lengths
-from npusim.networks.readers.hub.decoder import Decoder
 from npusim.networks.readers.hub.reader import LanguageModelReader
 from npusim.systems.rewriting import with_template
 from npusim.systems.tensor import tensor_shard

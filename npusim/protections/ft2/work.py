@@ -6,9 +6,9 @@ from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.compiler.protection import Evaluator
 from npusim.errors import InputError
+from npusim.networks.language.decoder import Decoder
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
-from npusim.networks.readers.hub.decoder import Decoder
 from npusim.protections.checking import FIND_RANGE, RESTRICT, BoundsCheck, Scale
 
 

@@ -17,8 +17,8 @@ from npusim.accuracy.models.language.transformer import Transformer
 from npusim.accuracy.models.language.weights import Parts, load_pretrained
 from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, FormatName, Formats, is_microscaled
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.shape import Shape
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.shape import Shape
 from npusim.spec import as_list
 
 LONGEST_ANSWER = 1024

@@ -40,8 +40,8 @@ from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.errors import InputError
 from npusim.hardware.formats import Formats
+from npusim.networks.language.decoder import Decoder, SpeechDecoder
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.decoder import Decoder, SpeechDecoder
 
 # Such as the target's language, which is the first token of a translation.
 _TRANSLATORS_TOKENS = (

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from npusim.accuracy.inject.products import Batched, CausalContext, CausalScores, Dense, Product
 from npusim.accuracy.models.general.names import LayerNames, ProductRun, Steps, shaped, sizes_of
+from npusim.networks.language.decoder import Decoder
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.decoder import Decoder
 
 _ROLES = {f"{role}_proj": role for role in ("q", "k", "v", "o", "gate", "up", "down")}
 _ROLES |= {role: role for role in "qkvo"} | {"out_proj": "o", "fc1": "up", "fc2": "down"}

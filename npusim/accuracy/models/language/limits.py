@@ -12,8 +12,8 @@ from npusim.accuracy.inject.ranges import RangeCheck, count_outside, restrict, s
 from npusim.accuracy.models.language.transformer import TokenRows
 from npusim.compiler.protection import Protection
 from npusim.jit import njit
+from npusim.networks.language.decoder import Decoder
 from npusim.networks.model import Group
-from npusim.networks.readers.hub.decoder import Decoder
 
 _SAME_WIDTH = {2: torch.int16, 4: torch.int32}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from npusim.accuracy.inject.products import Batched, CausalScores, Product
 from npusim.accuracy.models.language.attention import KvTensors, add_context, add_scores
 from npusim.accuracy.models.language.weights import Function, Parts, Projection
-from npusim.networks.readers.hub.shape import Shape
+from npusim.networks.language.shape import Shape
 
 _VECTOR_LANES = 16  # padding to whole vectors keeps softmax's sums in one order
 

@@ -14,9 +14,9 @@ from npusim.accuracy.inject.products import Dense
 from npusim.accuracy.models.pretrained import load_model, load_tokenizer
 from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.shape import Shape
 from npusim.networks.model import Model
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.shape import Shape
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 Function = Callable[[Tensor], Tensor]

@@ -26,9 +26,9 @@ from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.tasks.boxes import Detector
 from npusim.errors import InputError, under_key
 from npusim.hardware.formats import Formats
+from npusim.networks.language.decoder import Decoder, SpeechDecoder
 from npusim.networks.model import Model
 from npusim.networks.readers.hub.config import HubConfig, find_config, is_in_hub_cache
-from npusim.networks.readers.hub.decoder import Decoder, SpeechDecoder
 from npusim.networks.readers.torch.copying import copy_module
 from npusim.networks.readers.torch.examples import Example, map_examples
 from npusim.networks.readers.torch.quantized import is_torchao, plain

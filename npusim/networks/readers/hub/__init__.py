@@ -1,1 +1,1 @@
-"""Language models, from a Hugging Face configuration."""
+"""Reads a language model's shape from a Hugging Face configuration."""

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from npusim.errors import InputError, unknown_name
+from npusim.networks.language.attention import Attention
+from npusim.networks.language.latent import Indexer, Latent
+from npusim.networks.language.mlps import DenseMlp, Routed
+from npusim.networks.language.recurrent import GatedDelta, Mamba, Mamba2
+from npusim.networks.language.shape import Block, Mixer, Shape
 from npusim.networks.layer import Routing
 from npusim.networks.readers.hub import older_families
-from npusim.networks.readers.hub.attention import Attention
 from npusim.networks.readers.hub.keys import MAX_EXPERTS, Keys
-from npusim.networks.readers.hub.latent import Indexer, Latent
-from npusim.networks.readers.hub.mlps import DenseMlp, Routed
-from npusim.networks.readers.hub.recurrent import GatedDelta, Mamba, Mamba2
-from npusim.networks.readers.hub.shape import Block, Mixer, Shape
 
 FULL, WINDOWED, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 _LAYER_TYPES = {"attention": FULL, "chunked_attention": WINDOWED, "mamba": RECURRENT}

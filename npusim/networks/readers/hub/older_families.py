@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from npusim.networks.readers.hub.attention import Attention
+from npusim.networks.language.attention import Attention
+from npusim.networks.language.mlps import DenseMlp
+from npusim.networks.language.shape import Block, Encoder, Shape
 from npusim.networks.readers.hub.keys import MAX_DIMENSION, Keys
-from npusim.networks.readers.hub.mlps import DenseMlp
-from npusim.networks.readers.hub.shape import Block, Encoder, Shape
 
 Values = Mapping[str, Any]
 _ALL = frozenset("qkvo")

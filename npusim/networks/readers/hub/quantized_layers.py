@@ -5,18 +5,14 @@ from copy import copy
 from dataclasses import replace
 
 from npusim.hardware.formats import Formats, LayerFormats
+from npusim.networks.language.latent import Latent
+from npusim.networks.language.quantization import WIDE, Quantization
+from npusim.networks.language.shape import Shape
+from npusim.networks.language.template import Stage, Template, is_quantizable
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Group, Model, OnePassModel
-from npusim.networks.readers.hub.latent import Latent
-from npusim.networks.readers.hub.quantization.checkpoint import (
-    Checkpoint,
-    Module,
-    Quantization,
-)
-from npusim.networks.readers.hub.quantization.methods import WIDE
+from npusim.networks.readers.hub.quantization.checkpoint import Checkpoint, Module
 from npusim.networks.readers.hub.quantization.module_names import described_modules
-from npusim.networks.readers.hub.shape import Shape
-from npusim.networks.readers.hub.template import Stage, Template, is_quantizable
 
 
 def quantized(shape: Shape, checkpoint: Checkpoint) -> Shape:

@@ -11,14 +11,14 @@ from pydantic import Field
 
 from npusim import registry
 from npusim.errors import InputError
+from npusim.networks.language.decoder import Decoder, decoder_of
+from npusim.networks.language.shape import Shape
 from npusim.networks.model import Lengths, Reader
 from npusim.networks.readers.hub.config import HubConfig, find_config
-from npusim.networks.readers.hub.decoder import Decoder, decoder_of
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.older_families import ENCODER_DECODERS
 from npusim.networks.readers.hub.quantization.checkpoint import checkpoint_of
 from npusim.networks.readers.hub.quantized_layers import quantized
-from npusim.networks.readers.hub.shape import Shape
 from npusim.networks.readers.hub.text_model import (
     architecture,
     check_traceable,

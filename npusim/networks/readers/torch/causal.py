@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from npusim.errors import InputError
+from npusim.networks.language.latent import Latent
+from npusim.networks.language.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2
+from npusim.networks.language.shape import Mixer
+from npusim.networks.language.template import Template
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.latent import Latent
-from npusim.networks.readers.hub.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2
-from npusim.networks.readers.hub.shape import Mixer
-from npusim.networks.readers.hub.template import Template
 from npusim.networks.readers.torch.trace import LayerRecorder
 from npusim.networks.readers.torch.values import tensors_in
 

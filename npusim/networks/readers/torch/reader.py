@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError, under_key
 from npusim.networks.graph.builder import check_size
+from npusim.networks.language.shape import Shape
 from npusim.networks.model import Lengths, Model
 from npusim.networks.readers.graph_reader import GraphReader
 from npusim.networks.readers.hub.config import find_config
 from npusim.networks.readers.hub.quantization.checkpoint import Checkpoint, checkpoint_of
 from npusim.networks.readers.hub.quantized_layers import QuantizedPass
-from npusim.networks.readers.hub.shape import Shape
 from npusim.networks.readers.torch.examples import Example, Examples, map_examples
 from npusim.networks.readers.torch.hub import build_on_meta, usual_inputs
 from npusim.networks.readers.torch.traced import traced_shape

@@ -5,10 +5,10 @@ from typing import Any
 
 from transformers.core_model_loading import revert_weight_conversion
 
+from npusim.networks.language.latent import Latent
+from npusim.networks.language.template import Stage, is_quantizable
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.latent import Latent
 from npusim.networks.readers.hub.quantization.module_names import MIXERS
-from npusim.networks.readers.hub.template import Stage, is_quantizable
 
 _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")

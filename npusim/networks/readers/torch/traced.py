@@ -12,11 +12,11 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import InputError, require
+from npusim.networks.language.attention import Heads
+from npusim.networks.language.shape import Shape
+from npusim.networks.language.template import Stage, Template
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.attention import Heads
 from npusim.networks.readers.hub.keys import MAX_DIMENSION
-from npusim.networks.readers.hub.shape import Shape
-from npusim.networks.readers.hub.template import Stage, Template
 from npusim.networks.readers.torch.hub import build_on_meta
 
 if TYPE_CHECKING:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.formats import FORMATS, FormatName, LayerFormats, is_microscaled, scale_block
+from npusim.networks.language.quantization import WIDE
 from npusim.networks.readers.hub.keys import Keys
 from npusim.networks.readers.hub.quantization import patterns
 from npusim.networks.readers.hub.quantization.patterns import Matcher, Rule
 
-WIDE = LayerFormats("bf16")
 _SKIP_LISTS = (
     *("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"),
     "llm_int8_skip_modules",

@@ -1,8 +1,8 @@
 """What the checkpoints of the described families call the modules of each role."""
 
+from npusim.networks.language.template import Core, Stage
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.quantization.checkpoint import Module
-from npusim.networks.readers.hub.template import Core, Stage
 
 Names = dict[str, str]
 """Within a block. A space parts the names that one module goes by."""

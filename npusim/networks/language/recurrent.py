@@ -10,9 +10,9 @@ from functools import lru_cache
 from math import ceil
 from typing import ClassVar
 
+from npusim.networks.language.template import Cohort, Core, Inputs, Template
 from npusim.networks.layer import Layer
 from npusim.networks.operators import operations
-from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _DELTA_CHUNK = 64
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from npusim.networks.language.template import Cohort, Core, Inputs, Template
 from npusim.networks.layer import Layer, causal_scores
 from npusim.networks.operators import operations
-from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _SOFTMAX = operations("softmax", 1)
 _MOST_BENDS = 4096

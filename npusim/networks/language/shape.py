@@ -7,13 +7,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from npusim.hardware.formats import FormatName, Formats, LayerFormats, element_bytes
-from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.attention import Attention, CrossHeads, EncoderHeads
-from npusim.networks.readers.hub.latent import Latent
-from npusim.networks.readers.hub.mlps import DenseMlp, Routed
-from npusim.networks.readers.hub.quantization.checkpoint import Quantization
-from npusim.networks.readers.hub.quantization.methods import WIDE
-from npusim.networks.readers.hub.recurrent import (
+from npusim.networks.language.attention import Attention, CrossHeads, EncoderHeads
+from npusim.networks.language.latent import Latent
+from npusim.networks.language.mlps import DenseMlp, Routed
+from npusim.networks.language.quantization import WIDE, Quantization
+from npusim.networks.language.recurrent import (
     GatedDelta,
     GatedFilter,
     Mamba,
@@ -21,7 +19,8 @@ from npusim.networks.readers.hub.recurrent import (
     Recurrence,
     ShortFilter,
 )
-from npusim.networks.readers.hub.template import Core, Stored, Template
+from npusim.networks.language.template import Core, Stored, Template
+from npusim.networks.layer import Layer
 
 Mixer = Attention | Latent | Mamba | Mamba2 | GatedDelta | GatedFilter
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from npusim.networks.language.template import Template
 from npusim.networks.layer import Routing
 from npusim.networks.operators import operations
-from npusim.networks.readers.hub.template import Template
 
 
 @dataclass(frozen=True)

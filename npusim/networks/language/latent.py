@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+from npusim.networks.language.attention import Heads, Reach
+from npusim.networks.language.template import Cohort, Core, Inputs, Template
 from npusim.networks.layer import Layer
-from npusim.networks.readers.hub.attention import Heads, Reach
-from npusim.networks.readers.hub.template import Cohort, Core, Inputs, Template
 
 _INDEX_OPS = 3  # for each head's score: ReLU, its weight, the sum
 _TOP_K_OPS = 4  # for each summed score: a radix select looks at it once for each of its bytes

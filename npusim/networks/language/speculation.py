@@ -5,10 +5,10 @@ from functools import lru_cache
 from math import ceil
 
 from npusim.errors import InputError
+from npusim.networks.language.decoder import Decoder
+from npusim.networks.language.template import Core
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Group, Lengths, Model
-from npusim.networks.readers.hub.decoder import Decoder
-from npusim.networks.readers.hub.template import Core
 
 
 class Speculating(Model):

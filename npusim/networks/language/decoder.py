@@ -7,10 +7,10 @@ from typing import Any
 
 from npusim.errors import InputError, check_limit
 from npusim.hardware.formats import Formats
+from npusim.networks.language.shape import Shape
+from npusim.networks.language.template import Cohort, Core, Frame, Per, Span, Template
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, Lengths, Model
-from npusim.networks.readers.hub.shape import Shape
-from npusim.networks.readers.hub.template import Cohort, Core, Frame, Per, Span, Template
 
 MAX_NEW_TOKENS = 2_000_000
 DEFAULT_SEQ, DEFAULT_NEW_TOKENS = 128, 32

@@ -1,0 +1,1 @@
+"""Language models: a shape, and the network of any of its passes."""
