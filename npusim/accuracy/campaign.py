@@ -15,7 +15,6 @@ from npusim.accuracy.inject.upsets import NO_UPSET
 from npusim.accuracy.models.base import (
     Assessment,
     Experiment,
-    ModelUnderTest,
     NamedProtections,
     Piece,
     Scoring,
@@ -43,6 +42,8 @@ from npusim.progress import progress
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+    from npusim.accuracy.models.driver import ModelUnderTest
+
 CampaignWork = Experiment | Scoring
 Workers = Callable[[CampaignWork, Sequence[Piece]], Iterator["DataFrame"]]
 """Runs pieces elsewhere, and gives their rows in order."""
@@ -50,7 +51,7 @@ Workers = Callable[[CampaignWork, Sequence[Piece]], Iterator["DataFrame"]]
 
 @dataclass
 class Campaign:
-    model: ModelUnderTest
+    model: "ModelUnderTest"
     settings: Accuracy
     target: Target
     batch: int = 1
@@ -82,9 +83,8 @@ class Campaign:
         trials = self.trials(experiment, journals)
         rows = metrics.coverage_rows(trials, self.model.sample_column)
         harm = self._harm_of_upsets(experiment) if npu.has_fit_beyond_array else []
-        if (
-            npu.fit
-        ):  # a soft error upsets an accumulator, whichever fault model gives the other rates
+        if npu.fit:
+            # A soft error upsets an accumulator, whichever fault model gives the other rates.
             upsets = experiment._replace(fault_model="accumulator")
             upsets = upsets._replace(standing=False) if npu.faults else upsets
             on_sums = trials if upsets == experiment else self.trials(upsets, journals)
@@ -127,15 +127,16 @@ class Campaign:
             )
             upset = upset._replace(uses=self.model.distinct_samples(experiment, most))
             with suppress(NothingToHitError):  # such as a cache, where every answer is one token
-                pieces = self._pieces_of_trials(experiment._replace(fault_model=upset), upset.uses)
-                rows += harm_rows(pieces, list(experiment.protections), *upset)
+                found = self._trial_rows(experiment._replace(fault_model=upset), upset.uses)
+                frames = (frame for _, frame in found)  # too many to keep
+                rows += harm_rows(frames, list(experiment.protections), *upset)
         return rows
 
     def _standing_sdcs(self, experiment: Experiment) -> dict[str, Any]:
         """The share of wrong answers under the die's own faults alone, and all protections."""
         *_, last = experiment.protections.items()
         control = experiment._replace(protections=dict([last]), fault_model=NO_UPSET)
-        wrong = sum(int(each["wrong"].sum()) for each in self._pieces_of_trials(control))
+        wrong = sum(int(each["wrong"].sum()) for _, each in self._trial_rows(control))
         return rate_with_interval("sdc_standing", wrong, self.settings.trials or 0)
 
     def _journal(self, work: CampaignWork) -> Journal | None:
@@ -178,38 +179,32 @@ class Campaign:
                         journal.keep(piece, frame)
                 yield frame
 
-    def _pieces_of_trials(self, experiment: Experiment, uses: int = 1) -> Iterator["DataFrame"]:
-        """With `uses` trials for each one that the settings ask for: too many to keep."""
+    def _trial_rows(
+        self, experiment: Experiment, uses: int = 1, journal: Journal | None = None
+    ) -> Iterator[tuple[Piece, "DataFrame"]]:
+        """With `uses` trials for each one that the settings ask for."""
         first, count = self.settings.first_trial * uses, (self.settings.trials or 0) * uses
         pieces, done = self.model.trial_pieces(range(first, first + count)), 0
         with progress("Trials", count) as report:
-            for frame in self._finished(experiment, pieces, None):
-                yield frame
+            frames = self._finished(experiment, pieces, journal)
+            for piece, frame in zip(pieces, frames, strict=True):
                 report(done := done + len(frame) // len(experiment.protections))
+                yield piece, frame
 
     def trials(self, experiment: Experiment, journals: list[Journal] | None = None) -> "DataFrame":
         """Adds its journal to `journals`, for the caller to discard once all is done."""
         from pandas import Categorical, concat
 
-        settings, names = self.settings, list(experiment.protections)
-        numbers = range(settings.first_trial, settings.first_trial + (settings.trials or 0))
-        frames, counts, done = [], np.zeros((len(names), 2)), 0
-        pieces, journal = (
-            self.model.trial_pieces(numbers),
-            None if journals is None else self._journal(experiment),
-        )
-        if journal and journals is not None:
+        interval, names = self.settings.interval, list(experiment.protections)
+        frames, counts, journal = [], np.zeros((len(names), 2)), None
+        if journals is not None and (journal := self._journal(experiment)):
             journals.append(journal)
-        with progress("Trials", len(numbers)) as report:
-            for piece, frame in zip(
-                pieces, self._finished(experiment, pieces, journal), strict=True
-            ):
-                frames.append(frame.assign(protection=Categorical(frame["protection"], names)))
-                report(done := done + len(frame) // len(names))
-                if settings.interval:
-                    counts += metrics.sdc_counts(frames[-1]).to_numpy()
-                    if piece.ends_round and metrics.widest_interval(counts) <= settings.interval:
-                        break
+        for piece, frame in self._trial_rows(experiment, journal=journal):
+            frames.append(frame.assign(protection=Categorical(frame["protection"], names)))
+            if interval:
+                counts += metrics.sdc_counts(frames[-1]).to_numpy()
+                if piece.ends_round and metrics.widest_interval(counts) <= interval:
+                    break
         table = concat(frames).sort_values(["trial", "protection"], ignore_index=True)
         return table.assign(harmful=table["wrong"].to_numpy()[:: len(names)].repeat(len(names)))
 

@@ -1,7 +1,7 @@
-"""What counts as harm, for every kind of model, and the rates that follow from it."""
+"""The rates that follow from a campaign's rows, for every kind of model."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,15 +16,6 @@ _SHARES = ("accuracy", "agreement", "top5", "miou", "map")
 Figures = dict[str, Any]
 
 
-class Answers(NamedTuple):
-    """Of some requests, or of one. `value` is whatever tells two answers apart."""
-
-    value: Any
-    is_right: Any
-    failed: Any = False
-    retries: Any = 0
-
-
 def is_share(measure: str) -> bool:
     """Whether a summary's `measure` runs from 0 to 1, with more being better."""
     return measure.removesuffix(" agreement") in _SHARES
@@ -33,44 +24,6 @@ def is_share(measure: str) -> bool:
 def floor_key(summary: Mapping[str, Any], case: str) -> str:
     """The figure that an accuracy floor applies to."""
     return case if is_share(summary["measure"]) else f"unharmed_{case}"
-
-
-def outcome_columns(
-    clean: Answers,
-    healthy: Answers,
-    faulty: Answers,
-    detected: Any,
-    false_alarm: Any,
-    is_harmed: Any = None,
-) -> Figures:
-    """`clean` has no protection and no fault, and `healthy` has the protections alone.
-
-    A silent data corruption (`wrong`) is a wrong answer, delivered, that a healthy chip with the
-    same protections wouldn't give. A task may have its own test of that, `is_harmed`.
-    """
-    is_fine = faulty.is_right | (faulty.value == healthy.value)
-    is_excused = faulty.failed | (is_fine if is_harmed is None else np.logical_not(is_harmed))
-    return {
-        "wrong": np.logical_not(is_excused),
-        "detected": detected,
-        "retries": faulty.retries,
-        "failed": faulty.failed,
-        "false_alarm": false_alarm,
-        "clean_answer_changed": healthy.value != clean.value,
-        "clean_answer_broken": clean.is_right > healthy.is_right,
-    }
-
-
-def accuracy_summary(cases: Mapping[str, Answers], has_labels: bool) -> Figures:
-    """From the cases `clean`, `unprotected` and `protected`, on the same samples."""
-    summary: Figures = {"samples": len(cases["clean"].is_right)}
-    for name, each in cases.items():
-        summary |= rate_with_interval(name, np.sum(each.is_right), summary["samples"])
-    return summary | {
-        "measure": "accuracy" if has_labels else "agreement",
-        "retries": int(np.sum(cases["protected"].retries)),
-        "failed": int(np.count_nonzero(cases["protected"].failed)),
-    }
 
 
 def sdc_counts(trials: "DataFrame") -> "DataFrame":

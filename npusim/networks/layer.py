@@ -106,6 +106,7 @@ class Layer(NamedTuple):
     formats: LayerFormats | None = None
     """Where its checkpoint gives it others than the stream's."""
     other_widths: OtherWidths | None = None
+    """Such as a wide bias beside a narrow kernel. Unlike `formats`, it changes only bytes."""
     has_residual: bool = False
     """Another layer's output is added to its own."""
     collective: Collective | None = None

@@ -276,7 +276,7 @@ def test_a_campaign_resumes_and_splits_over_a_cluster_with_the_same_table(tmp_pa
     given = study(
         segmenter(), IMAGES[:6], None, ["dmr"], trials=60, metric="miou", fast_paths=False
     )
-    whole, real, pieces = npusim.run(given).tables["trials"], TrialBatches.rows, []
+    whole, real, pieces = npusim.run(given).tables["trials"], TrialBatches.run, []
     with Client(processes=False, n_workers=2, dashboard_address=None) as client:
         assert npusim.run(given, dask=client).tables["trials"].equals(whole)
 
@@ -288,7 +288,7 @@ def test_a_campaign_resumes_and_splits_over_a_cluster_with_the_same_table(tmp_pa
 
     monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path))
     monkeypatch.setattr("npusim.accuracy.cache._WORTH_KEEPING_S", 0)
-    monkeypatch.setattr(TrialBatches, "rows", rows)
+    monkeypatch.setattr(TrialBatches, "run", rows)
     with pytest.raises(KeyboardInterrupt):
         npusim.run(given)
     assert npusim.run(given).tables["trials"].equals(whole)

@@ -4,14 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
 from math import sqrt
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from scipy import stats
 
 from npusim.accuracy.campaign import Campaign
 from npusim.accuracy.inject.ecc import with_ecc
-from npusim.accuracy.models.base import ModelUnderTest, Quality
+from npusim.accuracy.models.base import Quality
 from npusim.accuracy.statistics import wilson
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.protection import Protection
@@ -19,6 +19,9 @@ from npusim.engine.standalone import time_layers
 from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.study.deployment import Tenant
+
+if TYPE_CHECKING:
+    from npusim.accuracy.models.driver import ModelUnderTest
 
 CHECKED_DRAWS = 20
 DEVIATIONS = float(
@@ -82,7 +85,7 @@ class HarmEstimator(ABC):
         return {}
 
 
-def _model_of(tenant: Tenant) -> ModelUnderTest:
+def _model_of(tenant: Tenant) -> "ModelUnderTest":
     return cast(Campaign, tenant.campaign).model
 
 
@@ -146,7 +149,7 @@ class SdcHarm(HarmEstimator):
             return {}
         return {"trials": f"So few `trials` can show no SDC rate under {100 * least:.2g}%."}
 
-    def _sdcs(self, model: ModelUnderTest, protections: Sequence[Protection], *which: Any) -> int:
+    def _sdcs(self, model: "ModelUnderTest", protections: Sequence[Protection], *which: Any) -> int:
         experiment = self._experiment._replace(
             protections={"tried": with_ecc(protections, self._tenant.target)}
         )

@@ -6,23 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from npusim.networks.readers.torch.experts import (
+    are_stacked_experts,
+    is_llama4_mixture,
+    run_llama4_experts_with,
+)
+
 
 def open_experts(module: nn.Module) -> None:
     """They otherwise run as one opaque kernel or, in Llama 4, on every token."""
     part: Any
     for part in module.modules():
-        if type(part).__name__ == "Llama4TextMoe":
-            part.forward = partial(_llama4_mixture, part)
+        if is_llama4_mixture(part):
+            run_llama4_experts_with(part, _chosen_experts)
             part.experts.forward = partial(_llama4_experts, part.experts)
             part.experts.is_transposed = True  # as other families' experts say of their weights
-        elif all(hasattr(part, each) for each in ("is_transposed", "down_proj", "config")):
+        elif are_stacked_experts(part):
             part.config._experts_implementation = "eager"
 
 
-def _llama4_mixture(part: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    x = x.flatten(0, -2)
-    shares, logits = part.router(x)
-    return part.experts(x, logits.topk(part.top_k).indices, shares) + part.shared_expert(x), logits
+def _chosen_experts(mixture: Any, x: Tensor, shares: Tensor, logits: Tensor) -> Any:
+    return mixture.experts(x, logits.topk(mixture.top_k).indices, shares)
 
 
 def _llama4_experts(part: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A language model on one die: profiled, scored under standing faults, and under single ones."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
@@ -11,24 +11,18 @@ from pandas import DataFrame
 
 from npusim.accuracy.data.prompts import Prompt, read_prompts
 from npusim.accuracy.inject.datapath import hooks_of
-from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts
+from npusim.accuracy.inject.ecc import ECC_EVENTS
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, LayerTimes, live_share
 from npusim.accuracy.inject.upsets import Upset
-from npusim.accuracy.metrics import (
-    UNPROTECTED,
-    Answers,
-    accuracy_summary,
-    outcome_columns,
-    sdc_rates,
-)
-from npusim.accuracy.models.base import (
-    Assessment,
-    Experiment,
+from npusim.accuracy.metrics import UNPROTECTED, sdc_rates
+from npusim.accuracy.models.base import Assessment, Experiment, Piece, Scoring
+from npusim.accuracy.models.driver import (
+    COUNTED_EVENTS,
+    Case,
     ModelUnderTest,
-    Piece,
-    Quality,
-    Rows,
-    Scoring,
+    Outcomes,
+    Scores,
+    joined,
     refuse_unplaced,
 )
 from npusim.accuracy.models.language.decoding import Generation
@@ -38,7 +32,6 @@ from npusim.accuracy.models.language.pool import PromptPool
 from npusim.accuracy.models.language.runner import Backend, OwnTransformer, Trial, TrialResult
 from npusim.accuracy.models.language.weights import PATHS, check_runnable
 from npusim.accuracy.settings import Accuracy
-from npusim.accuracy.statistics import wilson
 from npusim.accuracy.threads import torch_device
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import Target
@@ -73,8 +66,9 @@ class LanguageModelUnderTest(ModelUnderTest):
         target: Target,
         protections: Sequence[Protection] = (),
     ) -> None:
-        self._model, self._settings = check_runnable(model, target.formats), settings
-        self._target, self._device = target, torch_device(settings.device)
+        super().__init__(settings, target)
+        self._model = check_runnable(model, target.formats)
+        self._device = torch_device(settings.device)
         with under_key("accuracy"):
             prompts = _checked_prompts(settings)
         seeds = np.random.SeedSequence(target.seed, spawn_key=[_ORDER_STREAM])
@@ -87,24 +81,20 @@ class LanguageModelUnderTest(ModelUnderTest):
         self._at_once = max(1, min(_PROMPTS_AT_ONCE, _WORKING_BYTES // max(turn_bytes, 1)))
         self._profilers: set[str] = set()
         self._pools: dict[tuple, PromptPool] = {}
-        profiles: Sequence[Any] = *target.npu.faults, *protections, settings
-        if patterns := [name for each in profiles for name in each.layers or ()]:
-            # Every product takes faults, but some under other names than the timing run's.
+        if patterns := self._named_layers(protections):
             first = next(iter(self._prompts.values()))
             layers = self.backend.unplaced(self.generator.tokens(first)) if self._is_hooked else ()
             refuse_unplaced([each for each in layers if is_chosen(each, patterns)])
 
     @property
     def _is_hooked(self) -> bool:
-        shape, is_allowed = (
-            self._model.shape,
-            self._settings.fast_paths and self._device.type == "cpu",
-        )
+        shape = self._model.shape
+        is_allowed = self.settings.fast_paths and self._device.type == "cpu"
         return not (is_allowed and shape.family in PATHS and len(set(shape.layout)) == 1)
 
     @cached_property
     def backend(self) -> Backend:
-        model, target, template = self._model, self._target, self._settings.template
+        model, target, template = self._model, self.target, self.settings.template
         if self._is_hooked:
             return HookedTransformer(model, target, template, self._device)
         return OwnTransformer(Generator(model, target.formats, template), target)
@@ -125,7 +115,7 @@ class LanguageModelUnderTest(ModelUnderTest):
             self.backend.profile(protection, numerics, some)
 
     def _far_end(self) -> list[int]:
-        count = min(self._settings.search_samples, self._most, -(-len(self._prompts) // 4))
+        count = min(self.settings.search_samples, self._most, -(-len(self._prompts) // 4))
         return list(self._prompts)[-count:]
 
     def _scored(self, protections: Iterable[Protection]) -> dict[int, Prompt]:
@@ -149,57 +139,69 @@ class LanguageModelUnderTest(ModelUnderTest):
     def sample_count(self, apart: int = 0) -> int:
         return len(self._numbers((), apart))
 
-    def quality(
-        self,
-        protections: Sequence[Protection],
-        standing: Any,
-        apart: int = 0,
-        draws: range = range(1),
-    ) -> Quality:
-        backend, rights = self.backend, []
-        guard = backend.guard(hooks_of(protections), standing)
-        for some in self._batches("Answering", self._numbers(protections, apart)):
-            clean = backend.whole(backend.guard(), some)
-            for draw in draws:
-                runs = backend.whole(guard, {x + draw * _NEXT_DRAW: some[x] for x in some})
-                cases = zip(some, clean, runs, strict=True)
-                rights += [
-                    self._row(x, "", plain, plain, run)["correct"] for x, plain, run in cases
-                ]
-        return Quality(float(np.mean(rights)), wilson(sum(rights), len(rights)), np.array(rights))
+    def datapath(self, protections: Sequence[Protection] = (), standing: Any = True) -> Any:
+        return self.backend.guard(hooks_of(protections), standing)
 
     def score_pieces(self, work: Scoring) -> list[Piece]:
         return [Piece(at) for at in range(0, len(self._numbers(work.protections)), self._at_once)]
 
-    def score_rows(self, work: Scoring, pieces: Sequence[Piece]) -> Iterator[DataFrame]:
-        backend, numbers = self.backend, self._numbers(work.protections)
-        numbers = [x for piece in pieces for x in numbers[piece.part : piece.part + self._at_once]]
-        sets = {"clean": backend.guard(), UNPROTECTED: backend.guard(standing=True)}
-        if work.protections:
-            sets["protected"] = backend.guard(hooks_of(work.protections), True)
-        for some in self._batches("Answering on the faulty chip", numbers):
-            clean, rows = backend.whole(sets["clean"], some), []
-            for name, each in sets.items():
-                is_plain = name == "clean" or (name == UNPROTECTED and not self._target.npu.faults)
-                runs = clean if is_plain else backend.whole(each, some)
-                for number, plain, run in zip(some, clean, runs, strict=True):
-                    hits = {
-                        key: run.count(key)
-                        for key in ("hits", *ECC_EVENTS[: 2 * self._target.npu.has_ecc])
-                    }
-                    rows.append(self._row(number, name, plain, plain, run) | hits)
-            yield DataFrame(rows)
+    def _scores(
+        self, cases: Sequence[Case], pieces: Sequence[Piece] | None, apart: int, draws: range
+    ) -> Iterator[Sequence[Scores]]:
+        numbers = self._numbers(chain(*(each.protections for each in cases)), apart)
+        if pieces is not None:
+            numbers = [x for each in pieces for x in numbers[each.part : each.part + self._at_once]]
+        plain, has_faults = self.datapath(standing=False), self.target.npu.faults
+        guards = [
+            self.datapath(*x) if x.protections or (x.standing and has_faults) else plain
+            for x in cases
+        ]
 
-    def conclude_scores(self, rows: DataFrame) -> Assessment:
-        cases = {str(name): each for name, each in rows.groupby("protection", sort=False)}
-        cases.setdefault("protected", cases[UNPROTECTED])
-        answers = {
-            name: Answers(x.text, x.correct, x.failed, x.retries) for name, x in cases.items()
-        }
-        summary = accuracy_summary(answers, all(self._prompts[x].references for x in rows.prompt))
-        summary |= ecc_counts(self._target, cases["protected"])
-        summary["hits"] = int(cases[UNPROTECTED].hits.sum())
-        return Assessment(summary, {"answers": self._with_questions(rows)})
+        def scored(guard: Any, some: dict[int, list[int]], clean: Scores, draw: int) -> Scores:
+            if guard is plain:
+                return clean
+            runs = self.backend.whole(guard, {x + draw * _NEXT_DRAW: some[x] for x in some})
+            return self._judged(list(some), runs, clean)
+
+        for some in self._batches("Answering", numbers):
+            clean = self._judged(list(some), self.backend.whole(plain, some))
+            yield [joined([scored(x, some, clean, draw) for draw in draws]) for x in guards]
+
+    def _judged(
+        self,
+        numbers: Sequence[int],
+        runs: Sequence[Generation],
+        clean: Scores | None = None,
+        healthy: Scores | None = None,
+    ) -> Scores:
+        """Beside the `healthy` answers, or else the `clean` ones. Its records name the outcomes."""
+        prompts = [self._prompts[number] for number in numbers]
+        texts = np.array([self.generator.text(each.answer) for each in runs], object)
+        clean_texts = texts if clean is None else clean.answer
+        expected = clean_texts if healthy is None else healthy.answer
+        counts = {key: np.array([each.count(key) for each in runs]) for key in COUNTED_EVENTS}
+        failed = counts["failed"] > 0
+        is_right = np.fromiter(map(_is_right, prompts, texts, clean_texts), bool) & ~failed
+        is_harmed = np.fromiter(map(self._is_harmed, prompts, texts, expected, is_right), bool)
+        outcomes = {"failed": failed, "sdc": is_harmed, "unchanged": texts == expected}
+        names = np.select(list(outcomes.values()), list(outcomes), "masked")
+        return Scores(
+            np.array(numbers), texts, is_right, **counts, is_harmed=is_harmed, records=names
+        )
+
+    def _is_harmed(self, prompt: Prompt, text: str, expected: str, is_right: bool) -> bool:
+        if self.settings.harmful:
+            return bool(self.settings.harmful(text, expected, prompt.references))
+        return not is_right and prompt.answer_in(text) != prompt.answer_in(expected)
+
+    def _conclude_scores(self, rows: DataFrame, cases: Mapping[str, DataFrame]) -> Assessment:
+        has_labels = all(self._prompts[x].references for x in rows["sample"])
+        counts = ["hits", *ECC_EVENTS[: 2 * self.target.npu.has_ecc]]
+        table = {"protection": rows.protection, "prompt": rows["sample"], **_answer_columns(rows)}
+        answers = self._with_questions(DataFrame(table | _retry_columns(rows)).join(rows[counts]))
+        return Assessment(
+            {"measure": "accuracy" if has_labels else "agreement"}, {"answers": answers}
+        )
 
     def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]:
         size = (1 if self._is_hooked else self._at_once) * TRIALS_PER_TURN
@@ -219,16 +221,15 @@ class LanguageModelUnderTest(ModelUnderTest):
     def distinct_samples(self, work: Experiment, most: int) -> int:
         return len(set(self._pool(work, 0).turns(range(min(most, self._most)))))
 
-    def trial_rows(
-        self, work: Experiment, pieces: Sequence[Piece], apart: int = 0, layer: Layer | None = None
-    ) -> Iterator[DataFrame]:
-        hooks = {
-            name: hooks_of(each) for name, each in {UNPROTECTED: (), **work.protections}.items()
-        }
-        healthy, on_die = (
-            {name: self.backend.guard(each, standing) for name, each in hooks.items()}
-            for standing in (False, work.standing)
-        )
+    def _outcomes(
+        self,
+        work: Experiment,
+        healthy: Mapping[str, Any],
+        on_die: Mapping[str, Any],
+        pieces: Sequence[Piece],
+        apart: int,
+        layer: Layer | None,
+    ) -> Iterator[Mapping[str, Outcomes]]:
         pool, work = self._pool(work, apart), work._replace(time_layers=cache(work.time_layers))
         is_shared = isinstance(work.fault_model, Upset) and work.fault_model.uses > 1
         for piece in pieces:
@@ -241,78 +242,55 @@ class LanguageModelUnderTest(ModelUnderTest):
             ]
             trials = [x for x in trials if layer is None or x.fault.layer.name == layer.name]
             if trials:
-                frame = DataFrame(self._rows(trials, self.backend.run(trials, healthy, on_die)))
-                frame = frame[frame["protection"].isin(list(work.protections))]
-                shares = frame["prompt"].map({x: each[1] for x, each in exposed.items()})
-                yield frame.assign(time_to_detect_s=np.nan, live_share=shares)
+                results = self.backend.run(trials, healthy, on_die)
+                shares = [exposed[each.prompt][1] for each in trials]
+                yield dict(self._under_each(work.protections, trials, results, shares))
 
     def _exposed(self, experiment: Experiment, clean: Generation) -> tuple[FaultSampler, float]:
         """Its faults and its live share, over the passes up to the token that ends the answer."""
-        lengths, layers = Lengths(len(clean.prompt), len(clean.answer)), self._settings.layers
+        lengths, layers = Lengths(len(clean.prompt), len(clean.answer)), self.settings.layers
 
         def planned(batch: int) -> list[LayerTimes]:
             return [experiment.time_layers(group) for group in self._model.passes(batch, lengths)]
 
         alone, busy = (self.backend.pass_times(clean, planned, x) for x in (1, experiment.batch))
-        sampler = FaultSampler(alone, self._target, experiment.fault_model, layers, TRIALS_PER_TURN)
-        return sampler, live_share(busy, self._target, layers)
+        sampler = FaultSampler(alone, self.target, experiment.fault_model, layers, TRIALS_PER_TURN)
+        return sampler, live_share(busy, self.target, layers)
 
-    def _rows(self, trials: list[Trial], results: list[TrialResult]) -> Rows:
-        rows, healthy = [], dict[tuple[int, str], dict[str, Any]]()
-        for trial, (values, runs, block) in zip(trials, results, strict=True):
-            fault, clean = trial.fault, trial.healthy[UNPROTECTED]
-            columns = FaultBatch(*np.array([0, *fault.element, *fault[-3:]])).columns()
-            site = {
-                "phase": "decode" if fault.pass_index else "prompt",
-                "token": fault.pass_index,
-                "block": block,
-                "layer": fault.layer.role,
-                **{name: each.item() for name, each in columns.items()},
-                **dict(zip(("clean_value", "faulty_value"), values, strict=True)),
+    def _under_each(
+        self,
+        names: Iterable[str],
+        trials: list[Trial],
+        results: list[TrialResult],
+        live_shares: list[float],
+    ) -> Iterator[tuple[str, Outcomes]]:
+        prompts, numbers = [x.prompt for x in trials], np.array([x.number for x in trials])
+        clean = self._judged(prompts, [each.healthy[UNPROTECTED] for each in trials])
+        site = dict(DataFrame(map(_site, trials, results)).items())
+        for name in names:
+            sound, hit = [x.healthy[name] for x in trials], [x.runs[name] for x in results]
+            healthy = self._judged(prompts, sound, clean)
+            faulty = self._judged(prompts, hit, clean, healthy)
+            detected = np.array(
+                [bool(x.alarms - y.alarms) for x, y in zip(hit, sound, strict=True)]
+            )
+            alarms = detected, np.array([bool(each.alarms) for each in sound])
+            kept = _answer_columns(healthy) | _retry_columns(healthy)
+            kept |= {
+                "prompt_tokens": [len(each.prompt) for each in sound],
+                "answer_tokens": [len(each.answer) for each in sound],
             }
-            for name, run in runs.items():
-                row = self._row(trial.prompt, name, clean, trial.healthy[name], run, is_trial=True)
-                if (trial.prompt, name) not in healthy:
-                    sound = trial.healthy[name]
-                    own = self._row(trial.prompt, name, clean, clean, sound)
-                    own |= {"prompt_tokens": len(sound.prompt), "answer_tokens": len(sound.answer)}
-                    healthy[trial.prompt, name] = {_HEALTHY + key: x for key, x in own.items()}
-                rows.append({"trial": trial.number, **row, **site, **healthy[trial.prompt, name]})
-        return rows
-
-    def _row(
-        self, number: int, name: str, *runs: Generation, is_trial: bool = False
-    ) -> dict[str, Any]:
-        """From a prompt's clean run, the one that is expected, and the one that was had."""
-        prompt, texts = self._prompts[number], [self.generator.text(x.answer) for x in runs]
-        answers = []
-        for run, text in zip(runs, texts, strict=True):
-            failed = run.count("failed") > 0
-            is_right = prompt.is_answered_by(text) if prompt.references else text == texts[0]
-            value = prompt.answer_in(text)
-            answers.append(Answers(value, is_right and not failed, failed, run.count("retries")))
-        clean, expected, had = answers
-        false_alarms = runs[1].alarms
-        detected, harmful = bool(runs[2].alarms - false_alarms), self._settings.harmful
-        is_harmed = harmful and bool(harmful(texts[2], texts[1], prompt.references))
-        found = outcome_columns(clean, expected, had, detected, bool(false_alarms), is_harmed)
-        found["clean_answer_changed"] = texts[1] != texts[0]
-        outcome = "sdc" if found["wrong"] else "unchanged" if texts[2] == texts[1] else "masked"
-        return {
-            "protection": name,
-            "prompt": number,
-            "outcome": "failed" if had.failed else outcome,
-            "correct": had.is_right,
-            "text": texts[2],
-            **(found if is_trial else {"retries": had.retries, "failed": had.failed}),
-        }
+            columns = site | _answer_columns(faulty) | {_HEALTHY + x: kept[x] for x in kept}
+            yield name, Outcomes(numbers, clean, healthy, faulty, *alarms, columns, live_shares)
 
     def conclude(self, trials: DataFrame) -> Assessment:
         def phases(some: DataFrame) -> dict[str, Any]:
             return {each: sdc_rates(some[some["phase"] == each]) for each in ("prompt", "decode")}
 
         columns = [name for name in trials if name.startswith(_HEALTHY)]
-        answers = trials.drop_duplicates(["prompt", "protection"], ignore_index=True)[columns]
+        keys = ["protection", "prompt"]
+        answers = trials.drop_duplicates(keys, ignore_index=True)[keys + columns]
+        answers = answers.astype({"protection": str})
         answers = answers.rename(columns=lambda name: name.removeprefix(_HEALTHY))
         trials = trials.drop(columns=columns)
         linear = trials[~trials["layer"].isin(NOT_BLOCK_LINEAR)]
@@ -329,6 +307,31 @@ class LanguageModelUnderTest(ModelUnderTest):
             question=[prompt.question for prompt in prompts],
             reference=[" | ".join(dict.fromkeys(prompt.references)) for prompt in prompts],
         )
+
+
+def _is_right(prompt: Prompt, text: str, clean_text: str) -> bool:
+    return prompt.is_answered_by(text) if prompt.references else text == clean_text
+
+
+def _answer_columns(scores: Scores | DataFrame) -> dict[str, Any]:
+    return {"outcome": scores.records, "correct": scores.is_right, "text": scores.answer}
+
+
+def _retry_columns(scores: Scores | DataFrame) -> dict[str, Any]:
+    return {"retries": scores.retries, "failed": scores.failed > 0}
+
+
+def _site(trial: Trial, result: TrialResult) -> dict[str, Any]:
+    fault = trial.fault
+    columns = FaultBatch(*np.array([0, *fault.element, *fault[-3:]])).columns()
+    return {
+        "phase": "decode" if fault.pass_index else "prompt",
+        "token": fault.pass_index,
+        "block": result.block,
+        "layer": fault.layer.role,
+        **{name: each.item() for name, each in columns.items()},
+        **dict(zip(("clean_value", "faulty_value"), result.values, strict=True)),
+    }
 
 
 def _checked_prompts(settings: Accuracy) -> list[Prompt]:

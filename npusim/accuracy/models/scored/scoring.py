@@ -9,7 +9,7 @@ import torch
 
 from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.rows import among
-from npusim.accuracy.metrics import Answers
+from npusim.accuracy.models.driver import COUNTED_EVENTS, Scores, joined
 from npusim.accuracy.models.general.runner import GeneralRunner
 from npusim.accuracy.models.traced.runner import TracedRunner
 from npusim.accuracy.tasks.base import Outputs, Task, taken
@@ -31,34 +31,6 @@ class Chunk(NamedTuple):
     """The runner's clean pass, with its `outputs`."""
 
 
-class Scores(NamedTuple):
-    """One entry for each request."""
-
-    sample: np.ndarray
-    answer: np.ndarray
-    is_right: np.ndarray
-    hits: np.ndarray
-    retries: np.ndarray
-    failed: np.ndarray
-    corrections: np.ndarray
-    refetches: np.ndarray
-    is_harmed: np.ndarray
-    """Beside a healthy chip's outputs, where those were given."""
-    records: np.ndarray
-    """For the metric, where they were asked for."""
-
-    @property
-    def answers(self) -> Answers:
-        return Answers(self.answer, self.is_right, self.failed > 0, self.retries)
-
-    def take(self, rows: np.ndarray) -> "Scores":
-        return Scores(*(each[rows] for each in self))
-
-
-def joined(parts: Sequence[Scores]) -> Scores:
-    return parts[0] if len(parts) == 1 else Scores(*map(np.concatenate, zip(*parts, strict=True)))
-
-
 @dataclass(frozen=True)
 class Scorer:
     runner: TracedRunner | GeneralRunner
@@ -74,19 +46,22 @@ class Scorer:
         records: bool = False,
     ) -> list[Scores]:
         """On each datapath. Each of the `draws` runs all the samples, with hits of its own."""
-        parts = list(self.each(chunks, datapaths, draws, records))
-        return [joined(parts[first :: len(datapaths)]) for first in range(len(datapaths))]
+        batches = self.each(chunks, datapaths, draws, records)
+        return [joined(parts) for parts in zip(*batches, strict=True)]
 
     def each(
         self, chunks: Iterable[Chunk], datapaths: Sequence[Datapath], draws: range, records: bool
-    ) -> Iterator[Scores]:
+    ) -> Iterator[Sequence[Scores]]:
+        """For each chunk, the scores on each datapath."""
+
         def scored(work: tuple[Chunk, Datapath]) -> Scores:
             ids = work[0].ids
             draw, sources = np.divmod(np.arange(len(draws) * len(ids)), len(ids))
             requests = replace(Requests.new(ids[sources]), tokens=draws.start + draw)
             return self.answer(*work, requests, sources, records=records)
 
-        return side_by_side(scored, ((x, each) for x in chunks for each in datapaths))
+        found = side_by_side(scored, ((x, each) for x in chunks for each in datapaths))
+        return zip(*[found] * len(datapaths), strict=True)
 
     def answer(
         self,
@@ -119,7 +94,7 @@ class Scorer:
         healthy: Outputs | None = None,
         records: bool = False,
     ) -> Scores:
-        counts = [requests.tally[x][requests.places] for x in Scores._fields[3:-2]]
+        counts = [requests.tally[x][requests.places] for x in COUNTED_EVENTS]
         task, truth, failed = self.task, chunk.truth[sources], counts[2] > 0
         for at in np.flatnonzero(failed).tolist():  # it delivered nothing
             for each in outputs.values():

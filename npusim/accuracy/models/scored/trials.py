@@ -1,17 +1,16 @@
 """Single faults on one batch of samples, under each set of protections."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from threading import Lock
 
 import numpy as np
-import pandas as pd
 
-from npusim.accuracy.inject.datapath import Datapath, hooks_of
+from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, live_share
-from npusim.accuracy.metrics import outcome_columns
 from npusim.accuracy.models.base import Experiment
+from npusim.accuracy.models.driver import Outcomes
 from npusim.accuracy.models.general.names import ProductRun, shape_of, struck_keys
 from npusim.accuracy.models.general.pass_times import own_network, own_pass_times
 from npusim.accuracy.models.scored.detection import DetectionDelays
@@ -52,20 +51,40 @@ class _Exposed:
             if all(run.key == run.layer.name for run in runs)
         }
 
+    def site(self, faults: FaultBatch, has_tokens: bool) -> dict[str, np.ndarray]:
+        site = {"layer": self.names[faults.at], **faults.columns()}
+        if not has_tokens:
+            return site
+        places = np.array([(each.token, each.instance) for each in self.runs])[faults.at]
+        return {"token": places[:, 0], "block": places[:, 1], **site}
+
+    def flips(self, faults: FaultBatch) -> dict[str, Flips]:
+        """By the product that they strike, with a row for each fault."""
+        flips: dict[str, Flips] = {}
+        for at in np.unique(faults.at):
+            rows = np.flatnonzero(faults.at == at)
+            own = Flips(rows, *faults.take(rows)[1:6])
+            for key in struck_keys(self.runs, self.runs[at], own.writes[0]):
+                flips[key] = Flips(*map(np.append, flips[key], own)) if key in flips else own
+        return flips
+
 
 class TrialBatches:
-    def __init__(self, samples: EvaluationSet, target: Target, work: Experiment) -> None:
+    def __init__(
+        self,
+        samples: EvaluationSet,
+        target: Target,
+        work: Experiment,
+        healthy: Mapping[str, Datapath],
+        on_die: Mapping[str, Datapath],
+    ) -> None:
         self._samples, self._timing = samples, Lock()
         self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, work, samples, target))
-        standing = False, work.standing
-        self._datapaths = {
-            name: [Datapath(samples.precision, target, hooks_of(each), x) for x in standing]
-            for name, each in work.protections.items()
-        }
+        self._datapaths = {name: (healthy[name], on_die[name]) for name in work.protections}
 
-    def rows(
+    def run(
         self, chunk: Chunk, numbers: range, ids: np.ndarray, layer: Layer | None
-    ) -> pd.DataFrame | None:
+    ) -> dict[str, Outcomes] | None:
         """Of these trials, which take turns on the samples `ids`, those that fall on the chunk."""
         trials = np.arange(numbers.start, numbers.stop)
         with self._timing:
@@ -78,59 +97,40 @@ class TrialBatches:
             return None
         chosen = chosen[np.argsort(faults.at[chosen], kind="stable")]
         trials, faults = trials[chosen], faults.take(chosen)
-        asked = replace(Requests.new(ids[trials % len(ids)]), tokens=trials)
-        site = {"layer": exposed.names[faults.at], **faults.columns()}
-        if self._samples.generates:
-            places = np.array([(each.token, each.instance) for each in exposed.runs])[faults.at]
-            site = {"token": places[:, 0], "block": places[:, 1], **site}
-        frames = [
-            pd.DataFrame(
-                {"trial": trials, "protection": name, "sample": asked.ids, **site}
-                | self._outcomes(name, chunk, asked, faults, exposed)
-            )
-            for name in self._datapaths
-        ]
-        return pd.concat(frames, ignore_index=True).assign(live_share=exposed.live_share)
+        return dict(self._outcomes(chunk, trials, ids[trials % len(ids)], faults, exposed))
 
     def _outcomes(
-        self, name: str, chunk: Chunk, asked: Requests, faults: FaultBatch, exposed: _Exposed
-    ) -> dict[str, np.ndarray]:
-        samples, (on_healthy, on_die), flips = (
-            self._samples,
-            self._datapaths[name],
-            dict[str, Flips](),
-        )
-        sources, every = np.searchsorted(chunk.ids, asked.ids), np.arange(len(chunk.ids))
-        for at in np.unique(faults.at):
-            rows = np.flatnonzero(faults.at == at)
-            own = Flips(rows, *faults.take(rows)[1:6])
-            for key in struck_keys(exposed.runs, exposed.runs[at], own.writes[0]):
-                flips[key] = Flips(*map(np.append, flips[key], own)) if key in flips else own
-        sound, hit = Requests.new(chunk.ids), replace(Requests.new(asked.ids), tokens=asked.tokens)
-        outputs = samples.runner.faulty(chunk.clean, on_healthy, sound)
+        self,
+        chunk: Chunk,
+        trials: np.ndarray,
+        ids: np.ndarray,
+        faults: FaultBatch,
+        exposed: _Exposed,
+    ) -> Iterator[tuple[str, Outcomes]]:
+        samples, scorer = self._samples, self._samples.scorer
+        site, flips = exposed.site(faults, samples.generates), exposed.flips(faults)
+        sources, every = np.searchsorted(chunk.ids, ids), np.arange(len(chunk.ids))
+        clean = scorer.judged(chunk, chunk.clean.outputs, Requests.new(chunk.ids), every)
+        clean = clean.take(sources)
         is_plain = type(samples.task) is Top1 and samples.task.harmful is None
-        faulty = samples.scorer.answer(
-            chunk, on_die, hit, sources, flips, None if is_plain else outputs
-        )
-        healthy = samples.scorer.judged(chunk, outputs, sound, every).take(sources)
-        clean = samples.scorer.judged(
-            chunk, chunk.clean.outputs, Requests.new(chunk.ids), every
-        ).take(sources)
-        false_alarms = sound.tally["detected"][sources]
-        noticing = _first_true_alarms(hit.tally, sound.tally, sources, exposed.names)
-        detected, delays_s = noticing != "", np.full(len(sources), np.nan)
-        if name in exposed.delays and detected.any():
-            with self._timing:
-                delays_s = exposed.delays[name].of(faults, detected, noticing)
-        answers = clean.answers, healthy.answers, faulty.answers
-        return {
-            "clean_answer": clean.answer,
-            "answer": faulty.answer,
-            **outcome_columns(
-                *answers, detected, false_alarms > 0, None if is_plain else faulty.is_harmed
-            ),
-            "time_to_detect_s": delays_s,
-        }
+        for name, (on_healthy, on_die) in self._datapaths.items():
+            sound, hit = Requests.new(chunk.ids), replace(Requests.new(ids), tokens=trials)
+            outputs = samples.runner.faulty(chunk.clean, on_healthy, sound)
+            faulty = scorer.answer(
+                chunk, on_die, hit, sources, flips, None if is_plain else outputs
+            )
+            healthy = scorer.judged(chunk, outputs, sound, every).take(sources)
+            if is_plain:  # its answers tell harm, more quickly than its outputs
+                faulty.is_harmed[faulty.answer == healthy.answer] = False
+            noticing = _first_true_alarms(hit.tally, sound.tally, sources, exposed.names)
+            detected, delays_s = noticing != "", np.full(len(sources), np.nan)
+            if name in exposed.delays and detected.any():
+                with self._timing:
+                    delays_s = exposed.delays[name].of(faults, detected, noticing)
+            alarms = detected, sound.tally["detected"][sources] > 0
+            columns = site | {"clean_answer": clean.answer, "answer": faulty.answer}
+            runs = clean, healthy, faulty
+            yield name, Outcomes(trials, *runs, *alarms, columns, exposed.live_share, delays_s)
 
 
 def _first_true_alarms(

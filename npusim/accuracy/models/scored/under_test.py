@@ -1,6 +1,6 @@
 """A model with samples, on one die: scored under standing faults, and under single ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -8,25 +8,17 @@ import numpy as np
 import pandas as pd
 
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
-from npusim.accuracy.inject.ecc import ECC_EVENTS, ecc_counts, with_ecc
-from npusim.accuracy.metrics import CASES, Answers, accuracy_summary, is_share
-from npusim.accuracy.models.base import (
-    Assessment,
-    Experiment,
-    ModelUnderTest,
-    Piece,
-    Quality,
-    Rows,
-    Scoring,
-    refuse_unplaced,
-)
+from npusim.accuracy.inject.ecc import with_ecc
+from npusim.accuracy.metrics import UNPROTECTED, Figures, is_share
+from npusim.accuracy.models.base import Assessment, Experiment, Piece, Quality, Rows, Scoring
+from npusim.accuracy.models.driver import Case, ModelUnderTest, Outcomes, Scores, refuse_unplaced
 from npusim.accuracy.models.scored.evaluation_set import EvaluationSet
 from npusim.accuracy.models.scored.scoring import Chunk
 from npusim.accuracy.models.scored.sensitivity import sensitivities
 from npusim.accuracy.models.scored.trials import TrialBatches
 from npusim.accuracy.models.scored.vulnerability import Vulnerability
 from npusim.accuracy.settings import Accuracy
-from npusim.accuracy.statistics import jackknife, rate_with_interval, wilson
+from npusim.accuracy.statistics import jackknife, rate_with_interval
 from npusim.accuracy.threads import one_thread, side_by_side
 from npusim.compiler.hooks import Numerics, Requests
 from npusim.compiler.odds import all_flaws_on
@@ -53,7 +45,7 @@ class ScoredModelUnderTest(ModelUnderTest):
     def __init__(
         self, model: Model, settings: Accuracy, protections: Sequence[Protection], target: Target
     ) -> None:
-        self.target, self._settings = target, settings
+        super().__init__(settings, target)
         for name in ("prompts", "template"):
             if getattr(settings, name) is not None:
                 raise InputError(
@@ -74,13 +66,11 @@ class ScoredModelUnderTest(ModelUnderTest):
             check_limit("hits to inject", hits, MAX_HITS)
 
     def _refuse_unplaced_layers(self, protections: Sequence[Protection]) -> None:
-        layers, chosen = self.samples.unplaced, self._settings.layers
-        if self.samples.generates:  # all its products take faults, if under other names
-            profiles: Sequence[Any] = (*self.target.npu.faults, *protections, self._settings)
-            patterns = [name for each in profiles for name in each.layers or ()]
-            refuse_unplaced([each for each in layers if is_chosen(each, patterns)])
+        layers, settings = self.samples.unplaced, self.settings
+        if self.samples.generates:
+            refuse_unplaced([x for x in layers if is_chosen(x, self._named_layers(protections))])
             return
-        patterns = list(chosen or ["*"]) if self._settings.trials else []
+        patterns = list(settings.layers or ["*"]) if settings.trials else []
         refuse_unplaced(
             [x for x in layers if all_flaws_on(x, self.target) or is_chosen(x, patterns)]
         )
@@ -105,32 +95,26 @@ class ScoredModelUnderTest(ModelUnderTest):
     def accuracy(self, protections: Sequence[Protection]) -> list[float]:
         datapaths = [self.datapath([each]) for each in protections]
         chunks = self.samples.searched("Trying mappings of")
-        return [each.figure for each in self._qualities(chunks, datapaths, range(1), False)]
+        found = self.samples.scorer.run(chunks, datapaths, records=self._is_floor_on_records)
+        return [self._quality(each, False).figure for each in found]
 
-    def quality(
-        self,
-        protections: Sequence[Protection],
-        standing: Any,
-        apart: int = 0,
-        draws: range = range(1),
-    ) -> Quality:
-        samples, datapaths = self.samples, [self.datapath(protections, standing)]
-        chunks = samples.apart(apart, "Planning on") if apart else samples.scored("Checking")
-        return self._qualities(chunks, datapaths, draws, not apart)[0]
+    @property
+    def _is_floor_on_records(self) -> bool:
+        """A floor otherwise applies to the share of samples that are right, or unharmed."""
+        return not self.samples.is_rate and is_share(self.samples.measure)
 
-    def _qualities(
-        self, chunks: Iterator[Chunk], datapaths: list[Datapath], draws: range, has_interval: bool
-    ) -> list[Quality]:
-        samples = self.samples
-        if samples.is_rate or not is_share(samples.measure):
-            rights = (each.is_right for each in samples.scorer.run(chunks, datapaths, draws))
-            return [Quality(float(x.mean()), wilson(int(x.sum()), len(x)), x) for x in rights]
-        records = (
-            list(each.records) for each in samples.scorer.run(chunks, datapaths, draws, True)
-        )
+    def _quality(self, scores: Scores, has_interval: bool) -> Quality:
+        if not self._is_floor_on_records:
+            return super()._quality(scores, has_interval)
         if has_interval:
-            return [Quality(*self._value(each)) for each in records]
-        return [Quality(samples.metric.value(each), None) for each in records]
+            return Quality(*self._value(list(scores.records)))
+        return Quality(self.samples.metric.value(list(scores.records)), None)
+
+    def _figures(self, name: str, scores: Scores | pd.DataFrame) -> Figures:
+        if self.samples.is_rate:
+            return rate_with_interval(name, scores.is_right.sum(), len(scores.is_right))
+        value, interval = self._value(list(scores.records))
+        return {name: value, f"{name}_interval": interval}
 
     def _value(self, records: Sequence[Any]) -> tuple[float, list[float] | None]:
         value, interval = jackknife(self.samples.metric.value, records)
@@ -139,7 +123,10 @@ class ScoredModelUnderTest(ModelUnderTest):
         return value, interval
 
     def sample_count(self, apart: int = 0) -> int:
-        return len(self.samples.apart_ids(apart) if apart else self.samples.scored_ids)
+        return len(self._ids(apart))
+
+    def _ids(self, apart: int) -> np.ndarray:
+        return self.samples.apart_ids(apart) if apart else self.samples.scored_ids
 
     def sensitivities(self, wanted: Sequence[tuple[Layer, Flaw]]) -> list[np.ndarray] | None:
         return None if self.samples.generates else sensitivities(self.samples, self.target, wanted)
@@ -151,94 +138,85 @@ class ScoredModelUnderTest(ModelUnderTest):
         return self.samples.fingerprint
 
     def comparisons(self, protections: Sequence[Protection]) -> dict[str, Callable[[], Rows]]:
-        if self._settings.trials or not self.target.npu.faults:
+        if self.settings.trials or not self.target.npu.faults:
             return {}
         return Vulnerability(self.samples, self.target, with_ecc(protections, self.target)).tables()
 
     def score_pieces(self, work: Scoring) -> list[Piece]:
         return [Piece(at) for at in range(len(self.samples.batches(self.samples.scored_ids)))]
 
-    def score_rows(self, work: Scoring, pieces: Sequence[Piece]) -> Iterator[pd.DataFrame]:
-        samples, datapaths = self.samples, [self.datapath(standing=False), self.datapath()]
-        datapaths += [self.datapath(work.protections)] if work.protections else []
-        chunks = samples.scored("Scoring", parts=[each.part for each in pieces])
-        found = samples.scorer.each(chunks, datapaths, range(1), records=not samples.is_rate)
-        for scores in zip(*[found] * len(datapaths), strict=True):
-            rows = {"sample": scores[0].sample}
-            for name, each in zip(CASES, (*scores[:2], scores[-1]), strict=True):
-                rows |= {name: each.answer, f"{name}_right": each.is_right}
-                rows |= {} if samples.is_rate else {f"{name}_record": each.records}
-            more = {"hits": scores[1].hits, "retries": scores[-1].retries}
-            more |= {key: getattr(scores[-1], key) for key in ECC_EVENTS}
-            yield pd.DataFrame(rows | more | {"failed": scores[-1].failed > 0})
+    def _scores(
+        self, cases: Sequence[Case], pieces: Sequence[Piece] | None, apart: int, draws: range
+    ) -> Iterator[Sequence[Scores]]:
+        datapaths = [self.datapath(*each) for each in cases]
+        records = self._is_floor_on_records if pieces is None else not self.samples.is_rate
+        chunks = self._chunks("Scoring", pieces, apart)
+        return self.samples.scorer.each(chunks, datapaths, draws, records)
 
-    def conclude_scores(self, rows: pd.DataFrame) -> Assessment:
-        answers = {
-            x: Answers(rows[x], rows[f"{x}_right"], rows.failed, rows.retries) for x in CASES
-        }
-        summary = accuracy_summary(answers, self.samples.has_labels)
-        for name in () if self.samples.is_rate else CASES:
-            summary |= rate_with_interval(
-                f"unharmed_{name}", rows[f"{name}_right"].sum(), len(rows)
-            )
-            summary[name], summary[f"{name}_interval"] = self._value(
-                rows.pop(f"{name}_record").tolist()
-            )
-        summary |= {"measure": self.samples.measure, "hits": int(rows.hits.sum())}
-        summary |= ecc_counts(self.target, rows)
-        return Assessment(summary, {"samples": rows.drop(columns=["failed", *ECC_EVENTS])})
+    def _chunks(self, label: str, pieces: Sequence[Piece] | None, apart: int) -> Iterator[Chunk]:
+        parts = None if pieces is None else [each.part for each in pieces]
+        if apart:
+            return self.samples.apart(apart, "Planning on", parts)
+        return self.samples.scored(label, pieces[0].most_samples if pieces else None, parts)
+
+    def _conclude_scores(self, rows: pd.DataFrame, cases: Mapping[str, pd.DataFrame]) -> Assessment:
+        summary: Figures = {"measure": self.samples.measure}
+        table = {"sample": cases["clean"]["sample"]}
+        for name, each in cases.items():
+            table |= {name: each.answer, f"{name}_right": each.is_right}
+            if not self.samples.is_rate:
+                summary |= rate_with_interval(f"unharmed_{name}", each.is_right.sum(), len(each))
+                summary |= self._figures(name, each)
+        table |= {"hits": cases[UNPROTECTED].hits, "retries": cases["protected"].retries}
+        return Assessment(summary, {"samples": pd.DataFrame(table)})
 
     def conclude(self, trials: pd.DataFrame) -> Assessment:
         return Assessment({"samples": trials["sample"].nunique()}, {"trials": trials})
 
     def clean_score(self) -> dict[str, Any]:
         """Of the samples that trials take turns on."""
-        samples, settings, datapaths = self.samples, self._settings, [self.datapath(standing=False)]
+        samples, settings, datapaths = self.samples, self.settings, [self.datapath(standing=False)]
         chunks = samples.scored("Scoring", settings.first_trial + (settings.trials or 0))
         (scores,) = samples.scorer.run(chunks, datapaths, records=not samples.is_rate)
-        if samples.is_rate:
-            figures = rate_with_interval("clean", scores.is_right.sum(), len(scores.is_right))
-        else:
-            value, interval = self._value(list(scores.records))
-            figures = {"clean": value, "clean_interval": interval}
-        return figures | {"measure": samples.measure}
+        return self._figures("clean", scores) | {"measure": samples.measure}
 
     def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]:
         """Trials take turns on the samples."""
-        samples, pieces = self.samples, []
-        ids = samples.apart_ids(apart) if apart else samples.scored_ids
+        samples, ids, pieces = self.samples, self._ids(apart), []
         batches = samples.batches(ids if apart else ids[: numbers.stop])
         part_of = np.zeros(ids.max() + 1, np.int64)
         for at, each in enumerate(batches):
             part_of[each] = at
         each_piece = np.clip(_LOT_MACS // max(samples.network.macs, 1), _SHORTEST_LOT, _LONGEST_LOT)
         longest = min(int(each_piece) * len(batches), _LONGEST_ROUND)
-        for some in _rounds(numbers, bool(self._settings.interval), longest):
+        for some in _rounds(numbers, bool(self.settings.interval), longest):
             parts = np.unique(part_of[ids[np.array(some[: len(ids)]) % len(ids)]]).tolist()
             pieces += [
                 Piece(at, some, min(numbers.stop, len(ids)), at == parts[-1]) for at in parts
             ]
         return pieces
 
-    def trial_rows(
-        self, work: Experiment, pieces: Sequence[Piece], apart: int = 0, layer: Layer | None = None
-    ) -> Iterator[pd.DataFrame]:
-        if not pieces:
-            return
-        samples, parts = self.samples, [each.part for each in pieces]
-        ids = samples.apart_ids(apart) if apart else samples.scored_ids
-        chunks = samples.scored("Trials on", pieces[0].most_samples, parts)
-        chunks = samples.apart(apart, "Planning on", parts) if apart else chunks
-        batches = TrialBatches(samples, self.target, work)
+    def _outcomes(
+        self,
+        work: Experiment,
+        healthy: Mapping[str, Datapath],
+        on_die: Mapping[str, Datapath],
+        pieces: Sequence[Piece],
+        apart: int,
+        layer: Layer | None,
+    ) -> Iterator[Mapping[str, Outcomes]]:
+        batches, ids = (
+            TrialBatches(self.samples, self.target, work, healthy, on_die),
+            self._ids(apart),
+        )
 
-        def rows(pair: tuple[Chunk, Piece]) -> pd.DataFrame | None:
-            return batches.rows(pair[0], pair[1].trials, ids, layer)
+        def run(pair: tuple[Chunk, Piece]) -> dict[str, Outcomes] | None:
+            return batches.run(pair[0], pair[1].trials, ids, layer)
 
+        chunks = self._chunks("Trials on", pieces, apart)
         pairs = map(lambda *pair: pair, chunks, pieces)  # `zip` would hold on to the last chunk
-        spread: Any = (
-            side_by_side if samples.runner.batch == 1 else map
-        )  # or its runner has threads
-        yield from (x for x in spread(rows, pairs) if x is not None)
+        has_own_threads = self.samples.runner.batch > 1
+        return filter(None, map(run, pairs) if has_own_threads else side_by_side(run, pairs))
 
 
 def _rounds(numbers: range, looks: bool, longest: int) -> Iterator[range]:

@@ -23,12 +23,31 @@ def route_experts(
     """Eager experts that have their weights are left to route the example for real."""
     for path, part in module.named_modules():
         run = partial(_routed, net, read, write)
-        if type(part).__name__ == "Llama4TextMoe":
-            part.forward = partial(_llama4, partial(run, f"{path}.experts", part.experts), part)
-        elif hasattr(part, "is_transposed") and hasattr(part, "down_proj"):
+        if is_llama4_mixture(part):
+            run_llama4_experts_with(part, partial(_llama4, partial(run, f"{path}.experts")))
+        elif are_stacked_experts(part):
             config: Any = part.config
             if not (has_values and config._experts_implementation == "eager"):
                 part.forward = partial(_standard, partial(run, path, part))
+
+
+def are_stacked_experts(part: nn.Module) -> bool:
+    return all(hasattr(part, each) for each in ("is_transposed", "down_proj", "config"))
+
+
+def is_llama4_mixture(part: nn.Module) -> bool:
+    return type(part).__name__ == "Llama4TextMoe"
+
+
+def run_llama4_experts_with(mixture: nn.Module, run: Callable[..., torch.Tensor]) -> None:
+    """`run` takes the mixture, its tokens, and the router's shares and logits."""
+    mixture.forward = partial(_llama4_mixture, run, mixture)
+
+
+def _llama4_mixture(run: Any, part: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    x = x.flatten(0, -2)
+    shares, logits = part.router(x)
+    return run(part, x, shares, logits) + part.shared_expert(x), logits
 
 
 def _standard(run: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
@@ -36,10 +55,8 @@ def _standard(run: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Te
     return run(x, shares, chosen.shape[-1])
 
 
-def _llama4(run: Any, part: Any, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x.flatten(0, -2)
-    shares, logits = part.router(x)
-    return run(x, shares, part.top_k) + part.shared_expert(x), logits
+def _llama4(run: Any, part: Any, x: torch.Tensor, shares: torch.Tensor, _: Any) -> torch.Tensor:
+    return run(part.experts, x, shares, part.top_k)
 
 
 def _routed(
