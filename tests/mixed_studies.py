@@ -115,6 +115,9 @@ def mix(seed, networks, having=(), lacking=()):
     odds = {"system": 0.45, "arrivals": 0.4, "neighbour": 0.35, "protection": 0.3}
     drawn = [name for name in offered if draw.random() < odds.get(name, 0.2)]
     draw.shuffle(drawn)
+    apart = random.Random(f"cores {seed}")
+    offered["cores"] = _cores(apart)
+    drawn += ["cores"] * (apart.random() < 0.25)
     chosen = {each for name in having for each in (name, *_NEEDS.get(name, ()))}
     for name in drawn:
         more = chosen | {name, *_NEEDS.get(name, ())}
@@ -154,6 +157,18 @@ def _chip(draw):
             "topology": draw.choice(["ring", "mesh", "torus", "switch"]),
         },
     }
+
+
+def _cores(draw):
+    """The chip as it was, and a core that is smaller in every way."""
+    little = {
+        "clock": "500 MHz",
+        "array": {"rows": 4, "cols": 4, "dataflow": draw.choice(["ws", "os"])},
+        "vector": {"lanes": 8},
+        "buffer": {"shared": "20 kB", **draw.choice([{}, {"bandwidth": "4 GB/s"}])},
+    }
+    core = draw.choice([None, "big", "little"])
+    return {"npu.cores": {"big": {}, "little": little}, "streams.0.core": core}
 
 
 def _features(draw, first, networks):

@@ -15,11 +15,11 @@ MAX_CORES = 64
 CORE_SITES = ("pe", "vector", "buffer")
 """The sites of faults that each core has for itself."""
 Clock = Annotated[Hertz, Field(ge=1e3, le=1e12)]
-_REQUIRED = (
-    ("clock", (), "1 GHz"),
-    ("array", ("rows",), 1),
-    ("array", ("cols",), 1),
-    ("buffer", ("weights", "shared"), "1 kB"),
+_REQUIRED: Sequence[tuple[str, type[Spec], tuple[str, ...], Any]] = (
+    ("clock", Spec, (), "1 GHz"),
+    ("array", Array, ("rows",), 1),
+    ("array", Array, ("cols",), 1),
+    ("buffer", Buffer, ("weights", "shared"), "1 kB"),
 )
 _Keys = dict[str, Any]
 """Nested keys, which end in None."""
@@ -107,27 +107,28 @@ def _only(values: Any, keys: _Keys | None) -> Any:
 
 def with_required_keys(chip: Mapping[str, Any], chip_keys: Container[str]) -> dict[str, Any]:
     """A chip needn't repeat what every core gives. It gets a stand-in, which no core then takes."""
-    filled = dict(chip)
     with under_key("cores"):
-        if not (cores := _by_name(chip["cores"], chip_keys)):
-            return filled
-        for part, names, stand_in in _REQUIRED:
-            if not _has(filled.get(part), names):
-                for name in (x for x, own in cores.items() if not _has(own.get(part), names)):
-                    wanted = " or ".join(f"`{each}`" for each in names or [part])
-                    cause = f"give {wanted} here, or once for all cores under npu.{part}"
-                    raise InputError(cause, key=(name, part))
-                filled[part] = (
-                    {**(filled.get(part) or {}), names[0]: stand_in} if names else stand_in
-                )
-    return filled | {"cores": cores}
+        cores = _by_name(chip["cores"], chip_keys)
+    filled = {**chip, "cores": cores}
+    for part, spec, names, stand_in in _REQUIRED if cores else ():
+        if _lacks(filled, part, spec, names):
+            for name, core in cores.items():
+                with under_key("cores", name):
+                    if _lacks(core, part, spec, names):
+                        wanted = " or ".join(f"`{each}`" for each in names or [part])
+                        cause = f"give {wanted} here, or once for all cores under npu.{part}"
+                        raise InputError(cause, key=(part,))
+            filled[part] = {**(filled.get(part) or {}), names[0]: stand_in} if names else stand_in
+    return filled
 
 
-def _has(part: Any, names: Sequence[str]) -> bool:
-    """Any of these keys. What is no mapping is left for its own check."""
-    return (
-        any(x in part for x in names) if names and isinstance(part, Mapping) else part is not None
-    )
+def _lacks(given: Mapping[str, Any], part: str, spec: type[Spec], names: Sequence[str]) -> bool:
+    """The part, or all of these keys of it. A slip in a key is named first."""
+    if not (names and isinstance(keys := given.get(part), Mapping)):
+        return given.get(part) is None
+    for key in (each for each in keys if each not in spec.model_fields):
+        raise InputError(unknown_name("key", key, spec.model_fields), key=(part, key))
+    return not any(each in keys for each in names)
 
 
 def _by_name(given: Any, chip_keys: Container[str]) -> dict[str, Mapping[str, Any]]:

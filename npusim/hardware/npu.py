@@ -113,7 +113,8 @@ class Npu(Spec):
     @classmethod
     def _as_meant(cls, given: Any) -> Any:
         """`ideal` acts once and isn't kept, so that later changes can add overheads again."""
-        if isinstance(given, Mapping) and given.get("cores") is not None:
+        is_known = isinstance(given, Mapping) and given.keys() <= cls.model_fields.keys()
+        if is_known and given.get("cores") is not None:
             given = with_required_keys(given, cls.model_fields)
         if not isinstance(given, Mapping) or given.get("ideal") is not True:
             return given

@@ -13,7 +13,7 @@ from npusim.compiler.workload import Workload
 from npusim.engine.queues import Job, Queues
 from npusim.engine.rhythm import Rhythm, Spacing
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
-from npusim.errors import InputError, under_key
+from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.hardware.npu import Call
 from npusim.networks.layer import Layer, Network
@@ -31,7 +31,8 @@ _LANE_BYTES = 4
 class Upkeep:
     """A source that repeats one job, `pieces` times in each period. It never keeps a run going."""
 
-    name: str
+    key: tuple[str, ...]
+    """Of its period, under `npu`."""
     workload: Workload
     purpose: Purpose
     period_ps: int
@@ -42,18 +43,13 @@ class Upkeep:
     spacing: Spacing = field(default_factory=Spacing)
 
     def __post_init__(self) -> None:
+        self.name = self.workload.stream
         self.program = self.workload.program(Group(1))
         self.rhythm = Rhythm(self.period_ps, self.pieces)
         self._cost_ps = int(self.program.demand.rough_ps)
         self.program.tasks = self.program.tasks.copy()
         self.program.tasks["purpose"] = self.purpose
-        self.duty = busy = self.program.demand.rough_ps * self.pieces / self.period_ps
-        if busy > _MOST_BUSY:
-            least = at_least(self.period_ps * busy / _MOST_BUSY / PS_PER_S, "s")
-            raise InputError(
-                f"the {self.name} would take {busy:.0%} of the time, and the limit is "
-                f"{_MOST_BUSY:.0%}: give it a period of at least {least}"
-            )
+        self.duty = self.program.demand.rough_ps * self.pieces / self.period_ps
 
     def start(self, queues: Queues, first_slot: int, end_ps: int) -> None:
         self._queues, self._slot = queues, first_slot
@@ -91,7 +87,20 @@ def upkeep_for(workloads: Sequence[Workload], held_bytes: float) -> list[Upkeep]
     if period := (host := ordered[0]).npu.dram.scrub:
         size_bytes = (host.npu.dram.capacity or 0) * host.npu.dram.data_share or held_bytes
         found.append(_scrub("dram", "DRAM scrub", host, period, size_bytes, "kv_read_elements"))
+    _check_duties(found)
     return found
+
+
+def _check_duties(chores: Sequence[Upkeep]) -> None:
+    """The longest is named, so that the period which it asks for will do for every partition."""
+    if too_busy := [each for each in chores if each.duty > _MOST_BUSY]:
+        longest = max(too_busy, key=lambda each: each.duty * each.period_ps)
+        least = at_least(longest.period_ps * longest.duty / _MOST_BUSY / PS_PER_S, "s")
+        raise InputError(
+            f"the {longest.name} would take {longest.duty:.0%} of the time, and the limit is "
+            f"{_MOST_BUSY:.0%}: give it a period of at least {least}",
+            key=("npu", *longest.key),
+        )
 
 
 def _operand_bits(workload: Workload) -> tuple[int, int]:
@@ -129,7 +138,7 @@ def _of_partition(host: Workload, own: Sequence[Workload], label: str) -> Iterat
             ),
         )
         workload = _workload(host, SELF_TEST + label, layers, npu.formats)
-        yield _blamed(("self_test", "period"), workload, Purpose.SELF_TEST, test.period, 1)
+        yield Upkeep(("self_test", "period"), workload, Purpose.SELF_TEST, to_ps(test.period))
 
 
 def _scrub(
@@ -145,16 +154,9 @@ def _scrub(
 
     whole_ps = piece(ceil(size_bytes)).program(Group(1)).demand.rough_ps
     pieces = ceil(whole_ps / _PIECE_PS)
-    return _blamed(
-        (memory, "scrub"), piece(ceil(size_bytes / pieces)), Purpose.SCRUB, period_s, pieces
-    )
-
-
-def _blamed(
-    key: tuple[str, str], workload: Workload, purpose: Purpose, period_s: float, pieces: int
-) -> Upkeep:
-    with under_key("npu", *key):
-        return Upkeep(workload.stream, workload, purpose, to_ps(period_s), pieces)
+    core = host.npu.core_name if memory == "buffer" else None
+    key = ("cores", core, memory, "scrub") if core else (memory, "scrub")
+    return Upkeep(key, piece(ceil(size_bytes / pieces)), Purpose.SCRUB, to_ps(period_s), pieces)
 
 
 def _workload(host: Workload, name: str, layers: tuple[Layer, ...], formats: Formats) -> Workload:

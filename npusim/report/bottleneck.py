@@ -54,7 +54,10 @@ def bottleneck(summary: dict[str, Any], buffer_helps: bool | None = None) -> str
         lead += f"The busiest chips are those of {own['name']}. "
     if partitions := summary.get("partitions"):
         sentences = (
-            f"On {each['units']}: {_limit(summary | each, bool(rates))}" for each in partitions
+            f"On {each['units']}: {_limit(summary | each, bool(rates))}"
+            if each["tenants"]
+            else f"No stream is on {each['units']}."
+            for each in partitions
         )
         return lead + " ".join(sentences)
     return lead + _limit(summary, bool(rates))

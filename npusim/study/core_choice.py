@@ -24,10 +24,12 @@ from npusim.networks.model import Lengths
 from npusim.serving.arrivals import offered_per_s
 from npusim.study.chains import in_chain_order
 from npusim.study.deployment import Tenant
+from npusim.study.schema import Study
 from npusim.units import PS_PER_S
 
 _MOST_TRIED, _MOST_SWAPPED, _MOST_ROUNDS = 1024, 16, 4
-_LOSS_COST, _REFUSAL_COST = 50, 1e6
+_SILENT_COST, _REFUSAL_COST = 1e-6, 1e6
+_LOSS_COST = 50
 """Losing 2% of a stream's requests is as bad as taking e times as long for them."""
 _FULLEST = 0.98
 _JOSTLING = 0.25
@@ -100,6 +102,8 @@ class _Stream:
     variance: float
     """Of its gaps, over their squared mean."""
     npus: int
+    sends: bool
+    """Before the run ends."""
 
     @property
     def is_closed(self) -> bool:
@@ -110,14 +114,14 @@ _Assignment = dict[_Stream, str]
 
 
 def choose_cores(
-    offers: Sequence[Mapping[str, Tenant]], shared_npus: int, runs_components: bool = True
+    study: Study, offers: Sequence[Mapping[str, Tenant]], runs_components: bool = True
 ) -> list[str]:
     """Each stream comes as it would be alone on each core that it may take."""
     tenants = [next(iter(each.values())) for each in offers]
     if all(len(each) == 1 for each in offers):
         return [core for each in offers for core in each]
     times = [_times_on(each, runs_components) for each in offers]
-    streams = _streams(tenants, times, shared_npus)
+    streams = _streams(study, tenants, times)
     # An order of their own, so that the study's decides nothing.
     ordered = sorted(streams, key=_rank)
 
@@ -156,10 +160,11 @@ def _changes(streams: Sequence[_Stream], cores: _Assignment) -> Iterator[_Assign
 
 
 def _streams(
-    tenants: Sequence[Tenant], times: Sequence[Mapping[str, CoreTime]], shared_npus: int
+    study: Study, tenants: Sequence[Tenant], times: Sequence[Mapping[str, CoreTime]]
 ) -> list[_Stream]:
     """Each after those that it follows."""
     found, timed = dict[str, _Stream](), dict(zip(tenants, times, strict=True))
+    shared_npus = (study.system.npus or 1) - sum(each.npus or 0 for each in study.streams)
     for tenant in in_chain_order(tenants):
         stream, due_ps = tenant.stream, tenant.stream.terms.due_ps(0)
         if due_ps == NEVER and stream.token_deadline:
@@ -171,9 +176,11 @@ def _streams(
         variance = max((x.variance for x in before), default=0 if is_even else 1)
         npus = stream.npus or max(shared_npus, stream.layout.npus)
         own = offered_per_s(stream.arrivals), due_s, (-stream.priority, due_s), variance, npus
-        found[tenant.name] = _Stream(tenant, timed[tenant], before, *own)
+        starts_s = stream.arrivals.start if stream.arrivals else 0
+        sends = starts_s < (study.duration or inf) and all(each.sends for each in before)
+        found[tenant.name] = _Stream(tenant, timed[tenant], before, *own, sends)
     for each in reversed(found.values()):
-        for earlier in each.before:
+        for earlier in each.before if each.sends else ():
             earlier.urgency = earlier.urgency[0], min(earlier.urgency[1], each.urgency[1])
     return list(found.values())
 
@@ -181,6 +188,9 @@ def _streams(
 def _cost(streams: Sequence[_Stream], cores: _Assignment) -> float:
     """The streams come in the order of their chains."""
     times, refused = _times(streams, cores)
+    cost = _REFUSAL_COST * refused
+    cost += _SILENT_COST * sum(log(times[x].latency_s) for x in streams if not x.sends)
+    streams = [each for each in streams if each.sends]
     partitions: dict[tuple, list[_Stream]] = defaultdict(list)
     for each in streams:
         own_units = each.tenant.stream.units is not None and each
@@ -191,7 +201,7 @@ def _cost(streams: Sequence[_Stream], cores: _Assignment) -> float:
     for key, own in partitions.items():  # they take fair turns at the memories
         others = [x for other, x in memory_loads.items() if other[0] is key[0] and other != key]
         found |= _served(own, times, per_s, max(1 - sum(others), 1 / (1 + len(others))))
-    cost, chains = _REFUSAL_COST * refused, dict[_Stream, tuple[float, float]]()
+    chains: dict[_Stream, tuple[float, float]] = {}
     for each in streams:
         latency_s, lost = found[each]
         mean_s, least_s = max((chains[x] for x in each.before if x in chains), default=(0, 0))

@@ -120,8 +120,7 @@ def with_cores(study: Study, models: Sequence[Model], runs_components: bool = Tr
         {core: make(npu) for core, npu in _offered(study, at).items()}
         for at, make in enumerate(_makers(study, models))
     ]
-    owned = sum(each.npus or 0 for each in study.streams)
-    cores = choose_cores(offers, max(1, (study.system.npus or 1) - owned), runs_components)
+    cores = choose_cores(study, offers, runs_components)
     streams = (x.model_copy(update={"core": y}) for x, y in zip(study.streams, cores, strict=True))
     return study.model_copy(update={"streams": tuple(streams)})
 

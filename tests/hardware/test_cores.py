@@ -8,6 +8,7 @@ from small_systems import language
 
 import npusim
 from npusim.errors import InputError
+from npusim.report.bottleneck import bottleneck
 
 BIG = {"array": {"units": 2, "rows": 16, "cols": 16}, "buffer": {"shared": "200 kB"}}
 LITTLE = {
@@ -227,3 +228,19 @@ def test_a_sweep_varies_a_core_and_a_streams_place():
     assert list(times_s.index) == [4e8, 8e8]
     ratios = times_s.iloc[0] / times_s.iloc[1]
     assert ratios.to_dict() == pytest.approx({"big": 1, "little": 2}, rel=1e-3)
+
+
+def test_in_a_fleet_a_stream_meets_only_the_dead_pes_of_its_core(tmp_path):
+    (layers := tmp_path / "layers.csv").write_text("name,m,n,k\nall,64,64,64\n")
+    faults = {"kind": "dead", "rate": 1e-6}
+    settings = {"streams.*.model": str(layers), "system.fleet": 100, "npu.faults": faults}
+    streams = pair(settings=settings).summary["fleet"]["streams"]
+    shares = [x["corrupted_per_day_unprotected"] / x["requests_per_day"] for x in streams]
+    assert shares == pytest.approx([512e-6, 64e-6], rel=1e-2)
+
+
+def test_the_report_shows_every_core():
+    result = run(cnn("a", "little"))
+    lanes = [each.get_text() for each in result.plot_timeline().axes[0].get_yticklabels()]
+    assert {"core big: matrix", "core little: matrix"} <= set(lanes)
+    assert "No stream is on core big." in bottleneck(result.summary)

@@ -53,11 +53,13 @@ def part_spans(chip: Recorded) -> dict[str, pd.DataFrame]:
         lanes["DRAM spill"] = spills.assign(bytes=spills["spill_bytes"])
     if "units" not in buffers or buffers["units"].isna().all():
         return lanes
-    return {
-        f"{units}: {label}": spans[spans["stream"].isin(own["stream"])]
-        for units, own in buffers.groupby("units", sort=False)
-        for label, spans in lanes.items()
-    }
+    found = {}
+    for units in [x["units"] for x in summary.get("partitions", ())] or buffers["units"].unique():
+        streams = buffers["stream"][buffers["units"] == units]
+        for label, spans in lanes.items():
+            if len(streams) or label == "matrix":  # one empty lane shows a core that has none
+                found[f"{units}: {label}"] = spans[spans["stream"].isin(streams)]
+    return found
 
 
 def buffer_fill(chip: Recorded) -> dict[str, tuple[np.ndarray, np.ndarray]]:
