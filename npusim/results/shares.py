@@ -1,7 +1,7 @@
 """How the parts spent their time, as shares of the run. Over several chips, the mean chip's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,32 +23,38 @@ def time_shares(chips: Sequence[Chip], idle_npus: int = 0) -> dict[str, Any]:
 
 def partition_figures(chips: Sequence[Chip], streams: Sequence[str]) -> dict[str, Any]:
     """Each as if it were the chip. A core that has no stream is one too."""
-    views: dict[str, list[tuple[Chip, np.ndarray, float]]] = defaultdict(list)
+    views: dict[str, dict[int, tuple[Chip, np.ndarray, float]]] = defaultdict(dict)
     tenants: dict[str, dict[str, None]] = defaultdict(dict)
     npus: dict[str, Npu] = {}
-    for chip in chips:
-        shares, places = chip.history.shares, dict[str, tuple[Npu, int | None]]()
-        for core in (each for each in chip.npu.every_core if each.core_name):
-            if not any(x.core_name == core.core_name for x in chip.cores):
-                places[partition_label(core)] = core, None
-        for at, resident in zip(chip.partitions, chip.residents, strict=True):
-            if label := partition_label(resident.workload.npu):
-                places[label] = resident.workload.npu, at
-                tenants[label][streams[resident.stream]] = None
-        for label, (npu, at) in places.items():
-            views[label].append((chip, np.arange(len(shares)) == at, npu.chip_share))
-            npus[label] = npu
+    for number, chip in enumerate(chips):
+        for npu, at, stream in _places(chip):
+            if label := partition_label(npu):
+                is_own = np.arange(len(chip.history.shares)) == at
+                views[label][number], npus[label] = (chip, is_own, npu.chip_share), npu
+                tenants[label] |= {} if stream is None else {streams[stream]: None}
     cores = list(dict.fromkeys(x for each in chips for x in each.npu.cores or ()))
-    order = {name: at for at, name in enumerate([*cores, None])}
     partitions = [
-        {"units": x, **_of_core(npus[x]), "tenants": ", ".join(tenants[x]), **_mean(views[x])}
-        for x in sorted(views, key=lambda label: order[npus[label].core_name])
+        {"units": x, "tenants": ", ".join(tenants[x]), **_of_partition(npus[x], views[x].values())}
+        for x in sorted(views, key=lambda label: [*cores, None].index(npus[label].core_name))
     ]
     return {"partitions": partitions} if cores or len(partitions) > 1 else {}
 
 
-def _of_core(npu: Npu) -> dict[str, Any]:
-    return {"core": npu.core_name, "clock_hz": npu.clock} if npu.core_name else {}
+def _places(chip: Chip) -> Iterator[tuple[Npu, int | None, int | None]]:
+    """Each resident's NPU, partition and stream; and then each core that has none."""
+    for at, resident in zip(chip.partitions, chip.residents, strict=True):
+        yield resident.workload.npu, at, resident.stream
+    in_use = {each.core_name for each in chip.cores}
+    yield from ((x, None, None) for x in chip.npu.every_core if x.core_name not in in_use)
+
+
+def _of_partition(npu: Npu, views: Iterable[tuple[Chip, np.ndarray, float]]) -> dict[str, Any]:
+    figures = _mean(list(views))
+    if not npu.core_name:
+        return figures
+    if not npu.buffer.bandwidth and figures["idle"].pop("buffer", None):  # other cores have ports
+        del figures["buffer_busy"]
+    return {"core": npu.core_name, "clock_hz": npu.clock, **figures}
 
 
 def _mean(views: Sequence[tuple[Chip, np.ndarray, float]], idle_npus: int = 0) -> dict[str, Any]:
@@ -63,10 +69,14 @@ def _mean(views: Sequence[tuple[Chip, np.ndarray, float]], idle_npus: int = 0) -
             chip.count / npus,
         )
         spent, unused = chip.ledger.spent_ps / span_ps, max(0.0, 1 - weights.sum())
-        seen_from = weights if weights.any() else np.array(chip.history.shares)
         for at, part in enumerate(chip.parts):
-            by_cause = (seen_from / seen_from.sum() if part.is_common else weights) @ spent[:, at]
-            by_cause[NO_WORK] += 0 if part.is_common else unused
+            by_cause = weights @ spent[:, at]
+            if not part.is_common:
+                by_cause[NO_WORK] += unused
+            elif weights.any():
+                by_cause = weights / weights.sum() @ spent[:, at]
+            else:  # an unused core sees only the others' work
+                by_cause[[BUSY, NO_WORK]] = spent[0, at, BUSY], 1 - spent[0, at, BUSY]
             busy[f"{part.name}_busy"] += share * float(by_cause[BUSY])
             if part.name != "dram" or chip.npu.has_dram:
                 causes = idle.setdefault(part.name, dict.fromkeys(_CAUSES, 0.0))

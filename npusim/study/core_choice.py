@@ -197,7 +197,7 @@ def _cost(streams: Sequence[_Stream], cores: _Assignment) -> float:
         partitions[_chips(each), cores[each], own_units].append(each)
     per_s = _rates_per_s(streams, partitions.values(), times)
     memory_loads = {key: _memory_load(own, times, per_s) for key, own in partitions.items()}
-    found = {}
+    found: dict[_Stream, tuple[float, float]] = {}
     for key, own in partitions.items():  # they take fair turns at the memories
         others = [x for other, x in memory_loads.items() if other[0] is key[0] and other != key]
         found |= _served(own, times, per_s, max(1 - sum(others), 1 / (1 + len(others))))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 from math import ceil
 from statistics import fmean, geometric_mean
 from typing import Any
@@ -132,7 +131,9 @@ def _finite(npu: Npu, tenants: Sequence[Tenant]) -> Iterator[str]:
 
 def _amount(npu: Npu, key: str, core: str | None) -> Any:
     """As it is written, which for a core's clock is at the nominal supply."""
-    amount: Any = reduce(lambda x, name: getattr(x, name, None), key.split(".")[1:], npu.core(core))
+    amount: Any = npu.core(core)
+    for name in key.split(".")[1:]:
+        amount = getattr(amount, name, None)
     return (
         amount / npu.voltage.clock_ratio if core and npu.voltage and key == "npu.clock" else amount
     )

@@ -54,11 +54,12 @@ def part_spans(chip: Recorded) -> dict[str, pd.DataFrame]:
     if "units" not in buffers or buffers["units"].isna().all():
         return lanes
     found = {}
-    for units in [x["units"] for x in summary.get("partitions", ())] or buffers["units"].unique():
-        streams = buffers["stream"][buffers["units"] == units]
+    for each in summary.get("partitions") or [summary | {"units": buffers["units"].iloc[0]}]:
+        streams = buffers["stream"][buffers["units"] == each["units"]]
         for label, spans in lanes.items():
-            if len(streams) or label == "matrix":  # one empty lane shows a core that has none
-                found[f"{units}: {label}"] = spans[spans["stream"].isin(streams)]
+            has_part = label != "buffer access" or "buffer" in each["idle"]
+            if has_part and (len(streams) or label == "matrix"):  # one lane shows an unused core
+                found[f"{each['units']}: {label}"] = spans[spans["stream"].isin(streams)]
     return found
 
 
