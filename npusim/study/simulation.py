@@ -12,7 +12,7 @@ from npusim.accuracy.campaign import Assessment
 from npusim.compiler.workload import Workload
 from npusim.engine.accounting import Ledger
 from npusim.engine.host import History, Host, run_together
-from npusim.engine.standalone import time_layers as exposure
+from npusim.engine.standalone import time_layers
 from npusim.errors import under_key
 from npusim.results.run import Chip, Run
 from npusim.serving.ending import ending
@@ -161,6 +161,6 @@ def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
             assessments.append(None)
             continue
         with under_key("streams", tenant.index):
-            exposed = partial(exposure, tenant.on_one_chip)
+            exposed = partial(time_layers, tenant.on_one_chip)
             assessments.append(tenant.campaign.assess(tenant.protections, exposed))
     return assessments

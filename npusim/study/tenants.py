@@ -206,7 +206,7 @@ def protect(tenant: Tenant, protections: Sequence[Protection]) -> Tenant:
     """The tenant with these protections in place of its own."""
     evaluator, prepared = tenant.campaign.model if tenant.campaign else None, []
     model = tenant.shards.across if tenant.shards and not evaluator else tenant.model
-    for at, protection in sorted(enumerate(protections), key=lambda pair: pair[1].stage):
+    for at, protection in sorted(enumerate(protections), key=lambda pair: pair[1].precedence):
         with under_key("protections", at):
             prepared.append(protection.prepare(model, tenant.target, evaluator))
     return replace(tenant, protections=prepared)

@@ -54,7 +54,7 @@ def protections_on(
         each.model_copy(update={"save": None} if hasattr(each, "save") else {}).prepare(
             model, target, None
         )
-        if each.stage <= 0
+        if each.moves_work
         else each
         for each in prepared
     ]

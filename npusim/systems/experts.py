@@ -13,7 +13,7 @@ from npusim.errors import InputError
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.experts import popularity, shared_out, touched
 from npusim.networks.language.decoder import Decoder
-from npusim.networks.language.template import Stage, Template
+from npusim.networks.language.template import Entry, Template
 from npusim.networks.layer import Layer, Network, Routing
 from npusim.networks.model import Group, Lengths
 from npusim.systems.rewriting import Rewriter, exchange, scaled, with_template
@@ -145,49 +145,51 @@ class _ExpertSplit(Rewriter):
         self._mean_shares = dict(zip(("token", "sequence"), shares, strict=True))
 
     def shard(self) -> Template:
-        stages = self.whole.stages
-        routed = {at for at, x in enumerate(stages) if isinstance(x.work, Layer) and x.work.routing}
+        entries = self.whole.entries
+        routed = {
+            at for at, x in enumerate(entries) if isinstance(x.work, Layer) and x.work.routing
+        }
         between = {
             at
-            for at, x in enumerate(stages)
+            for at, x in enumerate(entries)
             if routed & {*x.inputs} and routed & {*self.readers[at]}
         }
         inside, sent = routed | between, dict[tuple[int, ...], tuple[int, ...]]()
-        for at, stage in self.stages():
-            work, sources = stage.work, self.sources(stage)
+        for at, entry in self.entries():
+            work, sources = entry.work, self.sources(entry)
             if at not in inside or not isinstance(work, Layer):
                 if isinstance(work, Layer):
                     work = work._replace(
-                        mean_share=self._mean_shares.get(stage.per, 1.0),
+                        mean_share=self._mean_shares.get(entry.per, 1.0),
                         spared_share=self._idle_share,
                     )
-                self.made[at] = self.put(stage, work, sources)
+                self.made[at] = self.put(entry, work, sources)
                 continue
             if work.routing:
                 routing = work.routing
-            once = stage._replace(per="pass")
-            if inside.isdisjoint(stage.inputs):
+            once = entry._replace(per="pass")
+            if inside.isdisjoint(entry.inputs):
                 if sources not in sent:
                     sent[sources] = self.put(
-                        once, self._travel(stage, routing, work.k, True), sources
+                        once, self._travel(entry, routing, work.k, True), sources
                     )
                 sources = sent[sources]
             layers = self._on_experts(work, routing)
             self.made[at] = sum((self.put(once, each, sources) for each in layers), ())
             if inside.isdisjoint(self.readers[at]):
                 self.made[at] = self.put(
-                    once, self._travel(stage, routing, work.n, False), self.made[at]
+                    once, self._travel(entry, routing, work.n, False), self.made[at]
                 )
         return self.own
 
-    def _travel(self, stage: Stage, routing: Routing, width: int, is_outward: bool) -> Layer:
+    def _travel(self, entry: Entry, routing: Routing, width: int, is_outward: bool) -> Layer:
         rows = (
             self._own_tokens * routing.chosen,
             busiest_load(routing, self._tokens, self._chips)[0],
         )
         before, after = rows if is_outward else rows[::-1]
         return exchange(
-            stage.prefix + ("dispatch" if is_outward else "return"),
+            entry.prefix + ("dispatch" if is_outward else "return"),
             self._collective,
             after * width,
             input_elements=before * width,

@@ -57,7 +57,9 @@ def check_campaign(shards: Shards, protections: Sequence[Protection]) -> None:
     """Real inference runs whole layers on one die, so it can stand only for dies that are alike."""
     npu = shards.target.npu
     is_even = not dies_differ(npu) and not any(x.rate.map for x in npu.faults if x.site == "pe")
-    if shards.layout.replica_npus > 1 and not (is_even and all(x.stage > 0 for x in protections)):
+    if shards.layout.replica_npus > 1 and not (
+        is_even and not any(x.moves_work for x in protections)
+    ):
         raise InputError(
             "real inference can't follow a split model's work to each die's PEs: use one transient "
             "rate for all PEs and no protection that moves work, or divide only by `data`",

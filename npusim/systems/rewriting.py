@@ -1,4 +1,4 @@
-"""Builds one chip's stages from a whole model's, for language models and other networks alike."""
+"""Builds one chip's entries from a whole model's, for language models and other networks alike."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,20 +6,20 @@ from typing import Any
 
 from npusim.hardware.links import Collective
 from npusim.networks.language.decoder import Decoder
-from npusim.networks.language.template import Core, Stage, Template
+from npusim.networks.language.template import Core, Entry, Template
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Lengths
 
 
 def template_of(network: Network) -> Template:
     net = Template()
-    net.stages = [Stage(layer, layer.inputs, "pass", "") for layer in network.layers]
+    net.entries = [Entry(layer, layer.inputs, "pass", "") for layer in network.layers]
     net.repeats = list(network.repeats)
     return net
 
 
 def network_of(net: Template) -> Network:
-    layers = (x.work._replace(inputs=x.inputs) for x in net.stages if isinstance(x.work, Layer))
+    layers = (x.work._replace(inputs=x.inputs) for x in net.entries if isinstance(x.work, Layer))
     return Network(tuple(layers), tuple(net.repeats))
 
 
@@ -41,31 +41,31 @@ def exchange(name: str, collective: Collective, elements: int, **fields: Any) ->
 
 
 class Rewriter:
-    """A subclass takes the stages in turn, and puts any number of new ones in each one's place."""
+    """A subclass takes the entries in turn, and puts any number of new ones in each one's place."""
 
     def __init__(self, whole: Template) -> None:
         self.whole, self.own = whole, Template()
         self.own.critical_roles = whole.critical_roles
         self.own.block_numbers = whole.block_numbers
         self.made: dict[int, tuple[int, ...]] = {}
-        """For each of the whole's stages, the new ones that hold its result."""
-        self.readers: list[list[int]] = [[] for _ in whole.stages]
-        for at, stage in enumerate(whole.stages):
-            for source in stage.inputs:
+        """For each of the whole's entries, the new ones that hold its result."""
+        self.readers: list[list[int]] = [[] for _ in whole.entries]
+        for at, entry in enumerate(whole.entries):
+            for source in entry.inputs:
                 self.readers[source].append(at)
 
-    def stages(self) -> Iterator[tuple[int, Stage]]:
+    def entries(self) -> Iterator[tuple[int, Entry]]:
         """Keeps the repeats around whatever is put in."""
         starts = []
-        for at, stage in enumerate(self.whole.stages):
-            starts.append(len(self.own.stages))
-            yield at, stage
-        starts.append(len(self.own.stages))
+        for at, entry in enumerate(self.whole.entries):
+            starts.append(len(self.own.entries))
+            yield at, entry
+        starts.append(len(self.own.entries))
         self.own.repeats = [Repeat(starts[a], starts[b], n) for a, b, n in self.whole.repeats]
 
-    def sources(self, stage: Stage) -> tuple[int, ...]:
-        return tuple(new for old in stage.inputs for new in self.made[old])
+    def sources(self, entry: Entry) -> tuple[int, ...]:
+        return tuple(new for old in entry.inputs for new in self.made[old])
 
-    def put(self, like: Stage, work: Layer | Core, inputs: tuple[int, ...]) -> tuple[int]:
-        self.own.stages.append(like._replace(work=work, inputs=inputs))
-        return (len(self.own.stages) - 1,)
+    def put(self, like: Entry, work: Layer | Core, inputs: tuple[int, ...]) -> tuple[int]:
+        self.own.entries.append(like._replace(work=work, inputs=inputs))
+        return (len(self.own.entries) - 1,)

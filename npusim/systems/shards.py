@@ -11,7 +11,7 @@ from npusim.errors import InputError, under_key
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.speculation import Speculating
-from npusim.networks.language.template import Core, Stage, Template
+from npusim.networks.language.template import Core, Entry, Template
 from npusim.networks.layer import Network
 from npusim.networks.model import Group, Lengths, Model, OnePassModel
 from npusim.systems.experts import ExpertShard, check_experts, first_hand
@@ -184,10 +184,10 @@ class Shards:
         state = sum(count * core.state_kv_elements for core, count in net.counted(Core))
         if stage.kv_elements_per_token:
             layer = exchange("send_cache", send, 0, kv_write_elements=stage.kv_elements_per_token)
-            net.stages.append(Stage(layer, (), "token", ""))
+            net.entries.append(Entry(layer, (), "token", ""))
         if state:
             layer = exchange("send_state", send, 0, kv_write_elements=state)
-            net.stages.append(Stage(layer, (), "sequence", ""))
+            net.entries.append(Entry(layer, (), "sequence", ""))
         return net
 
 

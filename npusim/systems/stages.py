@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from npusim.errors import InputError
 from npusim.hardware.links import Collective
 from npusim.networks.language.decoder import Decoder
-from npusim.networks.language.template import Stage, Template
+from npusim.networks.language.template import Entry, Template
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.operators import vector_layer
 from npusim.systems.rewriting import exchange, with_template
@@ -48,11 +48,11 @@ def _stage(
     places: dict[int, int] = {}
 
     def keep(start: int, stop: int) -> None:
-        latest = len(own.stages) - 1  # stands for the results of blocks that are elsewhere
-        for at, stage in enumerate(given.stages[start:stop], start):
-            inputs = tuple(places.get(each, latest) for each in stage.inputs)
-            places[at] = len(own.stages)
-            own.stages.append(stage._replace(inputs=inputs))
+        latest = len(own.entries) - 1  # stands for the results of blocks that are elsewhere
+        for at, entry in enumerate(given.entries[start:stop], start):
+            inputs = tuple(places.get(each, latest) for each in entry.inputs)
+            places[at] = len(own.entries)
+            own.entries.append(entry._replace(inputs=inputs))
 
     if is_first:
         keep(0, given.repeats[0].start)
@@ -62,20 +62,20 @@ def _stage(
         start, stop, _ = given.repeats[kind]
         keep(given.repeats[kind - 1].stop if kind else start, start)
         keep(start, stop)
-        own.repeats.append(Repeat(places[start], len(own.stages), count))
+        own.repeats.append(Repeat(places[start], len(own.entries), count))
     if is_last:
-        keep(given.repeats[-1].stop, len(given.stages))
-        own.stages = [_with_own_weights(each) for each in own.stages]
+        keep(given.repeats[-1].stop, len(given.entries))
+        own.entries = [_with_own_weights(each) for each in own.entries]
         own.per, width = "sequence", 1  # the new tokens go back to the first stage
-    own.add(_sent(send, width), len(own.stages) - 1)
+    own.add(_sent(send, width), len(own.entries) - 1)
     return own
 
 
-def _with_own_weights(stage: Stage) -> Stage:
+def _with_own_weights(entry: Entry) -> Entry:
     """A head that is tied to the embedding needs a copy of it."""
-    if not isinstance(layer := stage.work, Layer):
-        return stage
-    return stage._replace(
+    if not isinstance(layer := entry.work, Layer):
+        return entry
+    return entry._replace(
         work=layer._replace(parameters=max(layer.parameters, layer.weight_elements))
     )
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from npusim.errors import InputError
 from npusim.hardware.links import Collective, Dimension
-from npusim.networks.language.template import Cohort as Pool
-from npusim.networks.language.template import Core, Span, Stage, Template
+from npusim.networks.language.template import Cohort, Core, Entry, Span, Template
 from npusim.networks.layer import Layer
 from npusim.systems.rewriting import Rewriter, exchange, scaled
 
@@ -29,7 +28,7 @@ _SHARED_HEADS = {"kv_heads": "KV heads", "key_heads": "key heads", "groups": "gr
 
 def check_tensor(whole: Template, chips: int) -> None:
     """For one sample."""
-    for work, *_ in whole.stages if chips > 1 else ():
+    for work, *_ in whole.entries if chips > 1 else ():
         if isinstance(work, Core):
             _core_shard(work, chips)
         elif work.kind == "profiled" or work.given_ps:
@@ -73,14 +72,14 @@ class _TensorSplit(Rewriter):
     def shard(self) -> Template:
         # A block is repeated, so it must find its input as it leaves its output.
         edges = {edge - 1 for repeat in self.whole.repeats for edge in repeat[:2]}
-        for at, stage in self.stages():
-            work = stage.work
+        for at, entry in self.entries():
+            work = entry.work
             if isinstance(work, Core):
                 self._split.add(at)
                 own: Layer | Core = _core_shard(work, self._chips)
             else:
                 own = self._product(at, work) if work.on_array else self._vector(at, work)
-            self.made[at] = self.put(stage, own, self.sources(stage))
+            self.made[at] = self.put(entry, own, self.sources(entry))
             if at in self._partial and not self._is_summed_later(at):
                 self._join(at, "all-reduce")
             elif at in self._split and (at in edges or not self.readers[at]):
@@ -88,7 +87,7 @@ class _TensorSplit(Rewriter):
         return self.own
 
     def _reads(self, at: int, tensors: set[int]) -> bool:
-        return not tensors.isdisjoint(self.whole.stages[at].inputs)
+        return not tensors.isdisjoint(self.whole.entries[at].inputs)
 
     def _product(self, at: int, layer: Layer) -> Layer:
         chips, is_grouped = self._chips, layer.groups > 1 and not layer.routing
@@ -106,7 +105,7 @@ class _TensorSplit(Rewriter):
             return scaled(layer, k, layer.k, "k", "input_elements", *_WEIGHTS)
         self._split.add(at)
         if layer.role in ("k", "v"):
-            cores = (x.work for x in self.whole.stages[at:] if isinstance(x.work, Core))
+            cores = (x.work for x in self.whole.entries[at:] if isinstance(x.work, Core))
             chips = min(chips, getattr(next(cores, None), "kv_heads", chips))
         return scaled(layer, -(-layer.n // chips), layer.n, "n", *_WEIGHTS, *_RESULTS)
 
@@ -126,36 +125,36 @@ class _TensorSplit(Rewriter):
         """Whether it needs no more than one chip's channels. Around attention it works by head."""
         if not layer.reductions or layer.on_chip or layer.role in _LOCAL:
             return True
-        stages = self.whole.stages
-        near = (stages[x].work for x in (*stages[at].inputs, *self.readers[at]))
+        entries = self.whole.entries
+        near = (entries[x].work for x in (*entries[at].inputs, *self.readers[at]))
         return any(isinstance(work, Core) or work.kind == "attention" for work in near)
 
     def _repeated(self, at: int, layer: Layer) -> Layer:
-        for source in self._split.intersection(self.whole.stages[at].inputs):
+        for source in self._split.intersection(self.whole.entries[at].inputs):
             self._join(source, "all-gather")
         return layer
 
     def _is_summed_later(self, at: int) -> bool:
         """A token's experts are added up first, which leaves fewer bytes to reduce."""
-        stages, work = self.whole.stages, self.whole.stages[at].work
+        entries, work = self.whole.entries, self.whole.entries[at].work
         if len(self.readers[at]) != 1 or not isinstance(work, Layer):
             return False
-        reader = stages[self.readers[at][0]].work
+        reader = entries[self.readers[at][0]].work
         if isinstance(reader, Core) or reader.on_array or reader.reductions:
             return False
         return bool(work.routing) or self._reads(self.readers[at][0], self._partial - {at})
 
     def _join(self, at: int, kind: Any) -> None:
-        stage: Stage = self.whole.stages[at]
-        layer = stage.work
+        entry: Entry = self.whole.entries[at]
+        layer = entry.work
         if isinstance(layer, Core):
-            layer = layer.layers(stage.prefix, Pool("", False, (Span(1, 1, 0, 1),)), ((), ()), 0)[
+            layer = layer.layers(entry.prefix, Cohort("", False, (Span(1, 1, 0, 1),)), ((), ()), 0)[
                 -1
             ]
         elements = self._chips if layer.role == "argmax" else layer.output_elements
         name = f"{layer.name}.{kind.replace('-', '_')}"
         self.made[at] = self.put(
-            stage, exchange(name, Collective(kind, self._axes), elements), self.made[at]
+            entry, exchange(name, Collective(kind, self._axes), elements), self.made[at]
         )
         self._split.discard(at)
         self._partial.discard(at)

@@ -91,7 +91,7 @@ class Shape:
 
     def template(self) -> Template:
         net = copy(self.traced) if self.traced else self._from_parts()
-        net.stages = [x._replace(work=self._adjusted(x.work)) for x in net.stages]
+        net.entries = [x._replace(work=self._adjusted(x.work)) for x in net.entries]
         if quantization := self.quantization:
 
             def formats_of(own: LayerFormats | None) -> Stored:

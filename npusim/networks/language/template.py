@@ -12,11 +12,11 @@ from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.operators import vector_layer
 
 Per = Literal["token", "sequence", "source", "pass"]
-"""What a stage's work grows with. A `source` token is one that an encoder reads."""
+"""What an entry's work grows with. A `source` token is one that an encoder reads."""
 Inputs = tuple[tuple[int, ...], ...]
 """For each of a core's operands, the layers that make it."""
 Stored = tuple[LayerFormats | None, LayerFormats | None] | None
-"""In a quantized model, the formats of a stage's linear layers and of its others."""
+"""In a quantized model, the formats of an entry's linear layers and of its others."""
 
 
 class Span(NamedTuple):
@@ -99,7 +99,7 @@ def is_quantizable(layer: Layer) -> bool:
     return layer.kind == "gemm"
 
 
-class Stage(NamedTuple):
+class Entry(NamedTuple):
     work: Layer | Core
     """A layer is sized for one of what it grows with."""
     inputs: tuple[int, ...]
@@ -138,15 +138,15 @@ class Frame(NamedTuple):
 
 
 class Template:
-    """Collects stages in the order that they run. Each method returns its stage's index."""
+    """Collects entries in the order that they run. Each method returns its entry's index."""
 
     def __init__(self) -> None:
-        self.stages: list[Stage] = []
+        self.entries: list[Entry] = []
         self.repeats: list[Repeat] = []
         self.block_numbers: list[Sequence[int]] = []
         """For each repeat, the places of its blocks in the model."""
         self.formats_of: Callable[[LayerFormats | None], Stored] | None = None
-        """In a quantized model, what becomes of a stage's formats in its stream."""
+        """In a quantized model, what becomes of an entry's formats in its stream."""
         self.per: Per = "token"
         self.prefix = ""
         self.critical_roles: dict[str, None] = {}
@@ -154,15 +154,15 @@ class Template:
 
     @contextmanager
     def repeated(self, prefix: str, numbers: Sequence[int]) -> Iterator[None]:
-        start, self.prefix = len(self.stages), prefix
+        start, self.prefix = len(self.entries), prefix
         yield
-        self.repeats.append(Repeat(start, len(self.stages), len(numbers)))
+        self.repeats.append(Repeat(start, len(self.entries), len(numbers)))
         self.block_numbers.append(numbers)
         self.prefix = ""
 
     def place(self, work: Layer | Core, *inputs: int) -> int:
-        self.stages.append(Stage(work, inputs, self.per, self.prefix))
-        return len(self.stages) - 1
+        self.entries.append(Entry(work, inputs, self.per, self.prefix))
+        return len(self.entries) - 1
 
     def add(self, layer: Layer, *inputs: int) -> int:
         """Its name is its role."""
@@ -196,16 +196,16 @@ class Template:
 
     @property
     def counts(self) -> list[int]:
-        """How many times each stage runs."""
-        counts = [1] * len(self.stages)
+        """How many times each entry runs."""
+        counts = [1] * len(self.entries)
         for start, stop, count in self.repeats:
             counts[start:stop] = [count] * (stop - start)
         return counts
 
     def counted(self, kind: type[WorkT]) -> list[tuple[WorkT, int]]:
         """The layers or the cores, each with how many times it runs."""
-        pairs = zip(self.stages, self.counts, strict=True)
-        return [(stage.work, count) for stage, count in pairs if isinstance(stage.work, kind)]
+        pairs = zip(self.entries, self.counts, strict=True)
+        return [(entry.work, count) for entry, count in pairs if isinstance(entry.work, kind)]
 
     def alone(self) -> Network:
         """One token of one sequence."""
@@ -217,7 +217,7 @@ class Template:
         layers: list[Layer] = []
         made: list[tuple[int, ...]] = []
         starts, cuts = [], []
-        for work, sources, per, prefix, own, _ in self.stages:
+        for work, sources, per, prefix, own, _ in self.entries:
             formats = self.formats_of(own) if self.formats_of else None
             starts.append(len(layers))
             inputs = tuple(made[each] for each in sources)

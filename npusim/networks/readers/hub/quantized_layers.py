@@ -8,7 +8,7 @@ from npusim.hardware.formats import Formats, LayerFormats
 from npusim.networks.language.latent import Latent
 from npusim.networks.language.quantization import WIDE, Quantization
 from npusim.networks.language.shape import Shape
-from npusim.networks.language.template import Stage, Template, is_quantizable
+from npusim.networks.language.template import Entry, Template, is_quantizable
 from npusim.networks.layer import Layer, Network, Repeat
 from npusim.networks.model import Group, Model, OnePassModel
 from npusim.networks.readers.hub.quantization.checkpoint import Checkpoint, Module
@@ -21,38 +21,38 @@ def quantized(shape: Shape, checkpoint: Checkpoint) -> Shape:
     net.critical_roles = whole.critical_roles
     roles, places = {work.role for work, _ in whole.counted(Layer)}, dict[int, int]()
 
-    def formats_of(stage: Stage, block: int = 0) -> LayerFormats | None:
-        work = stage.work
+    def formats_of(entry: Entry, block: int = 0) -> LayerFormats | None:
+        work = entry.work
         if not (is_quantizable(work) if isinstance(work, Layer) else isinstance(work, Latent)):
             return None
         if isinstance(work, Layer) and work.role == "head" and work.parameters < work.n * work.k:
             return WIDE  # it is the embedding
-        modules = stage.modules if shape.traced else described_modules(shape.family, stage, roles)
+        modules = entry.modules if shape.traced else described_modules(shape.family, entry, roles)
         numbered = [[name.replace("{block}", str(block)) for name in each] for each in modules]
         experts = work.routing.experts if isinstance(work, Layer) and work.routing else 1
         return checkpoint.formats_of(numbered, experts)
 
     def keep(start: int, formats: Sequence[LayerFormats | None], label: str = "") -> None:
         for at, own in enumerate(formats, start):
-            stage = _labelled(whole.stages[at], whole.stages[start].prefix, label)
-            places[at] = len(net.stages)
-            inputs = tuple(places[each] for each in stage.inputs)
-            net.stages.append(stage._replace(inputs=inputs, formats=own))
+            entry = _labelled(whole.entries[at], whole.entries[start].prefix, label)
+            places[at] = len(net.entries)
+            inputs = tuple(places[each] for each in entry.inputs)
+            net.entries.append(entry._replace(inputs=inputs, formats=own))
 
     done = 0
     for (start, stop, _), numbers in zip(whole.repeats, whole.block_numbers, strict=True):
-        keep(done, [formats_of(each) for each in whole.stages[done:start]])
-        stages = whole.stages[start:stop]
-        for place, (formats, alike) in enumerate(_kinds(stages, numbers, formats_of)):
-            first, fed_by = len(net.stages), max(stages[0].inputs, default=start - 1)
+        keep(done, [formats_of(each) for each in whole.entries[done:start]])
+        entries = whole.entries[start:stop]
+        for place, (formats, alike) in enumerate(_kinds(entries, numbers, formats_of)):
+            first, fed_by = len(net.entries), max(entries[0].inputs, default=start - 1)
             if place:  # it reads the result of the blocks before it
                 places[fed_by] = first - 1
             keep(start, formats, f"from{alike[0]}." if place else "")
-            net.repeats.append(Repeat(first, len(net.stages), len(alike)))
+            net.repeats.append(Repeat(first, len(net.entries), len(alike)))
             net.block_numbers.append(alike)
         done = stop
-    keep(done, [formats_of(each) for each in whole.stages[done:]])
-    counted = zip(net.stages, net.counts, strict=True)
+    keep(done, [formats_of(each) for each in whole.entries[done:]])
+    counted = zip(net.entries, net.counts, strict=True)
     sizes = [
         (x.formats, count * x.work.parameters if isinstance(x.work, Layer) else 0)
         for x, count in counted
@@ -65,23 +65,23 @@ def quantized(shape: Shape, checkpoint: Checkpoint) -> Shape:
 
 
 def _kinds(
-    stages: Sequence[Stage],
+    entries: Sequence[Entry],
     numbers: Sequence[int],
-    formats_of: Callable[[Stage, int], LayerFormats | None],
+    formats_of: Callable[[Entry, int], LayerFormats | None],
 ) -> Iterator[tuple[tuple[LayerFormats | None, ...], list[int]]]:
     kinds: dict[tuple[LayerFormats | None, ...], list[int]] = {}
     for number in numbers:
-        kinds.setdefault(tuple(formats_of(each, number) for each in stages), []).append(number)
+        kinds.setdefault(tuple(formats_of(each, number) for each in entries), []).append(number)
     return iter(kinds.items())
 
 
-def _labelled(stage: Stage, prefix: str, label: str) -> Stage:
+def _labelled(entry: Entry, prefix: str, label: str) -> Entry:
     if not label:
-        return stage
-    work = stage.work
+        return entry
+    work = entry.work
     if isinstance(work, Layer):
         work = work._replace(name=prefix + label + work.name.removeprefix(prefix))
-    return stage._replace(work=work, prefix=prefix + label + stage.prefix.removeprefix(prefix))
+    return entry._replace(work=work, prefix=prefix + label + entry.prefix.removeprefix(prefix))
 
 
 class QuantizedPass(OnePassModel):

@@ -6,7 +6,7 @@ from typing import Any
 from transformers.core_model_loading import revert_weight_conversion
 
 from npusim.networks.language.latent import Latent
-from npusim.networks.language.template import Stage, is_quantizable
+from npusim.networks.language.template import Entry, is_quantizable
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.quantization.module_names import MIXERS
 
@@ -14,19 +14,19 @@ _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 _BLOCK = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
-def with_saved_names(model: Any, stage: Stage) -> Stage:
+def with_saved_names(model: Any, entry: Entry) -> Entry:
     """From one whose `modules` is the path that it was traced under."""
-    work = stage.work
+    work = entry.work
     if not (is_quantizable(work) if isinstance(work, Layer) else isinstance(work, Latent)):
-        return stage
-    (path,), role = stage.modules[0], work.role if isinstance(work, Layer) else "core"
+        return entry
+    (path,), role = entry.modules[0], work.role if isinstance(work, Layer) else "core"
     weights, names = dict(model.named_parameters(remove_duplicate=False)), MIXERS.get(role, "")
     inside = [f"{path}.{each}" for each in (*names.split(" + "), *["q_proj"] * (role == "q"))]
     paths = [each for each in inside if f"{each}.weight" in weights] or [path]
     modules = [module for each in paths for module in _saved(model, weights, each)]
-    if stage.prefix:
+    if entry.prefix:
         modules = [[_BLOCK.sub("{block}", name, count=1) for name in each] for each in modules]
-    return stage._replace(modules=modules)
+    return entry._replace(modules=modules)
 
 
 def _saved(model: Any, weights: dict[str, Any], path: str) -> list[list[str]]:

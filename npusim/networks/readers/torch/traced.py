@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from npusim.errors import InputError, require
 from npusim.networks.language.attention import Heads
 from npusim.networks.language.shape import Shape
-from npusim.networks.language.template import Stage, Template
+from npusim.networks.language.template import Entry, Template
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.keys import MAX_DIMENSION
 from npusim.networks.readers.torch.hub import build_on_meta
@@ -32,7 +32,7 @@ _SCALED = ("vector_ops", "input_elements", "external_elements", "output_elements
 
 @lru_cache(maxsize=16)
 def traced_shape(text: str, names_modules: bool = False) -> Shape:
-    """From a configuration's JSON. Only a quantized checkpoint needs its stages' `modules`."""
+    """From a configuration's JSON. Only a quantized checkpoint needs its entries' `modules`."""
     values, model = json.loads(text), None
     try:
         require("transformers", "accuracy")
@@ -63,20 +63,20 @@ def _template(model: Any, names_modules: bool) -> Template:
         raise InputError("its layers change with the prompt's length")
     net = _Translation(short, long).whole()
     if names_modules:
-        net.stages = [with_saved_names(model, each) for each in net.stages]
+        net.entries = [with_saved_names(model, each) for each in net.entries]
     parameters = _text_parameters(model)
     if net.alone().parameters > parameters:  # blocks that run again aren't counted again
-        net.stages = [_with_parameters(each, 0) for each in net.stages]
-    net.stages[0] = _with_parameters(net.stages[0], 0)
-    net.stages[0] = _with_parameters(net.stages[0], parameters - net.alone().parameters)
+        net.entries = [_with_parameters(each, 0) for each in net.entries]
+    net.entries[0] = _with_parameters(net.entries[0], 0)
+    net.entries[0] = _with_parameters(net.entries[0], parameters - net.alone().parameters)
     return net
 
 
-def _with_parameters(stage: Stage, parameters: int) -> Stage:
+def _with_parameters(entry: Entry, parameters: int) -> Entry:
     """The embedding carries those that no other layer does."""
-    if isinstance(stage.work, Layer):
-        return stage._replace(work=stage.work._replace(parameters=parameters))
-    return stage
+    if isinstance(entry.work, Layer):
+        return entry._replace(work=entry.work._replace(parameters=parameters))
+    return entry
 
 
 def _text_parameters(model: Any) -> int:
@@ -89,7 +89,7 @@ def _text_parameters(model: Any) -> int:
 class _Translation:
     def __init__(self, short: "Observed", long: "Observed") -> None:
         self._short, self._long, self._net = short, long, Template()
-        self._stage_of: dict[int, int] = {}
+        self._entry_of: dict[int, int] = {}
         self._knows_roles = True
 
     def whole(self) -> Template:
@@ -114,14 +114,14 @@ class _Translation:
             for at in places:
                 self._plain(at, layers[at].name)
         words = layers[-1].output_elements // _TOKENS
-        net.vector("argmax", "reduce", words, len(net.stages) - 1, output_elements=1)
+        net.vector("argmax", "reduce", words, len(net.entries) - 1, output_elements=1)
         if not self._knows_roles:  # FT2 would guard only some of the critical layers
             net.critical_roles.clear()
         return net
 
     def _inputs(self, *places: int) -> list[int]:
         sources = (source for at in places for source in self._short.layers[at].inputs)
-        return sorted({self._stage_of[each] for each in sources if each not in places})
+        return sorted({self._entry_of[each] for each in sources if each not in places})
 
     def _block(self, kind: "BlockKind", places: list[int]) -> None:
         layers, longer = self._short.layers, self._long.layers
@@ -141,15 +141,15 @@ class _Translation:
             if at in products or longer[at].vector_ops > 3 * layers[at].vector_ops
         ]
         for at in places:
-            name, first = layers[at].name, len(self._net.stages)
+            name, first = layers[at].name, len(self._net.entries)
             if name in self._short.mixers:
                 (mixer, hidden), (*residual, x) = self._short.mixers[name], self._inputs(at)
-                self._stage_of[at] = mixer.add(self._net, hidden, x, *residual)
+                self._entry_of[at] = mixer.add(self._net, hidden, x, *residual)
                 self._name(first, name)
             elif at not in core:
                 self._plain(at, name.removeprefix(kind.path))
             elif at == core[-1]:
-                self._stage_of |= dict.fromkeys(core, self._attention(kind, core))
+                self._entry_of |= dict.fromkeys(core, self._attention(kind, core))
 
     def _attention(self, kind: "BlockKind", core: list[int]) -> int:
         scores, *between, context = (self._short.layers[at] for at in core)
@@ -187,10 +187,10 @@ class _Translation:
             name=net.prefix + name, role=role or name, window=None, on_chip=False, masked_share=0.0
         )
         per, net.per = net.per, "pass" if is_fixed else net.per
-        self._stage_of[at], net.per = net.place(layer, *self._inputs(at)), per
-        self._name(self._stage_of[at], longer.name.partition("#")[0])
+        self._entry_of[at], net.per = net.place(layer, *self._inputs(at)), per
+        self._name(self._entry_of[at], longer.name.partition("#")[0])
 
     def _name(self, first: int, path: str) -> None:
-        """The stages from `first` on do the work of this module."""
-        stages = self._net.stages
-        stages[first:] = [each._replace(modules=[[path]]) for each in stages[first:]]
+        """The entries from `first` on do the work of this module."""
+        entries = self._net.entries
+        entries[first:] = [each._replace(modules=[[path]]) for each in entries[first:]]

@@ -1,6 +1,6 @@
 """What the checkpoints of the described families call the modules of each role."""
 
-from npusim.networks.language.template import Core, Stage
+from npusim.networks.language.template import Core, Entry
 from npusim.networks.layer import Layer
 from npusim.networks.readers.hub.quantization.checkpoint import Module
 
@@ -93,16 +93,16 @@ _FAMILIES: dict[str, Names] = {
 }
 
 
-def described_modules(family: str, stage: Stage, roles: set[str]) -> list[Module]:
+def described_modules(family: str, entry: Entry, roles: set[str]) -> list[Module]:
     """`roles` are those of all the model's layers. `{block}` stands for a block's number."""
-    names, work, is_encoders = _FAMILIES.get(family, _LLAMA), stage.work, "encoder." in stage.prefix
+    names, work, is_encoders = _FAMILIES.get(family, _LLAMA), entry.work, "encoder." in entry.prefix
     role = "core" if isinstance(work, Core) else work.role
     if isinstance(work, Layer) and work.routing:
         role = f"routed_{role}"
-    role = "cross." * stage.prefix.endswith("cross.") + role
+    role = "cross." * entry.prefix.endswith("cross.") + role
     role = "gated_up" if role == "up" and "gate" in roles and "gated_up" in names else role
     own = "self_attn.q_proj" if role == "q" and "q_down" not in roles and "core" in names else ""
-    holder = f"{names['block']}." if "block." in stage.prefix else ""
+    holder = f"{names['block']}." if "block." in entry.prefix else ""
     found = (holder + each for each in (own or names[role]).split())
     side, last = ("encoder", "1") if is_encoders else ("decoder", "2")
     return [[each.replace("{side}", side).replace("{last}", last) for each in found]]
