@@ -1,10 +1,12 @@
 """The files that a study names and those that they bring: their digests, and their copies."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from glob import escape, iglob
 from itertools import islice
-from os.path import relpath
+from os.path import commonpath, normpath, relpath
 from pathlib import Path
 
 from npusim import plugin_files
@@ -28,16 +30,18 @@ class Carried:
 
     root: Path
     path: Path
+    listed: Sequence[Path]
     files: dict[str, bytes]
     left_bytes: int | None
     """The size of the whole, where it is too large to carry."""
 
     def unload(self, folder: Path) -> Path:
-        if self.left_bytes is not None and Input(self.path).size_bytes == self.left_bytes:
-            return self.path
-        if self.left_bytes is not None and not self.files:
-            cause = "it is past the limit of what is sent, and isn't on the worker's disk"
-            raise InputError(cause, self.path)
+        if self.left_bytes is not None:
+            if Input(self.path, self.listed).size_bytes == self.left_bytes:
+                return self.path
+            if not self.files:
+                cause = "it is past the limit of what is sent, and isn't on the worker's disk"
+                raise InputError(cause, self.path)
         for name, content in self.files.items():
             (copy := folder / self.root.name / name).parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
@@ -47,10 +51,14 @@ class Carried:
 class Input:
     """A file with those that it brings, a folder, or the files of a pattern with `{chip}` in it."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, listed: Sequence[Path] = ()) -> None:
+        """`listed` are the files that it names, such as a data set's pictures."""
+        self.path, self._listed = path, [Path(normpath(each)) for each in listed]
         self._root = next((x for x in path.parents if "{chip}" not in str(x)), path)
-        self._stamps = {file: _stamp(file) for file in sorted(self._members()) if file.is_file()}
+        members = sorted({*self._members(), *self._listed})
+        self._stamps = {file: _stamp(file) for file in members if file.is_file()}
+        with suppress(ValueError):  # they are on several drives
+            self._root = Path(commonpath([self._root, *self._listed]))
         self.size_bytes = sum(stamp[0] for stamp in self._stamps.values())
         self._is_small = (
             self.size_bytes <= MAX_CARRIED_BYTES and len(self._stamps) <= MAX_CARRIED_FILES
@@ -85,7 +93,8 @@ class Input:
             files = [self.path] if is_light and external_files(self.path) else []
         contents = {each.relative_to(self._root).as_posix(): each.read_bytes() for each in files}
         self.refuse_if_changed()
-        return Carried(self._root, self.path, contents, None if self._is_small else self.size_bytes)
+        left_bytes = None if self._is_small else self.size_bytes
+        return Carried(self._root, self.path, self._listed, contents, left_bytes)
 
     def refuse_if_changed(self) -> None:
         for file, stamp in islice(self._stamps.items(), MAX_CARRIED_FILES):

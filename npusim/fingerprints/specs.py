@@ -1,5 +1,6 @@
 """The one hash of settings, the files that they name, and the code that runs them."""
 
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,9 @@ class Fingerprints:
         """For work that these `facts` decide, on this simulator with its plug-ins."""
         return digest([self._simulator, facts])
 
-    def input(self, path: Path) -> Input:
+    def input(self, path: Path, listed: Callable[[Path], Sequence[Path]] = lambda _: ()) -> Input:
         if path not in self._inputs:
-            self._inputs[path] = Input(path)
+            self._inputs[path] = Input(path, listed(path))
         return self._inputs[path]
 
     def refuse_changed_inputs(self) -> None:

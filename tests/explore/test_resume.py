@@ -11,11 +11,13 @@ from sweep_studies import TRACE, logged, runs, split_onnx, sweep
 import npusim
 from npusim import versions
 from npusim.accuracy.cache import Journal
+from npusim.accuracy.data.listed import listed_files
 from npusim.explore.execution import identity
 from npusim.explore.execution.store import locked
 from npusim.fingerprints.inputs import Input
 from npusim.fingerprints.objects import object_digest
 from npusim.networks.readers.hub.config import find_config
+from npusim.spec import validate
 
 
 def numbers(log):
@@ -234,6 +236,30 @@ def test_files_that_an_input_brings_count_and_travel(named, brought, tmp_path):
     (tmp_path / brought).write_text("new")
     assert Input(tmp_path / named).digest != before
     assert b"new" in Input(tmp_path / named).carried().files.values()
+
+
+@pytest.mark.parametrize(
+    ("data", "text", "listed"),
+    [
+        ("annotations/instances_val.json", '{"images": [{"file_name": "a.png"}]}', "val/a.png"),
+        ("tables/clips.csv", "audio,label\n../clips/a.wav,yes\n", "clips/a.wav"),
+    ],
+)
+def test_files_that_a_data_set_lists_count_and_travel(data, text, listed, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    for name in (data, listed):
+        (file := tmp_path / "set" / name).parent.mkdir(parents=True)
+        file.write_text(text)
+    stream = {"model": "digits-cnn", "accuracy": {"data": (path := tmp_path / "set" / data)}}
+    study = validate(npusim.Study, {"streams": [stream]})
+    before = identity.Identities().names(study).point
+    file.write_text("new")
+    identities = identity.Identities()
+    assert identities.names(study).point != before
+    (copy,) = listed_files(identities.input(path).carried().unload(tmp_path / "worker"))
+    assert copy.is_relative_to(tmp_path / "worker") and copy.read_text() == "new"
+    monkeypatch.setattr("npusim.fingerprints.inputs.MAX_CARRIED_FILES", 1)
+    assert Input(path, listed_files(path)).carried().unload(tmp_path / "other") == path
 
 
 def test_an_onnx_models_external_data_counts(tmp_path):

@@ -26,9 +26,13 @@ class _Annotated(PictureSamples):
         return self._form.from_pictures(pictures), labels
 
 
-def open_coco(path: Path, form: InputForm) -> Data:
+def read_annotations(path: Path) -> Any:
     with json_errors(path):
-        content = json.loads(read_text(path, MAX_COCO_BYTES))
+        return json.loads(read_text(path, MAX_COCO_BYTES))
+
+
+def open_coco(path: Path, form: InputForm) -> Data:
+    content = read_annotations(path)
     try:
         images, numbers = content["images"], _numbers(content.get("categories") or [], form)
         by_image = defaultdict[Any, list](list)
@@ -37,9 +41,7 @@ def open_coco(path: Path, form: InputForm) -> Data:
         if strays := by_image.keys() - {each["id"] for each in images}:
             raise InputError(f"a box is in image {strays.pop()!r:.60}, which isn't listed")
         labels = np.array([_label(by_image[each["id"]], numbers) for each in images], object)
-        names = [each["file_name"] for each in images]
-        folder = _folder_of(names[0], path)
-        files = [folder / name for name in names]
+        files = pictures_of(content, path)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:
@@ -71,8 +73,10 @@ def _label(annotations: list[dict[str, Any]], numbers: dict[Any, int] | None) ->
     }
 
 
-def _folder_of(name: str, path: Path) -> Path:
+def pictures_of(content: Any, path: Path) -> list[Path]:
     """COCO itself keeps `annotations/instances_val2017.json` beside `val2017/`."""
+    names = [each["file_name"] for each in content["images"]]
     split, here = path.stem.rpartition("_")[2], path.parent
     folders = [x / y for x in (here, here.parent) for y in ("", "images", split, f"images/{split}")]
-    return next((each for each in folders if (each / name).is_file()), here)
+    folder = next((each for each in folders if (each / names[0]).is_file()), here)
+    return [folder / name for name in names]

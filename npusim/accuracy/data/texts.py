@@ -72,12 +72,12 @@ def open_sounds(path: Path, form: InputForm) -> Data:
         if not files:
             raise InputError("it holds no clips of sound, and no table of them")
         return Data(ProcessedSamples(files, None, prepare))
-    table = read_table(path, ["audio"], aliases=_SOUND | _LABEL, is_text=True)
+    table, files = read_clips(path)
     refuse_totals_of_texts(table, "audio", "label")
     read = ("audio", "label" if form.class_names else "text")
     unsaid = {r"(start|end|offset)(time|s|sec|ms)?": ("0", "0.0"), **_unsaid(table, read[1])}
     refuse_unread(table, read, _SOUND | _LABEL, unsaid)
-    files = [path.parent / each for each in _filled(table, "audio")]
+    _filled(table, "audio")
     for row, file in enumerate(files):
         if not file.is_file():
             raise table.error(row, "audio", f"no such file: {file}")
@@ -86,6 +86,11 @@ def open_sounds(path: Path, form: InputForm) -> Data:
     else:
         labels = np.array(table.texts("text"), object) if "text" in table else None
     return Data(ProcessedSamples(files, labels, prepare))
+
+
+def read_clips(path: Path) -> tuple[Columns, list[Path]]:
+    table = read_table(path, ["audio"], aliases=_SOUND | _LABEL, is_text=True)
+    return table, [path.parent / each for each in table.texts("audio")]
 
 
 def _unsaid(table: Columns, truth: str = "label") -> Unsaid:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from npusim import plugin_files
+from npusim.accuracy.data.listed import listed_files
 from npusim.accuracy.settings import Accuracy
 from npusim.errors import InputError
 from npusim.fingerprints.specs import Fingerprints
@@ -55,7 +56,7 @@ class Identities(Fingerprints):
             facts["formats"] = spec.formats and spec.formats.model_dump(exclude_unset=True)
             facts["revision"] = isinstance(spec.model, str) and self._revision(spec.model)
         elif type(spec) is Accuracy and spec.data_path:
-            facts["data"] = self.facts(spec.data_path)
+            facts["data"] = self.input(spec.data_path, listed_files).digest
         return facts
 
 
