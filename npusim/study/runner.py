@@ -47,22 +47,24 @@ def run_study(
         run = simulate(study, tenants)
         keys = [(each.index, chip if each.is_profiled else None) for each in tenants]
         pending = {key: each for key, each in zip(keys, tenants, strict=True) if key not in known}
-        with nullcontext() if cluster is None else _campaigns_on(cluster, study, tenants, chip):
-            found = dict(zip(pending, assess([*pending.values()]), strict=True))
+        found = dict(zip(pending, assess_die([*pending.values()], study, chip), strict=True))
         assessments = [(found if key in found else known)[key] for key in keys]
         # Only the first die's tables are shown, and many dies' would fill the memory.
         known.update({key: each and Assessment(each.summary) for key, each in found.items()})
         return gather(study, tenants, run, assessments)
 
-    if not study.chips:
-        return run_chip(study, 0)
-    from npusim.study.chips import run_chips
+    with _assessor(cluster, study) as assess_die:
+        if not study.chips:
+            return run_chip(study, 0)
+        from npusim.study.chips import run_chips
 
-    return run_chips(study, run_chip)
+        return run_chips(study, run_chip)
 
 
-def _campaigns_on(*given: Any) -> Any:
-    return import_module("npusim.study.cluster").campaigns_on(*given)
+def _assessor(cluster: Any, study: Study) -> Any:
+    if cluster is None:
+        return nullcontext(lambda tenants, *_: assess(tenants))
+    return import_module("npusim.study.cluster").assessing_on(cluster, study)
 
 
 def gather(

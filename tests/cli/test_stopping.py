@@ -101,7 +101,7 @@ def test_ctrl_c_ends_a_sweeps_workers_as_they_start(before):
     """Elsewhere than on Linux, workers are new interpreters, which take a while."""
     Path("s.yaml").write_text("streams: [net.csv]\nsweep: {seed: {from: 1, to: 100000}}")
     program = (
-        f"import npusim.explore.execution.workers as e, filelock, loky, sqlite3;"
+        f"import npusim.workers.executor as e, filelock, loky, sqlite3;"
         f"{before} start = e._Process.load;"
         "e._Process.load = lambda *given: (open('started', 'w').close(), start(*given))[1];"
     )

@@ -14,8 +14,8 @@ from sweep_studies import PLUGIN_FILE, TRACE, logged, python, runs, split_onnx, 
 import npusim
 from npusim.explore.execution.evaluation import PointRun, PointRunner
 from npusim.explore.execution.identity import Identities
-from npusim.explore.execution.shipping import Packer, run_packed
 from npusim.spec import validate
+from npusim.workers.shipping import Packer, run_packed
 
 psutil = pytest.importorskip("psutil")
 
@@ -96,14 +96,16 @@ def test_a_worker_needs_no_shared_disk(tmp_path, monkeypatch):
     (rates := tmp_path / "map.csv").write_text("0,0\n0,0.001\n")
     npu = {"base": "tpu-v1", "array": {"rows": 2, "cols": 2}, "faults": {"rate": rates}}
     study = validate(npusim.Study, {"npu": npu, "streams": [trace], "requests": 1})
-    packer = Packer(identities := Identities(), carries_files=True)
+    packer = Packer(PointRunner, identities := Identities(), carries_files=True)
     run = PointRun(study, identities.names(study), {})
-    expected, packed = PointRunner().run(run), packer.pack([run])[0]
+    expected, packed = PointRunner({}).run(run), packer.pack([run])[0]
     trace.unlink()
     rates.unlink()
     monkeypatch.setenv("NPUSIM_QUIET", "1")
     assert run_packed(packed, packer.parcels, 1)[0] == [expected]
-    run_packed(Packer(identities, carries_files=True).pack([])[0], {}, 1)  # which tidies up
+    run_packed(
+        Packer(PointRunner, identities, carries_files=True).pack([])[0], {}, 1
+    )  # which tidies up
     assert expected.row["streams.0.expected_hits_per_request"] > 0
 
 
@@ -112,13 +114,26 @@ def test_a_data_set_travels_too(tmp_path, monkeypatch):
     np.savez(data := tmp_path / "d.npz", x=np.ones((4, 1, 8, 8), "f"), y=np.arange(4))
     stream = {"model": "digits-cnn", "accuracy": {"data": data, "samples": 4}}
     study = validate(npusim.Study, {"streams": [stream], "requests": 1})
-    packer = Packer(identities := Identities(), carries_files=True)
+    packer = Packer(PointRunner, identities := Identities(), carries_files=True)
     packed, _ = packer.pack([PointRun(study, identities.names(study), {})])
     data.unlink()
     monkeypatch.setenv("NPUSIM_QUIET", "1")
     ((outcome,), _) = run_packed(packed, packer.parcels, 1)
-    run_packed(Packer(identities, carries_files=True).pack([])[0], {}, 1)
+    run_packed(Packer(PointRunner, identities, carries_files=True).pack([])[0], {}, 1)
     assert outcome.row["streams.0.accuracy.clean"] in (0, 0.25)
+
+
+def test_a_list_of_samples_travels_as_one_parcel(monkeypatch):
+    pytest.importorskip("torch")
+    data = [np.full((1, 8, 8), at, "f") for at in range(4)], [0, 1, 2, 3]
+    stream = {"model": "digits-cnn", "accuracy": {"data": data, "samples": 4}}
+    study = validate(npusim.Study, {"streams": [stream], "requests": 1})
+    packer = Packer(PointRunner, identities := Identities(), carries_files=True)
+    packed, needs = packer.pack([run := PointRun(study, identities.names(study), {})])
+    monkeypatch.setenv("NPUSIM_QUIET", "1")
+    ((outcome,), _) = run_packed(packed, packer.parcels, 1)
+    assert len(needs) == 1 and outcome == PointRunner({}).run(run)
+    assert "streams.0.accuracy.clean" in outcome.row
 
 
 @pytest.fixture
@@ -180,3 +195,18 @@ def test_dask_workers_get_each_version_of_a_model_and_a_plug_in(cluster, tmp_pat
 def test_bad_numbers_of_jobs_are_refused(options):
     with pytest.raises(npusim.InputError, match="jobs"):
         sweep(logged(1), **options)
+
+
+def test_a_cluster_gives_a_runs_own_figures_on_each_die(tmp_path, monkeypatch):
+    """Soft errors are tried on a healthy chip and without its ECC, beside the trials on the die."""
+    pytest.importorskip("torch")
+    dask = pytest.importorskip("distributed")
+    monkeypatch.setenv("NPUSIM_QUIET", "1")
+    np.savez(data := tmp_path / "d.npz", x=np.random.default_rng(0).random((8, 1, 8, 8), "f"))
+    faults = [{"bits": "exponent", "rate": 1e-3}, {"site": "dram", "rate": 1e-4}]
+    npu = {"base": "faws-gpu", "fit": 10, "vector": {"fit": 10}, "dram": {"ecc": "secded"}}
+    stream = {"model": "digits-cnn", "accuracy": {"data": data, "trials": 12}}
+    study = {"npu": npu | {"faults": faults}, "streams": [stream], "requests": 1, "chips": 2}
+    here = npusim.run(study).summary
+    with dask.Client(processes=False, n_workers=1, dashboard_address=None) as client:
+        assert npusim.run(study, dask=client).summary == here

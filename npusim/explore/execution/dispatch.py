@@ -11,12 +11,11 @@ from typing import Any
 from loky import cpu_count
 
 from npusim.errors import InputError, check_limit
-from npusim.explore.execution.evaluation import Outcome, PointRun, Recent, failure
+from npusim.explore.execution.evaluation import Outcome, PointRun, PointRunner, Recent, failure
 from npusim.explore.execution.identity import Identities
-from npusim.explore.execution.shipping import Packer
 from npusim.explore.execution.store import Store, open_store
-from npusim.explore.execution.workers import Cluster, InProcess, Processes, Workers
 from npusim.study.schema import Study
+from npusim.workers.executor import Workers, start_workers
 
 MAX_JOBS = 1024
 _TRIES = 3
@@ -116,7 +115,7 @@ class Dispatcher:
         return runs
 
     def _collect(
-        self, runs: Sequence[PointRun], result: tuple[list[Outcome], float] | None
+        self, runs: Sequence[PointRun], result: tuple[list[Outcome | InputError], float] | None
     ) -> None:
         outcomes, seconds = result or ([], 0)
         if outcomes:
@@ -128,7 +127,9 @@ class Dispatcher:
         for run, outcome in zip_longest(runs, outcomes):
             for campaign in {x for x in run.names.campaigns if x} - run.known.keys():
                 self._ready += self._waiting.pop(campaign)
-            if outcome or self._deaths[run.names.point] >= _TRIES:
+            if isinstance(outcome, InputError):
+                self._save(run.names.point, failure(str(outcome)))
+            elif outcome or self._deaths[run.names.point] >= _TRIES:
                 self._save(run.names.point, outcome or failure(_DIED))
             else:
                 self._ready.appendleft(run)
@@ -159,10 +160,7 @@ def dispatching(
 ) -> Iterator[Dispatcher]:
     """Opens the folder's store, and stops the workers at the end."""
     identities, jobs = Identities(), jobs or int(min(cpu_count(), most_at_once))
-    packer = Packer(identities, carries_files=dask is not None)
-    workers: Workers = InProcess()
-    if dask is not None or jobs > 1:
-        workers = Processes(jobs, packer) if dask is None else Cluster(dask, packer)
+    workers = start_workers(PointRunner, identities, jobs, dask)
     with ExitStack() as stack:
         stack.callback(workers.close)
         dispatcher = Dispatcher(workers, stack.enter_context(open_store(folder)), identities)

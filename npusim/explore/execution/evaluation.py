@@ -1,7 +1,7 @@
 """Runs one point, wherever it is sent, and keeps what the next points may need again."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -67,7 +67,8 @@ class Recent(OrderedDict[Any, Any]):
 class PointRunner:
     """One process's share of one sweep."""
 
-    def __init__(self) -> None:
+    def __init__(self, originals: Mapping[str, str]) -> None:
+        self._originals = originals
         self._models, self._searched = Recent(_KEPT_MODELS), Recent(_KEPT_SEARCHES)
         self._digest_at_first = cache(lambda file: Input(file).digest)
 
@@ -80,8 +81,13 @@ class PointRunner:
                     row = summary_row(self._result(point, found).summary)
             except Exception as error:  # a user's plug-in may raise anything
                 kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
-                row, found = {ERROR: str((kind and blamed(error)) or f"{kind}{error}")}, {}
-        return Outcome(row, found, {str(x): self._digest_at_first(x) for x in files or ()})
+                cause = str((kind and blamed(error)) or f"{kind}{error}")
+                for copy, original in self._originals.items():
+                    cause = cause.replace(copy, original)
+                row, found = {ERROR: cause}, {}
+        copies = tuple(self._originals)  # which count as inputs already
+        read = (file for file in files or () if not str(file).startswith(copies))
+        return Outcome(row, found, {str(file): self._digest_at_first(file) for file in read})
 
     def _result(self, point: PointRun, found: dict[str, Finding]) -> Result:
         study, models, streams = point.study, [], []
@@ -101,8 +107,8 @@ class PointRunner:
         }
         result = run_study(study, None, models, assessed, partial(self._protected, point))
         for (index, die), assessment in assessed.items():
-            if assessment and (name := names[index]) and name not in point.known:
-                found.setdefault(name, {})[die] = assessment.summary
+            if assessment and (campaign := names[index]) and campaign not in point.known:
+                found.setdefault(campaign, {})[die] = assessment.summary
         return result
 
     def _protected(self, point: PointRun, tenant: Tenant, given: Sequence[Protection]) -> Tenant:

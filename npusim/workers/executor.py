@@ -1,4 +1,4 @@
-"""Where points run: in this process, in local ones, or on a Dask cluster. Each gives futures."""
+"""Where work runs: in this process, in local ones, or on a Dask cluster. Each gives futures."""
 
 import gc
 import multiprocessing
@@ -16,9 +16,9 @@ from multiprocessing import resource_tracker
 from typing import Any
 
 from npusim.errors import InputError, require
-from npusim.explore.execution.evaluation import Outcome, PointRun, PointRunner
-from npusim.explore.execution.shipping import Packer, run_packed
+from npusim.fingerprints.specs import Fingerprints
 from npusim.progress import announce
+from npusim.workers.shipping import MakeRunner, Packer, Runner, run_packed
 
 _CONNECT_S, _COUNT_EVERY_S = 10, 0.5
 _FILES_PER_WORKER = 10
@@ -32,11 +32,11 @@ class Workers(ABC):
         return 1
 
     @abstractmethod
-    def submit(self, runs: Sequence[PointRun]) -> Any:
+    def submit(self, items: Sequence[Any]) -> Any:
         """A future, for `result`."""
 
-    def result(self, task: Any) -> tuple[list[Outcome], float] | None:
-        """The first runs' outcomes and the seconds that they took; None if the worker died."""
+    def result(self, task: Any) -> tuple[list[Any], float] | None:
+        """The first items' outcomes and the seconds that they took; None if the worker died."""
         with suppress(BrokenExecutor):
             return task.result()
         return None
@@ -45,13 +45,23 @@ class Workers(ABC):
         """Stops whatever still runs."""
 
 
-class InProcess(Workers):
-    def __init__(self) -> None:
-        self._runner = PointRunner()
+def start_workers(
+    make_runner: MakeRunner, fingerprints: Fingerprints, jobs: int = 1, cluster: Any = None
+) -> Workers:
+    """`cluster` is a scheduler's address, or a Dask `Client` or cluster, which stays open."""
+    if cluster is None and jobs <= 1:
+        return InProcess(make_runner({}))
+    packer = Packer(make_runner, fingerprints, carries_files=cluster is not None)
+    return Processes(jobs, packer) if cluster is None else Cluster(cluster, packer)
 
-    def submit(self, runs: Sequence[PointRun]) -> Any:
+
+class InProcess(Workers):
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def submit(self, items: Sequence[Any]) -> Any:
         task = Future[Any]()
-        task.set_result(([self._runner.run(runs[0])], float("inf")))
+        task.set_result(([self._runner.run(items[0])], float("inf")))
         return task
 
 
@@ -98,8 +108,8 @@ class Processes(Workers):
     def count(self) -> int:
         return self._count
 
-    def submit(self, runs: Sequence[PointRun]) -> Any:
-        packed, needs = self._packer.pack(runs)
+    def submit(self, items: Sequence[Any]) -> Any:
+        packed, needs = self._packer.pack(items)
         while self._failed_starts <= 2 * self._count:
             if len(self._processes) < self._count and all(map(_Process.load, self._processes)):
                 self._processes.append(_Process(self._lifeline))
@@ -144,7 +154,7 @@ def _ctrl_c_blocked() -> Iterator[None]:
 
 
 def _set_up(lifeline: Any, inherited: Any = None) -> None:
-    """The lifeline closes however the sweep ends, and a worker must not outlive it."""
+    """The lifeline closes however its parent ends, and a worker must not outlive it."""
 
     def follow() -> None:
         with suppress(OSError):
@@ -163,7 +173,6 @@ class Cluster(Workers):
     task_s = 0.25
 
     def __init__(self, cluster: Any, packer: Packer) -> None:
-        """From a scheduler's address, or a Dask `Client` or cluster object, which stays open."""
         self._dask, self._packer, self._client = require("distributed", "cluster"), packer, cluster
         self._owns_client = not isinstance(cluster, self._dask.Client)
         self._parcels: dict[str, Any] = {}
@@ -183,9 +192,9 @@ class Cluster(Workers):
                 announce("The Dask cluster has no workers yet; waiting for one.")
         return max(1, self._count)
 
-    def submit(self, runs: Sequence[PointRun]) -> Any:
+    def submit(self, items: Sequence[Any]) -> Any:
         """A parcel is a task of its own, so the scheduler can make it again if its worker dies."""
-        packed, needs = self._packer.pack(runs)
+        packed, needs = self._packer.pack(items)
         with _cluster_errors(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             for name in needs - self._parcels.keys():
@@ -194,7 +203,7 @@ class Cluster(Workers):
             parcels = {name: self._parcels[name] for name in needs}
             return self._client.submit(run_packed, packed, parcels, self.task_s, pure=False)
 
-    def result(self, task: Any) -> tuple[list[Outcome], float] | None:
+    def result(self, task: Any) -> tuple[list[Any], float] | None:
         with _cluster_errors(), suppress(self._dask.KilledWorker):
             return task.result()
         return None
