@@ -76,7 +76,7 @@ def _by_purpose(
             total = _added_up(totals, purpose)
             if purpose != Purpose.REFETCH:
                 total["moved_bytes"][spills] = spill_bytes * (purpose == Purpose.SPILL)
-            if total["tasks"] or total["moved_bytes"][spills]:
+            if total["tasks"] or total["moved_bytes"][spills] or any(total["fetch_bytes"]):
                 yield name, purpose, total, pace, chip.cores[at]
 
 
