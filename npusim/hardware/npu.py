@@ -104,8 +104,9 @@ class Npu(Spec):
     voltage: Voltage | None = None
     self_test: SelfTest | None = None
 
-    _of_die: tuple[int, tuple[int, ...]] | None = PrivateAttr(None)
+    _die_units: int | None = PrivateAttr(None)
     _of_chip: CorePlace | None = PrivateAttr(None)
+    _partition_key: tuple[str, tuple[int, ...]] = PrivateAttr(("", ()))
     _is_linked: bool = PrivateAttr(False)
     _pace: tuple[float, ...] = PrivateAttr((1.0,) * MOST_PARTS)
 
@@ -176,6 +177,7 @@ class Npu(Spec):
             return self
         every = {each: self._with_core(each) for each in sorted(self.cores)}
         own, cores = every[name], every.values()
+        own._partition_key = name, ()
         own._of_chip = CorePlace(
             name,
             own.peak_macs_per_s / sum(each.peak_macs_per_s for each in cores),
@@ -207,12 +209,12 @@ class Npu(Spec):
 
     @property
     def core_name(self) -> str | None:
-        return self._of_chip.name if self._of_chip else None
+        return self._partition_key[0] or None
 
     @property
     def partition_key(self) -> tuple[str, tuple[int, ...]]:
         """Its core and its units, which streams that share a partition have alike."""
-        return self.core_name or "", self.own_units or ()
+        return self._partition_key
 
     @property
     def chip_share(self) -> float:
@@ -295,7 +297,7 @@ class Npu(Spec):
                 "energy": self.energy.model_copy(update={"sram_byte": self._sram_cell_j}),
             }
         )
-        own._of_die = self.array.units, units
+        own._die_units, own._partition_key = self.array.units, (self._partition_key[0], units)
         return own
 
     def linked(self, link: Link | None) -> "Npu":
@@ -324,12 +326,12 @@ class Npu(Spec):
     @property
     def die_units(self) -> int:
         """How many units the whole die or core has, of which this may be a partition."""
-        return self._of_die[0] if self._of_die else self.array.units
+        return self._die_units or self.array.units
 
     @property
     def own_units(self) -> tuple[int, ...] | None:
         """Which of them a partition has."""
-        return self._of_die[1] if self._of_die else None
+        return self._partition_key[1] or None
 
     def cycles_to_ps(self, cycles: float) -> int:
         """Whole durations are rounded, never the clock period."""

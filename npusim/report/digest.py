@@ -44,7 +44,10 @@ def _speed_rows(streams: list[dict[str, Any]]) -> list[Row]:
     keys = ["completed", *counts, "throughput_per_s"]
     keys += ("batch", "samples_per_s") if any(each["batch"] > 1 for each in streams) else ()
     keys += "stp", "standalone_s", "latency_mean_s", "latency_p99_s"
-    return [{"stream": each["name"], **cells(each, keys)} for each in streams]
+    return [
+        {"stream": x["name"], **({"core": x["core"]} if "core" in x else {}), **cells(x, keys)}
+        for x in streams
+    ]
 
 
 def _outcomes(stream: dict[str, Any]) -> Row:

@@ -3,7 +3,8 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -144,8 +145,10 @@ class Chip:
     @cached_property
     def cores(self) -> list[Npu]:
         """For each resident and then each upkeep, its whole core, or else the chip."""
-        names = [x.workload.npu.core_name for own in (self.residents, self.upkeep) for x in own]
-        return list(map(cache(self.npu.core), names))
+        if not self.npu.cores:
+            return [self.npu] * (len(self.residents) + len(self.upkeep))
+        cores = {each.core_name: each for each in self.npu.every_core}
+        return [cores[x.workload.npu.core_name] for x in chain(self.residents, self.upkeep)]
 
     @cached_property
     def totals(self) -> np.ndarray:

@@ -23,6 +23,8 @@ def time_shares(chips: Sequence[Chip], idle_npus: int = 0) -> dict[str, Any]:
 
 def partition_figures(chips: Sequence[Chip], streams: Sequence[str]) -> dict[str, Any]:
     """Each as if it were the chip. A core that has no stream is one too."""
+    if not any(each.npu.cores or each.history.shares != [1] for each in chips):
+        return {}
     views: dict[str, dict[int, tuple[Chip, np.ndarray, float]]] = defaultdict(dict)
     tenants: dict[str, dict[str, None]] = defaultdict(dict)
     npus: dict[str, Npu] = {}

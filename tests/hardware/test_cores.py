@@ -230,6 +230,13 @@ def test_a_sweep_varies_a_core_and_a_streams_place():
     assert ratios.to_dict() == pytest.approx({"big": 1, "little": 2}, rel=1e-3)
 
 
+def test_a_saved_sweep_says_which_core_each_point_chose(tmp_path):
+    axes = {"npu.cores.little.clock": ["400 MHz", "100 GHz"]}
+    study = {"npu": CHIP, "streams": [cnn("a")], "requests": 2, "sweep": axes}
+    points = npusim.sweep(study, out=tmp_path / "sweep", jobs=1)
+    assert list(points["streams.0.core"]) == ["big", "little"]
+
+
 def test_in_a_fleet_a_stream_meets_only_the_dead_pes_of_its_core(tmp_path):
     (layers := tmp_path / "layers.csv").write_text("name,m,n,k\nall,64,64,64\n")
     faults = {"kind": "dead", "rate": 1e-6}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 INTERVAL = "_ci95"
 _NOTES = "notes"
-_TEXT_ENDINGS = (".name", ".measure", ".fault_model", ".dominant", ".asil_targets_met")
+_TEXT_ENDINGS = (".core", ".name", ".measure", ".fault_model", ".dominant", ".asil_targets_met")
 _ROWS_AT_A_TIME = 5_000
 _NAN = float("nan")
 
