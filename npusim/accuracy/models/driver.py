@@ -52,6 +52,17 @@ def joined(parts: Sequence[Scores]) -> Scores:
     return parts[0] if len(parts) == 1 else Scores(*map(np.concatenate, zip(*parts, strict=True)))
 
 
+class TrialPlan(NamedTuple):
+    """What `trial_rows` was asked for, with two datapaths for each set of protections."""
+
+    work: Experiment
+    pieces: Sequence[Piece]
+    apart: int
+    layer: Layer | None
+    healthy: Mapping[str, Any]
+    on_die: Mapping[str, Any]
+
+
 class Outcomes(NamedTuple):
     """Of some trials, under one set of protections."""
 
@@ -111,16 +122,8 @@ class ModelUnderTest(Evaluator):
     def trial_pieces(self, numbers: range, apart: int = 0) -> list[Piece]: ...
 
     @abstractmethod
-    def _outcomes(
-        self,
-        work: Experiment,
-        healthy: Mapping[str, Any],
-        on_die: Mapping[str, Any],
-        pieces: Sequence[Piece],
-        apart: int,
-        layer: Layer | None,
-    ) -> Iterator[Mapping[str, Outcomes]]:
-        """For each piece that has trials to run, given each set of protections' two datapaths."""
+    def _outcomes(self, plan: TrialPlan) -> Iterator[Mapping[str, Outcomes]]:
+        """For each piece that has trials to run, by set of protections."""
 
     @abstractmethod
     def conclude(self, trials: DataFrame) -> Assessment:
@@ -197,7 +200,7 @@ class ModelUnderTest(Evaluator):
             {name: self.datapath(each, standing) for name, each in sets.items()}
             for standing in (False, work.standing)
         )
-        for found in self._outcomes(work, healthy, on_die, pieces, apart, layer):
+        for found in self._outcomes(TrialPlan(work, pieces, apart, layer, healthy, on_die)):
             yield concat([self._compared(x, found[x]) for x in work.protections], ignore_index=True)
 
     def _compared(self, name: str, found: Outcomes) -> DataFrame:

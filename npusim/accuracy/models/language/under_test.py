@@ -22,6 +22,7 @@ from npusim.accuracy.models.driver import (
     ModelUnderTest,
     Outcomes,
     Scores,
+    TrialPlan,
     joined,
     refuse_unplaced,
 )
@@ -37,7 +38,6 @@ from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, is_chosen
 from npusim.errors import InputError, under_key
-from npusim.networks.layer import Layer
 from npusim.networks.model import Lengths, Model
 from npusim.progress import progress
 
@@ -221,15 +221,8 @@ class LanguageModelUnderTest(ModelUnderTest):
     def distinct_samples(self, work: Experiment, most: int) -> int:
         return len(set(self._pool(work, 0).turns(range(min(most, self._most)))))
 
-    def _outcomes(
-        self,
-        work: Experiment,
-        healthy: Mapping[str, Any],
-        on_die: Mapping[str, Any],
-        pieces: Sequence[Piece],
-        apart: int,
-        layer: Layer | None,
-    ) -> Iterator[Mapping[str, Outcomes]]:
+    def _outcomes(self, plan: TrialPlan) -> Iterator[Mapping[str, Outcomes]]:
+        work, pieces, apart, layer, healthy, on_die = plan
         pool, work = self._pool(work, apart), work._replace(time_layers=cache(work.time_layers))
         is_shared = isinstance(work.fault_model, Upset) and work.fault_model.uses > 1
         for piece in pieces:

@@ -1,16 +1,15 @@
 """Single faults on one batch of samples, under each set of protections."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from threading import Lock
 
 import numpy as np
 
-from npusim.accuracy.inject.datapath import Datapath
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler, live_share
 from npusim.accuracy.models.base import Experiment
-from npusim.accuracy.models.driver import Outcomes
+from npusim.accuracy.models.driver import Outcomes, TrialPlan
 from npusim.accuracy.models.general.names import ProductRun, shape_of, struck_keys
 from npusim.accuracy.models.general.pass_times import own_network, own_pass_times
 from npusim.accuracy.models.scored.detection import DetectionDelays
@@ -70,17 +69,10 @@ class _Exposed:
 
 
 class TrialBatches:
-    def __init__(
-        self,
-        samples: EvaluationSet,
-        target: Target,
-        work: Experiment,
-        healthy: Mapping[str, Datapath],
-        on_die: Mapping[str, Datapath],
-    ) -> None:
+    def __init__(self, samples: EvaluationSet, target: Target, plan: TrialPlan) -> None:
         self._samples, self._timing = samples, Lock()
-        self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, work, samples, target))
-        self._datapaths = {name: (healthy[name], on_die[name]) for name in work.protections}
+        self._exposed = lru_cache(256)(lambda runs: _Exposed(runs, plan.work, samples, target))
+        self._datapaths = {x: (plan.healthy[x], plan.on_die[x]) for x in plan.work.protections}
 
     def run(
         self, chunk: Chunk, numbers: range, ids: np.ndarray, layer: Layer | None

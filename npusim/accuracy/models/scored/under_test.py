@@ -10,8 +10,15 @@ import pandas as pd
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.metrics import UNPROTECTED, Figures, is_share
-from npusim.accuracy.models.base import Assessment, Experiment, Piece, Quality, Rows, Scoring
-from npusim.accuracy.models.driver import Case, ModelUnderTest, Outcomes, Scores, refuse_unplaced
+from npusim.accuracy.models.base import Assessment, Piece, Quality, Rows, Scoring
+from npusim.accuracy.models.driver import (
+    Case,
+    ModelUnderTest,
+    Outcomes,
+    Scores,
+    TrialPlan,
+    refuse_unplaced,
+)
 from npusim.accuracy.models.scored.evaluation_set import EvaluationSet
 from npusim.accuracy.models.scored.scoring import Chunk
 from npusim.accuracy.models.scored.sensitivity import sensitivities
@@ -196,25 +203,14 @@ class ScoredModelUnderTest(ModelUnderTest):
             ]
         return pieces
 
-    def _outcomes(
-        self,
-        work: Experiment,
-        healthy: Mapping[str, Datapath],
-        on_die: Mapping[str, Datapath],
-        pieces: Sequence[Piece],
-        apart: int,
-        layer: Layer | None,
-    ) -> Iterator[Mapping[str, Outcomes]]:
-        batches, ids = (
-            TrialBatches(self.samples, self.target, work, healthy, on_die),
-            self._ids(apart),
-        )
+    def _outcomes(self, plan: TrialPlan) -> Iterator[Mapping[str, Outcomes]]:
+        batches, ids = TrialBatches(self.samples, self.target, plan), self._ids(plan.apart)
 
         def run(pair: tuple[Chunk, Piece]) -> dict[str, Outcomes] | None:
-            return batches.run(pair[0], pair[1].trials, ids, layer)
+            return batches.run(pair[0], pair[1].trials, ids, plan.layer)
 
-        chunks = self._chunks("Trials on", pieces, apart)
-        pairs = map(lambda *pair: pair, chunks, pieces)  # `zip` would hold on to the last chunk
+        chunks = self._chunks("Trials on", plan.pieces, plan.apart)
+        pairs = map(lambda *pair: pair, chunks, plan.pieces)  # `zip` would keep the last chunk
         has_own_threads = self.samples.runner.batch > 1
         return filter(None, map(run, pairs) if has_own_threads else side_by_side(run, pairs))
 
