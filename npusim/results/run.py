@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -148,7 +147,8 @@ class Chip:
         if not self.npu.cores:
             return [self.npu] * (len(self.residents) + len(self.upkeep))
         cores = {each.core_name: each for each in self.npu.every_core}
-        return [cores[x.workload.npu.core_name] for x in chain(self.residents, self.upkeep)]
+        rows = self.residents, self.upkeep
+        return [cores[each.workload.npu.core_name] for own in rows for each in own]
 
     @cached_property
     def totals(self) -> np.ndarray:
