@@ -61,7 +61,14 @@ def saved(tmp_path):
         ("layers", "name,compute_us (%),weight_bytes\na,8,8", "'compute_us' is missing"),
         ("requests", "time_s,seq,output tokens (k)\n0,8,2", "if it is `new_tokens`"),
         ("requests", "time_s,seq,count\n0,8,40", "'count' could change"),
-        ("requests", "time (min),seq\n0,8", "no column is named like `time_s`"),
+        ("requests", "time (cycles),seq\n0,8", r"'time \(cycles\)' isn't read; if it has the arr"),
+        ("requests", "seq\n8", "no column is named like `time_s`"),
+        ("requests", "timestamp,input_length\n0,8\n1500,8", "Mooncake gives ms"),
+        ("requests", 'timestamp,input_length\n0,8\n"1,500",8\n"1,000,000",8', "Mooncake gives"),
+        ("voltage", "supply,Clock (ns)\n0.8,1", "`clock` as a frequency.*Convert"),
+        ("voltage", "supply,buffer (x1e-6)\n0.8,1", "as probabilities.*Convert"),
+        ("texts", "text\ngood\nbad\nTotal", "line 4: a row of totals"),
+        ("prompts", "question\nWhy?\nWho?\nTotal", "line 4: a row of totals"),
         ("requests", "time,prompt_length,target_length,cached_length\n0,1,5,900", "cached_length"),
         ("cells", "address,bit,fault\n1,7,SA1", "'fault' could change"),
         ("cells", "bank,address,bit\n3,1,7", "'bank' could change"),
@@ -104,6 +111,15 @@ def test_what_would_be_passed_over_is_refused(saved, reader, text, cause):
         ("voltage", "supply,buffer (%)\n0.8,25", "supply,buffer\n0.8,0.25"),
         ("voltage", "vdd,SRAM BER [ppm],lot\n0.8,500,A", "supply,buffer\n0.8,5e-4"),
         ("requests", "time_s,seq_len\n0,8", "time_s,seq\n0,8"),
+        ("requests", "Time (min),seq\n0.5,8", "time_s,seq\n30,8"),
+        ("requests", "time,time_hour,seq\n5,0,8", "time_s,seq\n5,8"),
+        (
+            "requests",
+            "MS Azure in US East (us-east-1): 200 ms SLO\ntime,seq\n5,8",
+            "time_s,seq\n5,8",
+        ),
+        ("requests", "# times in seconds\ntime,unit,seq\n5,s,8", "time_s,seq\n5,8"),
+        ("requests", "# deadlines in ms\ntime_s,seq\n5,8", "time_s,seq\n5,8"),
         ("map", "Die 7: 25% of PEs are bad\n0.1,0\n0,0", "0.1,0\n0,0"),
         ("layers", "m,n,k,MAC count,time (%),note: dtype\n8,8,8,512,9,int4", "m,n,k\n8,8,8"),
         ("requests", "time_s,seq,Total tokens,Model,batch\n0,8,9,GPT-4,1", "time_s,seq\n0,8"),
@@ -137,6 +153,25 @@ def test_whole_times_under_mooncakes_names_alone_need_a_unit(saved):
     with pytest.raises(InputError, match=r"Mooncake gives ms.*arrivals\.unit"):
         read_requests(path := saved(lines([0, 250]), "jsonl"))
     assert arrivals_s(path, "ms") == arrivals_s(saved(lines([0, 0.25]), "jsonl")) == [0, 0.25]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# times in ms\ntime\n0\n500",
+        "Arrivals [µs],\ntime,seq\n0,8\n500,8",
+        "# in ms\nTimestamps\n0\n500",
+        "UNIT: MS\ntime\n0\n500",
+        "time\n0\n500\n# millisecond resolution",
+        "time,unit\n0,ms\n500,ms",
+        "# in minutes\ntime\n0\n500",
+        "# in seconds\ntimestamp,hash_ids\n0,[1]\n500,[2]",
+    ],
+)
+def test_a_remark_that_names_another_unit_of_time_needs_a_unit(saved, text):
+    with pytest.raises(InputError, match=r"the file says.*arrivals\.unit"):
+        read_requests(path := saved(text))
+    assert arrivals_s(path, "ms") == [0, 0.5]
 
 
 def test_onnxims_times_are_gaps_in_cycles(saved):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from npusim.errors import InputError, unknown_name
+from npusim.errors import InputError
 from npusim.hardware.fault_rates import Rate
 from npusim.hardware.faults import SITES, FaultProfile
 from npusim.spec import Fraction, Spec, as_list, resolve_path, validate
@@ -23,6 +23,12 @@ _HEADER_UNITS = {"supply": ("V", "mV"), "clock": ("Hz", "kHz", "MHz", "GHz")}
 _AMOUNT = re.compile(r"[+-]?[.,]?\d[\d.,' ]*([eE][+-]?\d+)?\s*(%|‰|pp[mb]|\w?Hz|m?V)?")
 _RATE_UNITS = {"": 1, "%": 100, "pct": 100, "‰": 1000, "ppm": 10**6, "ppb": 10**9}
 _RATE_SPELLINGS = {x + unit: unit for x in ("", "rate", "ber") for unit in _RATE_UNITS}
+# No nearest name is suggested, since renaming `clock (ns)` to `clock` would change its meaning.
+_COLUMNS = (
+    "the columns are `supply` in V or mV, `clock` as a frequency such as `clock (MHz)`, and "
+    f"{', '.join(SITES)} as probabilities, bare or in %, ‰, ppm or ppb. Convert any other "
+    "unit's numbers before you rename its column"
+)
 
 
 class OperatingPoint(Spec):
@@ -153,8 +159,7 @@ def _read_points(path: Path) -> list[OperatingPoint]:
         ):
             continue
         if column_key(title) not in meanings:  # it might be a rate, which would be lost
-            cause = unknown_name("column", title, OperatingPoint.model_fields)
-            raise InputError(cause, path, table.header[0])
+            raise InputError(f"unknown column {title!r:.60}; {_COLUMNS}", path, table.header[0])
         name, unit = meanings[column_key(title)]
         if name in columns:
             raise table.two_ways([at for at, x in enumerate(table.keys) if x == name], name)

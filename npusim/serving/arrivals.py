@@ -129,7 +129,7 @@ class Trace(Arrivals):
     """CSV or JSON Lines, with times and, for a language model, prompt and generated tokens."""
     speed: Annotated[Positive, Field(ge=1e-12, le=1e12)] = 1
     """How many times faster than recorded."""
-    unit: Literal["s", "ms", "us", "ns", "days"] | None = None
+    unit: Literal["s", "ms", "us", "ns", "min", "h", "days"] | None = None
     """Of times that are bare numbers; by default that of the column's name or the file's form."""
     day_first: bool | None = None
     """Whether 01/02/2024 is the first of February. Needed only where the file leaves it open."""

@@ -8,16 +8,15 @@ import numpy as np
 
 from npusim.errors import InputError
 from npusim.numerals import day_orders, is_number, parse_dates
-from npusim.serving.trace_forms import Clock, JsonSheet, clock_of
+from npusim.serving.trace_forms import TIME_UNITS, Clock, JsonSheet, clock_of
 from npusim.tables import Columns, Sheet, column_key, read_table
 from npusim.totals import refuse_totals
 from npusim.units import MAX_TIME_S, PS_PER_S, PS_PER_US
 from npusim.unread_columns import Unsaid, refuse_unread
 
-SECONDS_IN = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "days": 86_400}
-_UNITS = {"s": "s sec seconds", "ms": "ms msec milliseconds", "us": "us microseconds", "ns": "ns"}
+SECONDS_IN = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
 _TIME_NAMES = ("timestamp", "time", "arrival", "arrival_time", "arrived_at", "datetime")
-_TIME_COLUMNS = {"timestamp": None, **{f"time_{unit}": unit for unit in _UNITS}}
+_TIME_COLUMNS = {"timestamp": None, **{f"time_{unit}": unit for unit in TIME_UNITS}}
 _COUNTS = {
     "seq": "seq context prompt input request num_prefill num_prompt num_input",
     "new_tokens": "generated output response completion target num_decode num_output",
@@ -27,7 +26,7 @@ _ALIASES = {
     **{
         name + spelling: f"time_{unit}"
         for name in _TIME_NAMES
-        for unit, spellings in _UNITS.items()
+        for unit, spellings in TIME_UNITS.items()
         for spelling in spellings.split()
     },
     **{
@@ -82,17 +81,21 @@ def _read_lengths(sheet: Sheet) -> Recorded:
 def _read(sheet: Sheet, unit: str | None, day_first: bool | None) -> Recorded:
     table = read_table(sheet, *([name] for name in (*_TIME_COLUMNS, *_COUNTS)), aliases=_ALIASES)
     columns = [name for name in _TIME_COLUMNS if name in table]
+    # Beside a finer time, `time_hour` is only the row's group.
+    columns = [x for x in columns if SECONDS_IN[_TIME_COLUMNS[x] or "s"] <= 1] or columns
     if not columns:
-        cause = "no column is named like `time_s`; a file of lengths is the stream's `lengths`"
-        raise InputError(f"{cause}, beside any `arrivals`", sheet.path, table.header[0])
+        raise InputError(_why_no_times(table), sheet.path, table.header[0])
     if len(columns) > 1:
         raise table.two_ways([table.keys.index(column_key(name)) for name in columns], "the time")
-    column, named_unit = columns[0], _TIME_COLUMNS[columns[0]]
+    column, at = columns[0], table.keys.index(column_key(columns[0]))
+    is_plural = table.header[1][at].strip().lower().endswith(("times", "stamps", "arrivals"))
+    named_unit = None if is_plural else _TIME_COLUMNS[column]
     if unit and named_unit and unit != named_unit:
         cause = f"the header says {named_unit}, but arrivals.unit says {unit}"
         raise InputError(cause, sheet.path, table.header[0])
-    if named_unit or is_number(table.cells[table.keys.index(column_key(column))]):
-        arrival_ps = _from_numbers(table, column, unit or named_unit)
+    if named_unit or is_number(table.cells[at]):
+        clock = Clock(named_unit) if named_unit else clock_of(table)
+        arrival_ps = _from_numbers(table, column, unit, clock)
     else:
         arrival_ps = _from_dates(table, column, day_first)
     counts = _counts(table, arrival_ps / PS_PER_S)
@@ -100,6 +103,19 @@ def _read(sheet: Sheet, unit: str | None, day_first: bool | None) -> Recorded:
     order = np.lexsort([*(each for each in counts if each is not None), arrival_ps])
     seq, new_tokens = (None if each is None else each[order] for each in counts)
     return Recorded(arrival_ps[order], seq, new_tokens, np.array(table.lines)[order])
+
+
+def _why_no_times(table: Columns) -> str:
+    for title in table.header[1]:
+        if column_key(title).startswith(_TIME_NAMES):
+            return (
+                f"the column {title.strip()!r:.60} isn't read; if it has the arrivals, give them "
+                f"in one of {', '.join(SECONDS_IN)}, and name it like `time_ms`"
+            )
+    return (
+        "no column is named like `time_s`; a file of lengths is the stream's `lengths`, "
+        "beside any `arrivals`"
+    )
 
 
 def _counts(table: Columns, *times: np.ndarray) -> list[np.ndarray | None]:
@@ -110,9 +126,8 @@ def _counts(table: Columns, *times: np.ndarray) -> list[np.ndarray | None]:
     return [np.maximum(1, given[name]) if name in given else None for name in _COUNTS]
 
 
-def _from_numbers(table: Columns, column: str, unit: str | None) -> np.ndarray:
+def _from_numbers(table: Columns, column: str, unit: str | None, clock: Clock) -> np.ndarray:
     values = table.numbers(column)
-    clock = clock_of(table) if column == "timestamp" else Clock()
     if clock.doubt and unit is None and values.any():
         cause = f"the unit is ambiguous, as {clock.doubt}; set arrivals.unit"
         raise InputError(cause, table.sheet.path, table.header[0], (column,))

@@ -1,5 +1,6 @@
 """Request traces as other tools write them: in JSON, and with a clock that their form implies."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,23 @@ from npusim.documents import json_values
 from npusim.errors import InputError
 from npusim.tables import Columns, Row, Sheet, column_key
 
+TIME_UNITS = {
+    "s": "s sec secs seconds",
+    "ms": "ms msec msecs millis millisecond milliseconds",
+    "us": "us usec micros microsecond microseconds",
+    "ns": "ns nsec nanos nanosecond nanoseconds",
+    "min": "min mins minutes",
+    "h": "h hr hrs hours",
+    "days": "days",
+}
+_UNIT_OF = {word: unit for unit, words in TIME_UNITS.items() for word in words.split()}
+_UNIT_OF |= {"cycles": "cycles", "ticks": "cycles"}
+# A word that is given as a unit, or that can be nothing else. Not the ms of "within 200 ms".
+_GIVEN_UNIT = re.compile(
+    r"(?:(?i:\bin|\b(?:time)?_?units?|\btime(?:stamp)?s?)[\s:=]+|[(\[]\s*)(?=(\w+)(?![\w-]))"
+    r"|(?<![\d\s])\s*(?<![^\W_])([mn]s|(?i:[mu]secs?|(?:milli|micro|nano)seconds?))\b"
+)
+_UNIT_COLUMN = re.compile(r"(time(stamp)?)?units?")
 _MOST_OTHER_KEYS = 32
 
 
@@ -75,6 +93,25 @@ class Clock(NamedTuple):
 
 
 def clock_of(table: Columns) -> Clock:
+    """A remark that names another unit may be about something else, so it only casts doubt."""
+    clock = _clock_of_form(table)
+    for remark in _remarks(table):
+        for found in _GIVEN_UNIT.findall(remark[:1000].replace("µ", "u").replace("μ", "u")):
+            word = "".join(found)
+            if word != "US" and _UNIT_OF.get(word.lower()) not in (None, clock.unit or "s"):
+                return clock._replace(doubt=f"the file says {remark.strip()!r:.60}")
+    return clock
+
+
+def _remarks(table: Columns) -> Iterator[str]:
+    """Titles, comments, and what a column of units holds."""
+    yield from (" ".join(cells) for line, cells in table.sheet.head if line < table.header[0])
+    yield from re.findall(r"(?m)^[ \t]*#.*", table.sheet.text) if "#" in table.sheet.text else ()
+    for key in filter(_UNIT_COLUMN.fullmatch, table.keys):
+        yield from (f"unit: {each}" for each in dict.fromkeys(table.texts(key)))
+
+
+def _clock_of_form(table: Columns) -> Clock:
     """By the names of the columns, as each maker documents them."""
     titles = set(map(column_key, table.header[1]))
     if "starttimes" in titles:  # vLLM's benchmark reads `time.perf_counter`
@@ -86,7 +123,12 @@ def clock_of(table: Columns) -> Clock:
     if "timestamp" in titles and not is_bailian:
         if "hashids" in titles:
             return Clock("ms")
-        has_names = isinstance(table.sheet, JsonSheet) and "inputlength" in titles
-        if has_names and all(map(str.isdecimal, table.texts("timestamp"))):
+        if "inputlength" in titles and _are_whole(table, "timestamp"):
             return Clock(doubt="under these names Mooncake gives ms, and others give s")
     return Clock()
+
+
+def _are_whole(table: Columns, column: str) -> bool:
+    """As they are written: 1,500 is, and 2.0 isn't."""
+    has_point = any(each[-2:] in (".0", ",0") for each in table.texts(column))
+    return not (has_point or (table.numbers(column) % 1).any())

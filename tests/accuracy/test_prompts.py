@@ -55,7 +55,11 @@ def test_records_as_people_write_them(tmp_path, name, text):
     ("name", "text", "questions"),
     [
         ("p.csv", 'question,answer\n"# of moons?",two\nWhy?,\n', ["# of moons?", "Why?"]),
-        ("p.csv", 'question\n"#1 hit?"\nWell, who?\nTotal\n', ["#1 hit?", "Well, who?", "Total"]),
+        (
+            "p.csv",
+            'question\n"#1 hit?"\nWell, who?\nTotal of?\n',
+            ["#1 hit?", "Well, who?", "Total of?"],
+        ),
         ("p.txt", "# of moons?\r\nOne\u2028prompt\n", ["# of moons?", "One\u2028prompt"]),
         ("p.jsonl", '{"question": "Why?", "answer": null}', ["Why?"]),
     ],

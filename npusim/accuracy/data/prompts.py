@@ -83,8 +83,7 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
         if not _OPENS_TABLE.match(text):
             return enumerate(re.split(r"\r\n?|\n", text), 1)
     table = read_table(path, ["question"], aliases=_ALIASES, is_text=True)
-    if len(table.keys) > 1:  # a bare list may ask anything, like a file of lines
-        refuse_totals_of_texts(table, "question", "answer")
+    refuse_totals_of_texts(table, "question", "answer")
     answers = {} if "answer" in table else {"solution|label|reference|output": ()}
     unsaid = answers | {"choices|options|system(prompt)?|instruction": ()}
     refuse_unread(table, _COLUMNS, _ALIASES, unsaid)
