@@ -151,15 +151,6 @@ class Lowering:
             self._stored_bytes(network, field) for field in ("parameters", "weight_elements")
         )
 
-    def expert_bytes(self, group: Group) -> int:
-        """All of a mixture's experts, which a `Need` leaves out since none is ever kept."""
-        network = self._lower_whole(group).network
-        return sum(
-            count * self.target.weight_bytes(layer, layer.parameters)
-            for layer, count in zip(network.layers, network.counts, strict=True)
-            if layer.on_array and layer.gathered_elements
-        )
-
     def kv_bytes(self, elements: int) -> int:
         return size_bytes(elements, self.target.formats.kv_or_default)
 

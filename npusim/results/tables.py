@@ -167,7 +167,7 @@ def _buffers(run: Run, chip: Chip) -> pd.DataFrame:
                 "weight_buffer_bytes": budget.weight_buffer_bytes,
                 "streaming_bytes": budget.streaming_bytes,
                 "tile_bytes": budget.tile_bytes,
-                "weight_bytes": need.weight_bytes + workload.lowering.expert_bytes(first),
+                "weight_bytes": workload.lowering.footprint_bytes(first),
                 "kept_bytes": round(budget.kept * need.weight_bytes),
                 "peak_activation_bytes": need.activation_bytes,
                 "activation_share_bytes": budget.activation_bytes,

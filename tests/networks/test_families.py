@@ -244,8 +244,8 @@ def test_a_state_keeps_the_format_that_its_config_gives(kv, tmp_path):
     assert held_bytes(mamba_ssm_dtype="float32") == tuple(each + gain for each in held_bytes())
 
 
-def test_the_buffers_table_counts_every_expert(tmp_path):
+def test_the_buffers_table_counts_every_expert_and_the_embedding(tmp_path):
     read(tmp_path, {"model_type": "mixtral", **SMALL, **EXPERTS})
     result = npusim.run({"streams": [{"model": tmp_path, "new_tokens": 1}], "requests": 1})
     real = built(transformers.AutoConfig.from_pretrained(tmp_path))
-    assert result.tables["buffers"].weight_bytes[0] == 2 * (real.num_parameters() - 50 * 32)
+    assert result.tables["buffers"].weight_bytes[0] == 2 * real.num_parameters()
