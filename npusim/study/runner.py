@@ -1,7 +1,7 @@
 """Runs one validated study, and gathers what it gives."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
@@ -10,6 +10,7 @@ from typing import Any
 
 from npusim.accuracy.campaign import Assessment
 from npusim.networks.model import Model
+from npusim.networks.readers.hub.beside import is_unconfirmed
 from npusim.results.frames import by_stream, frame
 from npusim.results.layers import layer_rows
 from npusim.results.run import Run
@@ -82,6 +83,7 @@ def gather(
         for each in tenants
         if each.campaign and each.shards and dies_differ(study.npu)
     ]
+    summary["notes"] += [note for each in tenants for note in _input_notes(each)]
     tables: dict[str, Callable[[], Any]] = {
         name: partial(_table, name, run) for name in _RUN_TABLES
     }
@@ -112,6 +114,20 @@ def gather(
     if study.system.fleet:
         summary["fleet"] = fleet_figures(study, tenants, summary)
     return Result(partial(resolved, study), summary, tables)
+
+
+def _input_notes(tenant: Tenant) -> Iterator[str]:
+    if tenant.campaign and (resizing := tenant.campaign.model.resizing()):
+        given, own = (" × ".join(map(str, each)) for each in resizing)
+        yield (
+            f"Pictures of {tenant.name} are resized, as from {given} to {own}: bilinearly, and "
+            "with no crop. If it was trained on another method, resize them first."
+        )
+    if is_unconfirmed(tenant.stream.model):
+        yield (
+            f"The hub couldn't be asked whether {tenant.stream.model} has an hf_quant_config.json. "
+            "If it has, its weights are smaller than here: run once with a connection."
+        )
 
 
 def resolved(study: Study) -> dict[str, Any]:

@@ -272,13 +272,35 @@ def test_the_user_scales_pixels_where_the_file_does_not(form, tmp_path):
     assert_gives(own(path, PICTURES / 127.5 - 1), path, PICTURES, atol, pixels=[-1, 1], **keys)
 
 
+@pytest.mark.parametrize("size", [(6, 6), (12, 12), (15, 6), (4, 9)])
+def test_a_picture_of_another_size_is_resized_as_pillow_does_and_noted(size, tmp_path):
+    path, folder = tflite_cnn(32, "f").save(tmp_path), picture_folder(tmp_path)
+    odd = Image.fromarray(PICTURES.reshape(-1, 3)[: size[0] * size[1]].reshape(*size[::-1], 3))
+    odd.save(f"{folder}/7/a.png")
+    reals = PICTURES / 255
+    planes = (each.convert("F").resize((6, 6), Image.Resampling.BILINEAR) for each in odd.split())
+    reals[7] = np.stack(list(planes), -1) / 255
+    assert_gives(litert(path, reals), path, folder, 1e-4, pixels=[0, 1])
+    notes = " ".join(run(path, folder, pixels=[0, 1], search_samples=1).summary["notes"])
+    assert (f"resized, as from {size[1]} × {size[0]} to 6 × 6" in notes) == (size != (6, 6))
+
+
+def test_an_array_of_another_size_is_refused_or_else_noted(tmp_path):
+    with pytest.raises(InputError, match="a sample's shape is"):
+        run(tflite_cnn(32, "f").save(tmp_path), REALS.repeat(2, 1))
+    assert "from 6 × 6 to 8 × 8" in " ".join(run("digits-cnn", PICTURES[..., 0]).summary["notes"])
+    assert not run("digits-cnn", "digits", samples=8).summary["notes"]
+
+
 def test_pixels_are_used_or_refused():
     module = nn.Sequential(nn.Flatten(), nn.Linear(108, 12))
     expected = module(torch.tensor(PICTURES).float()).detach().numpy()
     assert_gives(expected, module, PICTURES, 1e-3, npu="faws-gpu", pixels=[0, 255])
-    for model, data in (module, REALS), ("digits-cnn", "digits"):
-        with pytest.raises(InputError, match="pixels: this scales pictures and arrays of bytes"):
-            run(model, data, pixels=[0, 255])
+    for data in REALS, PICTURES.astype(int):
+        with pytest.raises(InputError, match=r"pixels: this scales .* from 0 to 255 as uint8"):
+            run(module, data, pixels=[0, 255])
+    with pytest.raises(InputError, match=r"pixels: this scales .* prepares its own"):
+        run("digits-cnn", "digits", pixels=[0, 255])
     with pytest.raises(InputError, match="for 2 channels"):
         run(module, PICTURES, pixels={"range": [0, 1], "mean": [0, 1]})
 

@@ -9,8 +9,11 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 from tiny_families import DELTA, DESCRIBED, EXPERTS, QWEN_EXPERTS, SIDES, SMALL, T5, tenant
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 import npusim
 from npusim.compiler.placement import operand_formats
@@ -239,6 +242,38 @@ def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp
     assert tenant("maker/cached").target.formats.weights == "bf16"
     with pytest.raises(InputError, match="can't be reached for its hf_quant_config"):
         tenant("maker/cached-FP8")
+    stream = {"model": "maker/cached", "seq": 4, "new_tokens": 1}
+    (note,) = npusim.run({"streams": [stream], "requests": 1}).summary["notes"]
+    assert "whether maker/cached has an hf_quant_config.json" in note
+    save_file({"model.norm.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    assert not npusim.run({"streams": [stream | {"model": "maker/whole"}], "requests": 1}).summary[
+        "notes"
+    ]
+    save_file({"lm_head.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
+    for model in "maker/scaled", tmp_path:
+        with pytest.raises(InputError, match=r"weights are quantized, but no hf_quant_config"):
+            tenant(model)
+
+
+@pytest.mark.parametrize("skipped", [None, [], ["down_proj"], ["lm_head"]])
+def test_bitsandbytes_spares_the_modules_that_transformers_does(tmp_path, skipped):
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL))
+    spared = HfQuantizer.get_modules_to_not_convert(model, skipped)
+    linears = [(x, y) for x, y in model.named_modules() if isinstance(y, torch.nn.Linear)]
+    narrow = sum(y.weight.numel() for x, y in linears if should_convert_module(x, spared))
+    keys = {"load_in_8bit": True, "llm_int8_skip_modules": skipped}
+    found = weight_bytes(saved(tmp_path, {"model_type": "llama", **SMALL}, keys))
+    assert found == 2 * model.num_parameters() - narrow
+
+
+def test_no_other_reader_is_advised_if_it_would_refuse_the_formats(tmp_path):
+    values = {"model_type": "pegasus_x", "is_encoder_decoder": True}
+    values["architectures"] = ["PegasusXForConditionalGeneration"]
+    for keys, is_advised in (FP8, True), (FP8 | {"expert_dtype": "fp4"}, False):
+        with pytest.raises(InputError, match="can't generate here") as refusal:
+            tenant(saved(tmp_path, values, keys))
+        assert ("kind: torch" in str(refusal.value)) == is_advised
 
 
 @pytest.mark.parametrize(

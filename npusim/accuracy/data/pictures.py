@@ -1,12 +1,13 @@
 """Folders of pictures: a folder for each class, perhaps inside one for each split."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npusim.accuracy.data.samples import Batch, Data, InputForm, Samples
+from npusim.accuracy.data.samples import Batch, Data, InputForm, Resizing, Samples
 from npusim.accuracy.data.splits import SCORED, split_of
 from npusim.errors import InputError, require, unknown_name
 
@@ -24,6 +25,17 @@ class PictureSamples(Samples):
     def load(self, indices: np.ndarray) -> Batch:
         inputs = self._form.from_pictures([open_picture(self._files[each]) for each in indices])
         return inputs, None if self.labels is None else self.labels[indices]
+
+    def resizing(self, indices: np.ndarray) -> Resizing | None:
+        return self._form.resizing(_sides(self._files[each]) for each in indices)
+
+
+def _sides(path: Path) -> tuple[int, ...]:
+    """From its header alone. Loading it says why, if it can't be read."""
+    image = require("PIL.Image", "accuracy")
+    with suppress(OSError, image.DecompressionBombError), image.open(path) as picture:
+        return picture.height, picture.width
+    return ()
 
 
 def open_picture(path: Path, upright: bool = True) -> Any:

@@ -1,7 +1,7 @@
 """Samples in the form that a model takes them, loaded a batch at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from math import prod
@@ -17,6 +17,8 @@ Inputs = dict[str | int, torch.Tensor]
 """A module's arguments, by place or by name, each with a row for each sample."""
 Batch = tuple[Any, np.ndarray | None]
 """One tensor or `Inputs`, and the labels if the data has any."""
+Resizing = tuple[tuple[int, ...], tuple[int, ...]]
+"""A sample's height and width, and the model's."""
 _TRIED_SAMPLES = 16
 LABEL_KEYS = ("labels", "label", "target", "targets")
 
@@ -98,6 +100,13 @@ class InputForm:
         planes = (each.transpose(2, 0, 1)[:: -1 if self.is_blue_first else 1] for each in arrays)
         return torch.cat([self.from_array(each[None], True) for each in planes])
 
+    def resizing(self, sizes: Iterable[tuple[int, ...]]) -> Resizing | None:
+        """For the first of these heights and widths that isn't the model's."""
+        if self.processor or not self.shape or len(self.shape) != 3:
+            return None
+        own = self.shape[1:]
+        return next(((x, own) for x in sizes if len(x) == 2 and x != own), None)
+
     def _shaped(self, inputs: torch.Tensor, shape: tuple[int, ...], resizes: bool) -> torch.Tensor:
         given = tuple(inputs.shape[1:])
         if len(shape) == 3 and len(given) == 2:
@@ -108,8 +117,9 @@ class InputForm:
         if has == shape or (prod(has) == prod(shape) and 1 in (len(has), len(shape))):
             return inputs.reshape(-1, *shape).contiguous()
         if (resizes or self.resizes) and len(has) == len(shape) == 3 and has[0] == shape[0]:
+            shrinks = has[1] > shape[1] or has[2] > shape[2]
             return torch.nn.functional.interpolate(
-                inputs.contiguous(), shape[1:], mode="bilinear", antialias=has[1] > shape[1]
+                inputs.contiguous(), shape[1:], mode="bilinear", antialias=shrinks
             )
         raise InputError(f"a sample's shape is {list(given)}, but the model takes {list(shape)}")
 
@@ -143,6 +153,10 @@ class Samples(ABC):
 
     @abstractmethod
     def load(self, indices: np.ndarray) -> Batch: ...
+
+    def resizing(self, indices: np.ndarray) -> Resizing | None:
+        """If npusim, and not the model's own processor, resizes any of these."""
+        return None
 
     def fingerprint(self) -> str:
         """Of the content, for the cache of trained weights."""
@@ -206,6 +220,9 @@ class ArraySamples(Samples):
     def load(self, indices: np.ndarray) -> Batch:
         labels = None if self.labels is None else self.labels[indices]
         return self._form.from_array(self._inputs[indices]), labels
+
+    def resizing(self, indices: np.ndarray) -> Resizing | None:
+        return self._form.resizing([_resized_sides(self._inputs[0], self._form)])
 
     def fingerprint(self) -> str:
         return _digest(self._inputs, self.labels)
@@ -273,6 +290,11 @@ class DatasetSamples(Samples):
         rows = [x if isinstance(x, Mapping | str) else as_array(x) for x in labels]
         return inputs, _checked_labels(rows, len(rows), self._form)
 
+    def resizing(self, indices: np.ndarray) -> Resizing | None:
+        """Judged by a few, since an item may take long to make."""
+        items = (self._item(int(each))[0] for each in indices[:_TRIED_SAMPLES])
+        return self._form.resizing(_resized_sides(each, self._form) for each in items)
+
     def _from_item(self, given: Any) -> Any:
         if isinstance(given, str) and self._form.tokenizer:
             return self._form.tokenizer(given)
@@ -281,6 +303,13 @@ class DatasetSamples(Samples):
         pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
         rows = {key: as_array(each)[None] for key, each in pairs}
         return SeveralArrays(rows, None, self._form).load(np.arange(1))[0]
+
+
+def _resized_sides(sample: Any, form: InputForm) -> tuple[int, ...]:
+    """Empty if it is of a kind that is never resized. A model that resizes arrays is grey."""
+    if hasattr(sample, "getbands"):
+        return sample.height, sample.width
+    return tuple(x for x in getattr(sample, "shape", ()) if x > 1 and form.resizes)
 
 
 def _is_several(given: Any) -> bool:

@@ -133,6 +133,10 @@ class ModelUnderTest(Evaluator):
         """How many trials in a row, up to `most`, can each have a sample of their own."""
         return min(most, self.sample_count())
 
+    def resizing(self) -> tuple[Sequence[int], Sequence[int]] | None:
+        """A picture's height and width and the model's, if npusim resizes any that is scored."""
+        return None
+
     def clean_score(self) -> Figures:
         """Without any fault, if `conclude` doesn't give it."""
         return {}

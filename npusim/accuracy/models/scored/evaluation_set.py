@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npusim.accuracy.data.samples import Inputs, Samples
+from npusim.accuracy.data.samples import Inputs, Resizing, Samples
 from npusim.accuracy.inject.precision import OwnScales, Precision
 from npusim.accuracy.models.general.runner import GeneralRunner
 from npusim.accuracy.models.scored.modules import open_subject
@@ -90,6 +90,10 @@ class EvaluationSet:
     @property
     def is_ragged(self) -> bool:
         return any(each and each.is_ragged for each in (self._data.test, self._data.training))
+
+    @cached_property
+    def resizing(self) -> Resizing | None:
+        return self._data.test.resizing(self.scored_ids)
 
     def _is_kept(self, role: str) -> bool:
         """Whether a quantized model has this format as its own."""

@@ -38,6 +38,10 @@ _NO_PIXELS = (
     "this scales pictures and arrays of bytes for a module or a file, and a hub model or a "
     "built-in one prepares its own"
 )
+_NO_BYTES = (
+    "this scales pictures and arrays of bytes, and the data has neither; give pixels from 0 to 255 "
+    "as uint8, or scale the numbers yourself, since without this key they go in as they are"
+)
 
 
 class ModelWithData(NamedTuple):
@@ -154,7 +158,7 @@ def _opened(settings: Accuracy, form: InputForm) -> Data:
         if settings.pixels:
             data.test.load(torch.arange(1).numpy())
     if settings.pixels and not scale.is_used:
-        raise InputError(_NO_PIXELS, key=("accuracy", "pixels"))
+        raise InputError(_NO_PIXELS if form.processor else _NO_BYTES, key=("accuracy", "pixels"))
     return data
 
 

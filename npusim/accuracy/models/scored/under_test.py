@@ -180,6 +180,9 @@ class ScoredModelUnderTest(ModelUnderTest):
     def conclude(self, trials: pd.DataFrame) -> Assessment:
         return Assessment({"samples": trials["sample"].nunique()}, {"trials": trials})
 
+    def resizing(self) -> tuple[Sequence[int], Sequence[int]] | None:
+        return self.samples.resizing
+
     def clean_score(self) -> dict[str, Any]:
         """Of the samples that trials take turns on."""
         samples, settings, datapaths = self.samples, self.settings, [self.datapath(standing=False)]

@@ -1,6 +1,7 @@
 """The files that a checkpoint keeps beside its `config.json`."""
 
 import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from npusim.networks.readers.hub.config import (
 from npusim.privacy import without_hub_telemetry
 
 _SOUNDS_QUANTIZED = re.compile(r"(?i)fp[48]|int[48]|w[48]a\d|awq")
+_MOST_HEADER_BYTES = 10_000_000
+_unanswered: set[str] = set()
+"""The models whose file the hub couldn't be asked for."""
 
 
 def file_beside(config: HubConfig, name: str, asks_hub: bool) -> tuple[Path, dict[str, Any]] | None:
@@ -23,11 +27,26 @@ def file_beside(config: HubConfig, name: str, asks_hub: bool) -> tuple[Path, dic
     file = config.file.with_name(name)
     if config.file.name != "config.json":
         return None
-    # Whatever brought the weights into the hub's cache brought this too.
-    is_whole = file.is_file() or any(file.parent.glob("*.safetensors"))
-    if asks_hub and not is_whole and is_hub_name(config.source):
+    # transformers caches a model without this file. Weights that have no scales need none.
+    is_missing = asks_hub and not file.is_file() and is_hub_name(config.source)
+    if is_missing and (not any(file.parent.glob("*.safetensors")) or has_scaled_weights(config)):
         file = _fetched(config.source, name, file.parent.name) or file
     return (file, read_config(file)) if file.is_file() else None
+
+
+def has_scaled_weights(config: HubConfig) -> bool:
+    """By the names in the header of each file of weights, which follows its length."""
+    for path in config.file.parent.glob("model*.safetensors"):
+        with suppress(OSError), path.open("rb") as file:
+            length = min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)
+            if b'.weight_scale"' in file.read(length):
+                return config.file.name == "config.json"
+    return False
+
+
+def is_unconfirmed(source: object) -> bool:
+    """Whether it was read from the hub's cache, which may lack a file of its formats."""
+    return isinstance(source, str) and source in _unanswered
 
 
 @cache
@@ -44,8 +63,10 @@ def _fetched(model: str, name: str, revision: str) -> Path | None:
             return Path(hub.hf_hub_download(model, name, revision=revision))
     except Exception as error:  # the transport's errors differ between the client's versions
         is_absent = answers and 404 in (http_status(error), http_status(error.__cause__))
-        # A model in the cache needs no connection.
-        if is_absent or not (answers or _SOUNDS_QUANTIZED.search(model)):
+        if is_absent:
+            return None
+        if not (answers or _SOUNDS_QUANTIZED.search(model)):  # the cache needs no connection
+            _unanswered.add(model)
             return None
         raise InputError(
             f"the hub can't be reached for its {name}, which may give its formats: "

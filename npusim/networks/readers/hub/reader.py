@@ -75,7 +75,11 @@ def _stored_shape(config: HubConfig) -> Shape:
     try:
         checkpoint = checkpoint_of(config)
     except InputError:
-        shape_of(config.values)  # no change of formats would help a model that can't be read
+        try:
+            shape_of(config.values)  # no change of formats would help a model that can't be read
+        except InputError as error:  # and another reader would refuse the same formats
+            error.cause = error.cause.partition("; reader: ")[0]
+            raise error from None
         raise
     shape = shape_of(config.values, bool(checkpoint))
     shape = replace(shape, state_format=state_format(text_model(config.values)))

@@ -11,7 +11,7 @@ from typing import Any
 from npusim.errors import InputError, under_key
 from npusim.hardware.formats import FormatName, LayerFormats
 from npusim.networks.language.quantization import WIDE, Quantization
-from npusim.networks.readers.hub.beside import file_beside
+from npusim.networks.readers.hub.beside import file_beside, has_scaled_weights
 from npusim.networks.readers.hub.config import HubConfig
 from npusim.networks.readers.hub.quantization.methods import recipe_of
 
@@ -119,6 +119,9 @@ def checkpoint_of(config: HubConfig) -> Checkpoint | None:
             file, own = beside
             is_usual = "bits" in own or "w_bit" in own  # other quantizers use these names too
             return Checkpoint({"quant_method": method if is_usual else None} | own, "", file)
+    if not given and has_scaled_weights(config):
+        cause = f"its weights are quantized, but no {MODELOPT_FILE} says how; put that beside it"
+        raise InputError(cause, config.file)
     return Checkpoint(given, key) if given else None
 
 

@@ -133,7 +133,9 @@ def _gptq(keys: Keys) -> Recipe:
 def _bitsandbytes(keys: Keys) -> Recipe:
     """Each 64 weights have an fp32 scale, or one of 8 bits: as much as 16 bits for 32, or 128."""
     size = 128 if keys.flag("bnb_4bit_use_double_quant") else 32
-    return Recipe([], _stored("int4", None, size) if keys.flag("load_in_4bit") else _stored("int8"))
+    usual = _stored("int4", None, size) if keys.flag("load_in_4bit") else _stored("int8")
+    # A list replaces transformers' own, which is what spares the head.
+    return Recipe([], usual, head=keys.get("llm_int8_skip_modules") is not None)
 
 
 def _fp8(keys: Keys) -> Recipe:
