@@ -129,7 +129,22 @@ class Host:
         for stream, (source, first) in enumerate(zip(sources, queues.first_slots, strict=True)):
             own = queues.slots[first : first + source.slots]
             own["seed"] = seeds[stream] if seeds else NONE
-            own["patience"] = source.has_arrivals * source.slots * max(_PATIENCE, 2 * len(sources))
+        self._senders: set[int] = set()
+        self._share_time()
+
+    def _share_time(self) -> None:
+        """Among the streams that have had work so far."""
+        queues, patience = self._queues, max(_PATIENCE, 2 * len(self._senders))
+        for source, first in zip(self._sources, queues.first_slots, strict=True):
+            own = queues.slots[first : first + source.slots]
+            own["patience"] = source.has_arrivals * source.slots * patience
+
+    def _count_senders(self) -> None:
+        slots = self._queues.slots
+        senders = set(slots["stream"][slots["submitted"] > 0].tolist())
+        if not senders <= self._senders:
+            self._senders |= senders
+            self._share_time()
 
     @property
     def has_filled_records(self) -> bool:
@@ -156,6 +171,8 @@ class Host:
             if is_over:
                 yield Wait(NEVER, True)
             else:
+                if 2 * len(sources) > _PATIENCE and len(self._senders) < len(sources):
+                    self._count_senders()
                 wake_ps = min([source.wakes_at_ps for source in sources])
                 is_last = wake_ps == NEVER or (
                     len(sources) > len(self._streams)

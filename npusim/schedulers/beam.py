@@ -9,6 +9,7 @@ from npusim.engine.kernel import copy_state, is_ready, issue
 from npusim.engine.slots import mix, next_task
 from npusim.engine.state import (
     AT_ONCE,
+    NONE,
     PARTITION,
     PLAN,
     RELEASE,
@@ -28,6 +29,7 @@ MOST_TASKS_IN_STEP = 5
 # of the buffer.
 _BACKLOG_PARTS = 12
 _TAG_BITS = 11
+_LEAST_WIDTH = 4
 
 _NODE = np.dtype(
     [
@@ -86,11 +88,11 @@ def new_beam(
 @kernel
 def search(t: Timeline, beam: Beam, path: np.ndarray) -> int:
     """Fills `path`, and returns its length, which is short only if the work runs out."""
-    price, width = matrix_price(t), len(beam.spare_forks)
+    price, width = matrix_price(t), _width(t, len(beam.spare_forks))
     copy_state(t, _fork(t, beam, 0))
     root = beam.nodes[0, 0]
     root.banked = root.progress = root.fork = 0
-    for at in range(width - 1):
+    for at in range(len(beam.spare_forks) - 1):
         beam.spare_forks[at] = at + 1
     alive, depth = 1, 0
     while depth < len(path):
@@ -105,6 +107,15 @@ def search(t: Timeline, beam: Beam, path: np.ndarray) -> int:
     for step in range(depth, 0, -1):
         path[step - 1], best = beam.nodes[step, best].slot, beam.nodes[step, best].parent
     return depth
+
+
+@kernel
+def _width(t: Timeline, most: int) -> int:
+    """Each plan has a child for every slot with work, so that more of those leave fewer plans."""
+    working = 0
+    for index in view.own_slots(t):
+        working += t.slots[index].task != NONE
+    return min(most, max(_LEAST_WIDTH, 2 * most // working))
 
 
 @kernel

@@ -27,8 +27,6 @@ from npusim.schedulers.picks import (
 from npusim.schedulers.urgency import STANDING
 from npusim.spec import Count
 
-_LEAST_WIDTH = 4
-
 
 class Lookahead(Scheduler):
     """Keeps deadlines, honours weights, and searches for the order that idles least."""
@@ -38,7 +36,7 @@ class Lookahead(Scheduler):
     preempts: ClassVar[bool] = True
     weighs_slack: ClassVar[bool] = True
     width: Annotated[Count, Field(le=256)] = 24
-    """Partial plans kept at each step, with two streams. With more streams, fewer are kept."""
+    """Partial plans kept at each step, with two streams. Fewer are kept while more have work."""
     depth: Annotated[Count, Field(ge=4, le=4096)] = 256
     """Layers searched ahead. The last quarter is searched again before it is run."""
 
@@ -54,10 +52,8 @@ class Lookahead(Scheduler):
             return fill_gaps(timeline, np.empty(len(timeline.slots), STANDING))
         if timeline.slots["task"].max() == NONE:  # so that no search need be compiled
             return None
-        slots = int((timeline.partitions["stop_slot"] - timeline.partitions["first_slot"]).max())
-        width = min(self.width, max(_LEAST_WIDTH, 2 * self.width // slots))
         sizes = map(len, (timeline.slots, timeline.partitions, timeline.parts, timeline.spans))
-        return _plan(timeline, new_beam(width, self.depth, self.window, *sizes))
+        return _plan(timeline, new_beam(self.width, self.depth, self.window, *sizes))
 
 
 @entry

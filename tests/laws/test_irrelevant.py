@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import toy
 from mixed_studies import known_fault, mix, run_on_edge, with_settings
 from pytest import approx
 
@@ -70,19 +71,26 @@ def beside_idle_streams(study, idle):
 def test_a_stream_that_sends_nothing(seed, networks):
     study = mix(seed, networks, lacking=["units", "prompt chips", "scrub", "self-test"]).study()
     study = with_settings(study, {"npu.buffer": {"weights": "8 kB", "keep_weights": False}})
-    if study["scheduler"]["kind"] == "lookahead":  # see the next test
-        study["scheduler"] = "edf"
     alone, crowded = beside_idle_streams(study, networks["gemms"])
     assert_same_times(alone, crowded)
 
 
-@known_fault("`lookahead` plans for the streams that are declared")
 def test_a_stream_that_sends_nothing_under_lookahead(networks):
     for seed in range(12):
         lacking = ["units", "prompt chips", "scrub", "self-test", "component", "system"]
         study = mix(seed, networks, ["neighbour"], lacking).study() | {"scheduler": "lookahead"}
         study = with_settings(study, {"npu.buffer": {"weights": "8 kB", "keep_weights": False}})
         assert_same_times(*beside_idle_streams(study, networks["gemms"]))
+
+
+@pytest.mark.parametrize("scheduler", ["edf", "lookahead"])
+def test_a_stream_that_sends_nothing_takes_no_share_from_one_that_starves(scheduler):
+    hog = toy.profiled("hog", (100, 0), priority=1)
+    starved = toy.profiled("starved", (100, 0), arrivals={"kind": "constant", "rate": "5000/s"})
+    study = toy.study(hog, starved, scheduler=scheduler, duration="50 ms")
+    alone, crowded = beside_idle_streams(study, toy.profiled("idle", (1, 0)))
+    assert alone.summary["streams"][1]["completed"] > 10
+    assert_same_times(alone, crowded)
 
 
 @known_fault("buffers are divided among the streams that are declared")
