@@ -84,7 +84,12 @@ def _as_laid_out(study: Study, tenants: Sequence[Tenant], npus: int) -> Study:
 
 def _is_slow(study: Study, tenants: Sequence[Tenant]) -> bool:
     """Whether a task costs tens of times what it usually does."""
-    searches = study.scheduler.kind == "lookahead" and len(tenants) > 1
+    closed = [each for each in study.streams if not each.is_open_loop]
+    searches = (
+        study.scheduler.kind == "lookahead"
+        and sum(each.concurrency for each in closed) > 1
+        and not any(each.terms.has_deadline for each in closed)
+    )
     return searches or any(has_components(parts_of(each.target.npu)) for each in tenants)
 
 
