@@ -154,10 +154,11 @@ class Queues:
         """Takes back jobs that haven't begun. Bytes fetched for them serve those that follow."""
         self._submitted[slot] = self._serial.item(slot) + min(keep, self.waiting(slot))
 
-    def set_slack(self, slot: int, slack: Slack) -> None:
+    def set_deadlines(self, slot: int, like: Job) -> None:
         """Of the slot's first job."""
         job = self.timeline.jobs[slot, self._serial.item(slot) % JOBS_IN_SLOT]
-        job["latest_ps"], job["allowed_ps"], job["on_pace_ps"] = slack
+        job["deadline_ps"] = like.deadline_ps
+        job["latest_ps"], job["allowed_ps"], job["on_pace_ps"] = like.slack
 
     def set_queued(self, slot: int, requests: int) -> None:
         self.slots["queued"][slot] = requests

@@ -19,6 +19,7 @@ STANDING = table(
     "due_ps",  # when its pass must end, for its own sake or that of those queued behind it
     "left_ps",  # of that pass, alone
     "progress_ps",  # its slot's `served_ps`, with what is done of that pass
+    "turn_ps",  # its place among those without a claim
     "has_claim",  # its deadline decides its place, and not its share
     reals=("used",),  # the share of the time allowed that would be gone, if it ran alone from now
 )
@@ -30,7 +31,7 @@ _SPARE, _ELASTIC_SPARE, _GENERATING_SPARE = 0.2, 0.35, 0.6
 # It is ahead of its share after so many passes, and another is needier by so much more time used.
 _LEAD_PASSES, _ELASTIC_LEAD_PASSES, _NEEDIER = 8, 2, 0.1
 # A request that can't be on time is put off by some of its deadline, for those that can. Past
-# twice that, its stream is overloaded: it would be first for ever, so it gets only its share.
+# twice that, its stream is overloaded: it would be first for ever, so it gets its share.
 _LATE, _LATE_GRACE, _OVERLOADED = 1.05, 0.3, 2.0
 # The stream that has missed most often is due this much of its deadline sooner, to even misses out.
 _FAVOUR, _RARE_MISSES, _SETTLING_JOBS = 0.15, 0.005, 200
@@ -47,6 +48,8 @@ def assess(t: Timeline, standings: np.ndarray) -> None:
             if own.used > _OVERLOADED:
                 own.has_claim, own.used = False, 0.0
                 overloaded_ps = min(overloaded_ps, own.progress_ps)
+                spare_ps = _spare_in_share_ps(t, index, own.left_ps)
+                own.turn_ps = own.turn_ps if spare_ps > 0 else spare_ps
             most_used, least_ps = max(most_used, own.used), min(least_ps, own.progress_ps)
             worst_rate = max(worst_rate, _miss_rate(t.slots[index]))
     for index in view.own_slots(t):
@@ -62,7 +65,7 @@ def assess(t: Timeline, standings: np.ndarray) -> None:
 def place(t: Timeline, standings: np.ndarray, index: int) -> tuple[int, int, int, int, int]:
     """The least goes first. It ends with the slot."""
     own, slot, job = standings[index], t.slots[index], job_of(t, t.slots, index)
-    turn_ps = own.due_ps if own.has_claim else slot.served_ps + job.service_ps
+    turn_ps = own.due_ps if own.has_claim else own.turn_ps
     return -job.priority, -own.has_claim, turn_ps, arrival_ps(slot), index
 
 
@@ -71,6 +74,7 @@ def _measure(t: Timeline, index: int, own: Any) -> None:
     slot, job = t.slots[index], job_of(t, t.slots, index)
     done = min(1.0, slot.spent_ps / max(1, job.serial_ps))
     own.progress_ps = slot.served_ps + int(done * job.service_ps)
+    own.turn_ps = slot.served_ps + job.service_ps
     own.left_ps = int((1 - done) * job.cost_ps)
     own.has_claim, own.due_ps, own.used = job.allowed_ps < NEVER, NEVER, 0.0
     end_ps, behind_ps, since_ps = view.computed_ps(t) + own.left_ps, 0, arrival_ps(slot)
@@ -87,6 +91,18 @@ def _measure(t: Timeline, index: int, own: Any) -> None:
             if _LATE < used <= _OVERLOADED:
                 due_ps, used = end_ps + int(_LATE_GRACE * job.allowed_ps), 1 - _LATE_GRACE
             own.due_ps, own.used = min(own.due_ps, due_ps), max(own.used, used)
+
+
+@kernel
+def _spare_in_share_ps(t: Timeline, index: int, left_ps: int) -> int:
+    """How long its pass can wait and still have its share, whatever the stream has had before."""
+    slot, weights = t.slots[index], 0.0
+    for other in view.own_slots(t):
+        if t.slots[other].task != NONE:
+            job = job_of(t, t.slots, other)
+            weights += job.cost_ps / max(1, job.service_ps)
+    waited_ps = view.computed_ps(t) - max(slot.job_ready_ps, slot.arrival_ps)
+    return int(min(weights * job_of(t, t.slots, index).service_ps, NEVER)) - left_ps - waited_ps
 
 
 @kernel

@@ -57,6 +57,9 @@ class PassSource(Source):
             self._slack = SlackFinder(
                 self.terms, self.composer, self._start_ps, self._first_token_ps
             )
+        is_heeded = self._queues.has_choices or self.workload.has_components
+        self._follows_tokens = bool(self._slack) or (is_heeded and self.terms.token_ps < NEVER)
+        """Whether a pass's deadlines depend on when earlier passes end."""
 
     @abstractmethod
     def _queue_of(self, at: int) -> deque[int]: ...
@@ -80,18 +83,28 @@ class PassSource(Source):
     def _take_back(self, slot: int, keep: int) -> None:
         self._queues.withdraw(slot, keep)
 
-    def _set_slack(self, slot: int, slack: Slack) -> None:
-        self._queues.set_slack(slot, slack)
+    def _set_deadlines(self, slot: int, like: Job) -> None:
+        self._queues.set_deadlines(slot, like)
 
     def _submit(self, slot: SourceSlot, one: Pass, wakes: bool) -> None:
-        oldest, has_seats = one.members[0], len(one.members) + len(slot.queue) < self._size
-        job = self._job_for(one, self._arrival_ps[oldest], wakes, has_seats)
-        if earlier_ps := job.arrival_ps - self._began_ps[oldest]:
-            job = job.handed_on(job.arrival_ps, earlier_ps)
-        if self._slack:
-            job = job._replace(slack=self._slack_of(slot, one, job))
+        job = self._job_in(slot, one, wakes)
         self._put(slot.number, job)
         slot.passes.append((one, job))
+
+    def _job_in(self, slot: SourceSlot, one: Pass, wakes: bool) -> Job:
+        oldest, has_seats = one.members[0], len(one.members) + len(slot.queue) < self._size
+        answered_ps = 0
+        if self._follows_tokens:  # a first token that is yet to come can be no sooner than now
+            answered_ps = (self._first_token_ps(oldest) or self._now_ps) - self._start_ps(oldest)
+        job = self._job_for(one, self._arrival_ps[oldest], wakes, has_seats, answered_ps)
+        if earlier_ps := job.arrival_ps - self._began_ps[oldest]:
+            job = job.handed_on(job.arrival_ps, earlier_ps)
+        return job._replace(slack=self._slack_of(slot, one, job)) if self._slack else job
+
+    def _renew_deadlines(self, slot: SourceSlot) -> None:
+        """Of its first pass, which was submitted when less was known."""
+        if slot.passes:
+            self._set_deadlines(slot.number, self._job_in(slot, slot.passes[0][0], wakes=True))
 
     def _slack_of(self, slot: SourceSlot, one: Pass, job: Job) -> Slack:
         assert self._slack
@@ -101,6 +114,7 @@ class PassSource(Source):
             job.cost_ps,
             self._waiting_in(slot),
             self._now_ps if arrival_ps == NONE else arrival_ps,
+            self._now_ps,
         )
 
     def _waiting_in(self, slot: SourceSlot) -> Sequence[int]:
@@ -139,8 +153,8 @@ class PassSource(Source):
                 each.undetected += undetected * size / total
         if failed:
             self._withdraw(slot, keep=0)
-        if self._slack and slot.passes and one.prompted:  # the time for later tokens has begun
-            self._set_slack(slot.number, self._slack_of(slot, *slot.passes[0]))
+        if self._follows_tokens and one.prompted:  # the time for later tokens has begun
+            self._renew_deadlines(slot)
         slot.carried = self.composer.ended(one, program, failed)
         self._passes, self._members = self._passes + 1, self._members + len(members)
         free_ps, slot.free_ps = slot.free_ps, end_ps
@@ -190,7 +204,7 @@ class ClientSource(PassSource):
 
     def _serve(self, now_ps: int) -> None:
         times_ps, length = self._arrival_ps, self.composer.passes
-        refill = 1 if self._slack else REFILL  # a pass's slack depends on when earlier ones end
+        refill = 1 if self._follows_tokens else REFILL
         for slot in self._slots:
             while len(slot.passes) < 2 * refill:
                 carried = slot.passes[-1][0].carried if slot.passes else slot.carried

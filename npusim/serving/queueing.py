@@ -48,6 +48,8 @@ class QueueSource(PassSource):
                     self._withdraw(slot, keep=self._begun(slot))
         drop_ps = self._drop_late(now_ps) if self.terms.drop_ps < NEVER else NEVER
         self._fill(now_ps)
+        for slot in self._slots if self._slack and queue else ():  # those left found no seat
+            self._renew_deadlines(slot)
         self._set_queued(len(queue))
         self.wakes_at_ps = min(self._last_wake_ps, drop_ps)
         # Behind a whole batch an arrival changes nothing, so a long queue costs no time.

@@ -14,7 +14,7 @@ from npusim.compiler.program import NO_DEMAND, Demand
 from npusim.compiler.workload import Workload
 from npusim.engine.accounting import COMPLETION
 from npusim.engine.coordinator import Coordinator, Turns, Wait
-from npusim.engine.queues import Job, Queues, Slack
+from npusim.engine.queues import Job, Queues
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
 from npusim.serving.passes import SourceSlot
 from npusim.serving.queueing import QueueSource
@@ -157,8 +157,8 @@ class Route(QueueSource):
     def _begun(self, slot: SourceSlot) -> int:
         return len(slot.passes)
 
-    def _set_slack(self, slot: int, slack: Slack) -> None:
-        """A pass that is on its way keeps the slack that it set out with."""
+    def _set_deadlines(self, slot: int, like: Job) -> None:
+        """A pass that is on its way keeps the deadlines that it set out with."""
 
     def _set_queued(self, requests: int) -> None:
         for hop in self.hops[0]:

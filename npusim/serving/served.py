@@ -33,12 +33,14 @@ class Terms(NamedTuple):
         """When a scheduler should have ended a request."""
         return min(self.deadline_ps, self.chain_ps)
 
-    def due_ps(self, tokens: int) -> int:
-        """When the pass after this many tokens is due, counted from its request's arrival."""
+    def due_ps(self, tokens: int, answered_ps: int = 0) -> int:
+        """When the pass after this many tokens is due, if the first came at `answered_ps`.
+
+        Both count from its request's arrival.
+        """
         if not tokens:
             return min(self.end_ps, self.first_token_ps)
-        paced_ps = self.first_token_ps % NEVER + tokens * self.token_ps
-        return min(self.end_ps, paced_ps)
+        return min(self.end_ps, answered_ps + tokens * self.token_ps)
 
 
 def promises(streams: Sequence[Terms]) -> list[str]:

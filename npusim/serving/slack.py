@@ -5,6 +5,7 @@ request may be in the pass, or still wait for a seat.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from npusim.engine.queues import Slack
 from npusim.engine.state import NEVER
@@ -13,6 +14,7 @@ from npusim.serving.served import Terms
 
 _Limit = tuple[float, int]
 """The latest end that one deadline leaves the pass, and that deadline's length."""
+_WATCHED_REQUESTS = 8
 
 
 class SlackFinder:
@@ -30,7 +32,9 @@ class SlackFinder:
         self._stages = len(composer.stages)
         self._reading_ps, self._making_ps = (x * self._stages for x in composer.token_costs_ps())
 
-    def of(self, one: Pass, cost_ps: int, queue: Sequence[int], since_ps: int) -> Slack:
+    def of(
+        self, one: Pass, cost_ps: int, queue: Sequence[int], since_ps: int, now_ps: int
+    ) -> Slack:
         """For a pass that takes about `cost_ps` in a stage. It counts from `since_ps`."""
         terms, composer = self._terms, self._composer
         unread = composer.unread(one.carried)
@@ -53,17 +57,27 @@ class SlackFinder:
         if queue:
             seat_ps = (max if composer.batching.kind == "dynamic" else min)(works_ps)
             has_seat = unread and len(counts) < composer.batching.size
-            limits += self._waiting(queue[0], 0 if has_seat else seat_ps)
+            limits += self._waiting(queue, 0 if has_seat else seat_ps, now_ps + cost_ps)
         latest_ps, allowed_ps = min(limits)
         return Slack(
             int(latest_ps) - since_ps if latest_ps < NEVER else NEVER, allowed_ps, on_pace_ps
         )
 
-    def _waiting(self, request: int, seat_ps: float) -> Iterator[_Limit]:
-        seq, new_tokens = self._composer.lengths_of(request)
-        answer_ps = seat_ps + max(self._making_ps, seq * self._reading_ps)
-        end_ps = answer_ps + (new_tokens - 1) * self._making_ps
-        return self._from_arrival(request, answer_ps, end_ps)
+    def _waiting(self, queue: Sequence[int], seat_ps: float, soonest_ps: int) -> Iterator[_Limit]:
+        """Each waits for the prompts ahead of it, and for the tokens of whole batches.
+
+        Behind the first, only those count that can still be on time.
+        """
+        for ahead, request in enumerate(islice(queue, _WATCHED_REQUESTS)):
+            seq, new_tokens = self._composer.lengths_of(request)
+            prompt_ps, tokens_ps = seq * self._reading_ps, (new_tokens - 1) * self._making_ps
+            answer_ps = max(self._making_ps, prompt_ps)
+            limits = self._from_arrival(
+                request, seat_ps + answer_ps, seat_ps + answer_ps + tokens_ps
+            )
+            yield from (each for each in limits if not ahead or each[0] >= soonest_ps)
+            fills_batch = (ahead + 1) % self._composer.batching.size == 0
+            seat_ps += (answer_ps + tokens_ps if fills_batch else prompt_ps) / self._stages
 
     def _from_arrival(
         self, request: int, answer_ps: float | None, end_ps: float

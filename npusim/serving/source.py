@@ -122,7 +122,9 @@ class Source(ABC):
         planned_s = planned * (demand.serial_ps + demand.transfer_ps) / PS_PER_S
         check_limit("seconds of work in the scheduler's window", planned_s, MAX_PLANNED_S)
 
-    def _job_for(self, one: Pass, arrival_ps: int, wakes: bool, has_seats: bool = False) -> Job:
+    def _job_for(
+        self, one: Pass, arrival_ps: int, wakes: bool, has_seats: bool = False, answered_ps: int = 0
+    ) -> Job:
         """With deadlines that count from its own arrival."""
         (program, cost_ps), terms = self.composer.priced(one), self.terms
         allowed_ps = terms.due_ps(0)
@@ -134,7 +136,7 @@ class Source(ABC):
             bool(one.finished),  # closes, since a continuous batch may never empty
             wakes,
             arrival_ps,
-            terms.due_ps(one.tokens_given),
+            terms.due_ps(one.tokens_given, answered_ps),
             terms.priority,
             terms.weight / self.slots,
             Slack(allowed_ps, allowed_ps),

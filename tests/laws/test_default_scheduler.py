@@ -81,3 +81,17 @@ def test_a_generation_that_needs_most_of_the_chip_gets_it(keys):
     assert talker["standalone_s"] > 0.55 * 32 * 4e-3  # so half of the time would not do
     assert talker["completed"] >= 5 and hog["completed"] > 100
     assert talker["deadline_misses"] == hog["deadline_misses"] == 0
+
+
+def test_a_burst_is_due_by_its_last_request():
+    """The first few have time to spare, but any that they gave away would make the last late."""
+    talker = chat("qwen2-1.5b", 1, seq=8, new_tokens=4)
+    study = {"npu": "tpu-v4", "streams": [talker | {"arrivals": {"kind": "offline", "count": 8}}]}
+    last_s = npusim.run(study).requests["time_to_first_token_s"].max()
+    study["streams"][0]["first_token_deadline"] = f"{1.1 * last_s:.6f} s"
+    study["streams"].append({"model": "bert-large"})
+    assert_unbeaten(study | {"duration": f"{4 * last_s:.6f} s"})
+
+
+def test_a_request_that_finds_no_seat_hurries_the_passes_already_submitted():
+    assert_unbeaten(deadline_mix(5107))

@@ -73,3 +73,12 @@ def test_an_urgent_request_overtakes_a_long_one():
     )
     assert ours["streams"][0]["deadline_miss_rate"] == 0
     assert greedy["streams"][0]["deadline_miss_rate"] > 0.5
+
+
+def test_a_late_stream_has_its_share_whatever_it_had_before():
+    """It has had 2 ms more than b when it is held up for 300 µs. Its share then takes 200 µs."""
+    late = toy.profiled("a", *[(10, 0)] * 10, deadline="105 us")
+    arrivals = {"kind": "offline", "count": 1, "start": "2 ms"}
+    urgent = toy.profiled("u", (300, 0), priority=1, arrivals=arrivals)
+    study = toy.study(late, urgent, toy.profiled("b", *[(10, 0)] * 10), duration="8 ms")
+    assert 400e-6 <= npusim.run(study).summary["streams"][0]["latency_max_s"] <= 500e-6

@@ -62,3 +62,15 @@ def test_prema_lets_a_low_priority_in_once_it_has_waited_for_its_tokens():
     """b has 3 tokens, a's level, after waiting twice its 10 µs, and then is the shorter."""
     long = once("a", 0, *[8] * 6, priority=1)
     assert order("prema", long, once("b", 0, 10)) == "a0 a1 a2 b0 a3 a4 a5"
+
+
+@pytest.mark.parametrize("arrivals", [None, {"kind": "offline", "count": 1}], ids=["loop", "queue"])
+def test_edf_counts_later_tokens_from_the_first_and_not_from_its_deadline(arrivals):
+    """The backlog comes just after the first token, and is due long after the last."""
+    talker = {"model": "qwen2-1.5b", "seq": 8, "new_tokens": 16, "arrivals": arrivals}
+    talker |= {"first_token_deadline": "1 s", "token_deadline": "4 ms"}
+    backlog = once("b", 4_000, *[100] * 2_000, deadline="0.5 s")
+    study = {"npu": "tpu-v4", "streams": [talker, backlog], "scheduler": "edf", "requests": 1}
+    found, other = npusim.run(study).summary["streams"]
+    assert found["time_to_first_token_s"] < 4e-3
+    assert found["deadline_misses"] == other["deadline_misses"] == 0
