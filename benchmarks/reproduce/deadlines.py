@@ -2,7 +2,7 @@
 
 python -m benchmarks.reproduce.deadlines [FIRST_SEED MIXES]
 
-Seeds below 400 were used to choose `lookahead`'s constants.
+Seeds below 5200 were used to design `lookahead`.
 """
 
 import sys
@@ -14,7 +14,7 @@ from benchmarks.deadline_mixes import deadline_mix, outcome
 SCHEDULERS = {"default": None, "edf": "edf", "layerweaver": "layerweaver"}
 
 
-def compare(first_seed: int = 5000, mixes: int = 200) -> None:
+def compare(first_seed: int = 7000, mixes: int = 200) -> None:
     rows = {}
     for seed in range(first_seed, first_seed + mixes):
         study = deadline_mix(seed)
