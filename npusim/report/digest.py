@@ -10,7 +10,7 @@ from npusim.results.labels import LABELS
 
 Row = dict[str, str]
 _TOPICS = (
-    ("end_to_end_mean_s", "end_to_end_p99_s"),
+    ("end_to_end_mean_s", "end_to_end_p99_s", "end_to_end_first_token_p99_s"),
     (
         *("deadline_s", "first_token_deadline_s", "token_deadline_s", "deadline_misses"),
         *("deadline_miss_rate", "goodput_per_s", "blocking_max_s"),

@@ -36,6 +36,7 @@ LABELS = {
     "latency_max_s": Label("longest latency", "s", "longest"),
     "end_to_end_mean_s": Label("mean end-to-end latency", "s", "end to end"),
     "end_to_end_p99_s": Label("p99 end-to-end latency", "s", "p99 end to end"),
+    "end_to_end_first_token_p99_s": Label("p99 end-to-end first token", "s", "p99 first token"),
     "blocking_max_s": Label("longest blocking", "s"),
     "first_token_deadline_s": Label("first-token deadline", "s"),
     "token_deadline_s": Label("per-token deadline", "s"),
@@ -84,6 +85,7 @@ _FRACTION = re.compile(
 )
 _DEADLINES = {
     "latency_": "deadline_s",
+    "end_to_end_first_token": "first_token_deadline_s",
     "end_to_end_": "deadline_s",
     "time_to_first_token": "first_token_deadline_s",
     "time_per_token": "token_deadline_s",

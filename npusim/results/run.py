@@ -50,6 +50,7 @@ class StreamRun:
     spread: Spread | None = None
     after: Sequence[str] = ()
     """The streams that it follows."""
+    has_own_npus: bool = False
 
     def __post_init__(self) -> None:
         self.workload, self.end_to_end = self.stages[0], self.served
@@ -180,6 +181,11 @@ class Run:
     def __post_init__(self) -> None:
         self.makespan_ps = self.chips[0].history.makespan_ps
         self.idle_npus = self.npus - sum(each.count for each in self.chips)
+
+    @property
+    def has_faults(self) -> bool:
+        """On any kind of chip."""
+        return any(each.npu.faults for each in self.chips)
 
     def exposures(self, npu: Npu | None = None) -> list[StreamExposure]:
         """Each stream's, over all chips or those of one kind. An engine's seconds are those of

@@ -66,13 +66,13 @@ def _overload(served: Served, offered: float, makespan_ps: int) -> str | None:
     if count and waiting[-1] >= _LEAST_BACKLOG:
         if admitted_ps[0] == admitted_ps[-1]:
             return "all of its requests arrive at once"
-        if _keeps_growing(waiting):
+        if keeps_growing(waiting):
             return f"its queue kept growing, to {waiting[-1]:,} requests at the last arrival"
         if offered >= 1:
             return f"the arrivals ask for {offered:.0%} of the NPU's time"
     if count and served.passes.max(initial=0) + served.in_flight_given.max(initial=0) > 1:
         running = _found_ahead(admitted_ps, served.end_ps)
-        is_large = running[-1] >= _LEAST_BATCH and _keeps_growing(running)
+        is_large = running[-1] >= _LEAST_BATCH and keeps_growing(running)
         if is_large and _batch_gain(served, admitted_ps, makespan_ps) >= 1:
             return f"its tokens kept slowing as its batch grew, to {running[-1]:,} requests"
     return None
@@ -84,7 +84,7 @@ def _found_ahead(admitted_ps: np.ndarray, *leaving_ps: np.ndarray) -> np.ndarray
     return np.arange(len(admitted_ps)) - left
 
 
-def _keeps_growing(found: np.ndarray) -> bool:
+def keeps_growing(found: np.ndarray) -> bool:
     count = len(found)
     earlier = found[: count // 2].mean()
     return bool(found[count * 2 // 3 :].min() > _GROWTH * earlier + _LEAST_BACKLOG / 4)

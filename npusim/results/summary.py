@@ -9,7 +9,8 @@ from npusim.compiler.odds import expected_hits
 from npusim.hardware.parts import MATRIX
 from npusim.networks.model import Lengths
 from npusim.progress import with_progress
-from npusim.results.amounts import dynamic_energy_j, traffic_bytes
+from npusim.results.amounts import dynamic_energy_j, own_power_w, traffic_bytes
+from npusim.results.chains import end_to_end_figures, unsteady_chains
 from npusim.results.latencies import latency_figures
 from npusim.results.run import OUTCOMES, Run, StreamRun
 from npusim.results.serving import deadline_figures, fairness, overloads, queue_figures
@@ -25,13 +26,14 @@ _LEAST_PS_PER_TASK = 100
 
 def summarise(run: Run) -> dict[str, Any]:
     span_ps, causes = max(1, run.makespan_ps), overloads(run)
-    streams = [_stream(run, index, cause is not None) for index, cause in enumerate(causes)]
+    chains = unsteady_chains(run, causes)
+    streams = [_stream(run, at, bool(cause), bool(chains[at])) for at, cause in enumerate(causes)]
     slowdowns, served = [each["slowdown"] for each in streams], [x.served for x in run.streams]
     built = [(each.npu, each.count) for each in run.chips] + [(run.npu, run.idle_npus)]
     leakage_j = sum(count * npu.leakage_w for npu, count in built) * span_ps / PS_PER_S
     energy = {**dynamic_energy_j(run.chips), "leakage_j": leakage_j}
     power_w = sum(energy.values()) * PS_PER_S / span_ps
-    _add_energy_per_token(streams, power_w)
+    _add_energy_per_token(run, streams, power_w)
     rates = [x.mean_standalone_ps for x in served], [x.arrivals_per_ps for x in served]
     return {
         "npu": run.npu.name,
@@ -54,19 +56,27 @@ def summarise(run: Run) -> dict[str, Any]:
         **({"system": system_figures(run)} if run.npus > 1 else {}),
         **partition_figures(run.chips, [each.name for each in run.streams]),
         "streams": streams,
-        "notes": [*_load_notes(run, streams, causes), *_notes(run, streams), *system_notes(run)],
+        "notes": [
+            *_load_notes(run, streams, causes),
+            *_chain_notes(run, causes, chains),
+            *_notes(run, streams),
+            *system_notes(run),
+        ],
     }
 
 
-def _add_energy_per_token(streams: list[dict[str, Any]], power_w: float) -> None:
-    """Streams share the idle power as they do the dynamic energy."""
-    dynamic_j = sum(each["dynamic_energy_j"] for each in streams)
-    for each in (each for each in streams if "tokens_per_s" in each):
-        own_w = power_w * (each["dynamic_energy_j"] / dynamic_j if dynamic_j else 1 / len(streams))
+def _add_energy_per_token(run: Run, streams: list[dict[str, Any]], power_w: float) -> None:
+    """Streams share the idle power of their chips as they do the dynamic energy."""
+    apart_w = {at: own_power_w(run, at) for at, x in enumerate(run.streams) if x.has_own_npus}
+    sharing = [each["dynamic_energy_j"] for at, each in enumerate(streams) if at not in apart_w]
+    shared_w, dynamic_j = power_w - sum(apart_w.values()), sum(sharing)
+    for at, each in (pair for pair in enumerate(streams) if "tokens_per_s" in pair[1]):
+        share = each["dynamic_energy_j"] / dynamic_j if dynamic_j else 1 / max(1, len(sharing))
+        own_w = apart_w.get(at, shared_w * share)
         each["energy_per_token_j"] = own_w / each["tokens_per_s"] if each["tokens_per_s"] else None
 
 
-def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
+def _stream(run: Run, index: int, is_overloaded: bool, is_unsteady: bool) -> dict[str, Any]:
     stream, span_s = run.streams[index], max(1, run.makespan_ps) / PS_PER_S
     served = stream.served
     good: Any = ~served.failed if served.failed.any() else slice(None)
@@ -101,12 +111,13 @@ def _stream(run: Run, index: int, is_overloaded: bool) -> dict[str, Any]:
     if is_overloaded:  # these would grow with the run's length, or leave out the dropped
         summary |= {**dict.fromkeys(latencies), "overloaded": True, "survivors": latencies}
     if stream.after:
-        whole = latency_figures(stream.end_to_end, False, run.makespan_ps)
-        summary["after"] = ", ".join(stream.after)
-        summary |= {f"end_to_end_{x}_s": whole[f"latency_{x}_s"] for x in ("mean", "p99")}
+        whole = end_to_end_figures(stream, run.makespan_ps, only_completed=is_unsteady)
+        summary |= {"after": ", ".join(stream.after), **whole}
+        if is_unsteady:
+            summary |= {**dict.fromkeys(whole), "survivors": summary.get("survivors", {}) | whole}
     if served.terms.has_deadline:
         summary |= deadline_figures(stream.end_to_end, run.makespan_ps)
-    if run.npu.faults:
+    if run.has_faults:
         counts = np.bincount(stream.outcomes, minlength=len(OUTCOMES)).tolist()
         summary["estimated_outcomes"] = dict(zip(OUTCOMES, counts, strict=True))
         summary["expected_hits_per_request"] = _expected_hits(stream)
@@ -153,6 +164,15 @@ def _load_notes(run: Run, streams: list[dict[str, Any]], causes: list[str | None
     return notes
 
 
+def _chain_notes(run: Run, causes: list[str | None], chains: list[str | None]) -> list[str]:
+    return [
+        f"The chain to {stream.name} has no steady latency: {cause}. The figures of the chains "
+        "that completed stand apart, under `survivors`."
+        for stream, overload, cause in zip(run.streams, causes, chains, strict=True)
+        if cause and not overload
+    ]
+
+
 def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:
     notes, asked = [], promises([stream.served.terms for stream in run.streams])
     ignored = [each for each in asked if each in run.scheduler.ignores]
@@ -184,7 +204,7 @@ def _notes(run: Run, streams: list[dict[str, Any]]) -> list[str]:
             f"Tasks last under {_LEAST_PS_PER_TASK} ps on average, and times are whole "
             "picoseconds, so rounding may shift the figures by more than 1%."
         )
-    if run.npu.faults:
+    if run.has_faults:
         notes.append(
             "Only the sites that `npu.faults` names have faults. "
             "Outcomes in time are estimated from shapes; only `accuracy` runs a real network."

@@ -151,8 +151,6 @@ class Trace(Arrivals):
 class Handed(Arrivals):
     """Requests that come as other sources end theirs. No study names this kind."""
 
-    kind: str = "handed"
-
     def _times_ps(self, seed: np.random.SeedSequence, most: int, end_ps: int) -> np.ndarray:
         return np.zeros(0, np.int64)
 

@@ -194,7 +194,10 @@ class Service(Spec):
         return self._slots * self.batch * pages.least(self.lengths_for(model).most_kv_tokens)
 
     def source(self, supply: Supply) -> Source:
-        arrivals, requests = self.arrivals if supply.turn else Handed(), supply.requests
+        arrivals, requests = (
+            self.arrivals if supply.turn else Handed(kind="handed"),
+            supply.requests,
+        )
         if self.lengths and isinstance(arrivals, Offline) and not (arrivals.count or requests):
             arrivals = arrivals.changed(count=len(self.lengths.recorded.lines))
         if supply.turn and requests and not arrivals:

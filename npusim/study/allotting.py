@@ -64,6 +64,7 @@ def spread_out(study: Study, tenants: list[Tenant]) -> list[Tenant]:
 
 def lay_out(tenant: Tenant, chooser: LayoutChooser, npus: int, prompts: Target | None) -> Tenant:
     shards, prompt_shards = place(chooser, npus, prompts)
+    _ = shards.running  # so that a draft that can't be divided is refused under its stream
     stream = laid_out(tenant.stream, shards, prompt_shards)
     return replace(
         tenant, stream=stream, chooser=chooser, shards=shards, prompt_shards=prompt_shards

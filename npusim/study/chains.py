@@ -41,6 +41,10 @@ def terms_of(tenants: Sequence[Tenant]) -> dict[int, Terms]:
     last_ps = {at: each.due_ps(0) for at, each in terms.items()}
     """When a request that hasn't started is of no more use."""
     indices = {each.name: each.index for each in tenants}
+    for tenant in (each for each in in_chain_order(tenants) if each.stream.after):
+        chain = [tenant.index, *(indices[each.stream] for each in tenant.stream.after)]
+        warm_up_ps = max(terms[at].warm_up_ps for at in chain)
+        terms[tenant.index] = terms[tenant.index]._replace(warm_up_ps=warm_up_ps)
     for tenant in reversed(in_chain_order(tenants)):
         own = terms[tenant.index]
         if tenant.stream.drop_late:

@@ -43,6 +43,7 @@ class StreamRuns:
         runs: dict[str, StreamRun] = {}
         for tenant in in_chain_order(tenants):
             run = runs[tenant.name] = self._stream(study, tenant)
+            run.has_own_npus = bool(tenant.stream.npus)
             if before := [runs[each.stream] for each in tenant.stream.after]:
                 run.after = [each.name for each in before]
                 run.served.arrivals_go_on = all(

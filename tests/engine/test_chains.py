@@ -149,3 +149,47 @@ def test_a_closed_loop_and_a_trace_can_begin_a_chain(tmp_path):
 def test_a_chain_that_cannot_run_is_refused(first, second, cause):
     with pytest.raises(npusim.InputError, match=cause):
         npusim.run(study(profiled("a", (1, 0), **first), profiled("b", (1, 0), **second)))
+
+
+@pytest.mark.parametrize(("first_us", "second_us"), [(150, 1), (1, 150)])
+def test_a_chain_through_an_overloaded_stream_has_no_latency(first_us, second_us):
+    streams = [
+        profiled("a", (first_us, 0), arrivals=CAMERA),
+        profiled("b", (second_us, 0), after="a"),
+        profiled("c", (1, 0), after="b"),
+    ]
+    result = npusim.run(study(*streams, duration="10 ms", scheduler="fair"))
+    last = streams_of(result)["c"]
+    assert last["end_to_end_mean_s"] is None and not last["overloaded"]
+    ended_s = rows_of(result, "c")["end_to_end_s"]
+    assert last["survivors"]["end_to_end_mean_s"] == approx(ended_s.mean())
+    assert "The chain to c has no steady latency" in str(result)
+
+
+@pytest.mark.parametrize(("rate", "is_steady"), [("10000/s", True), ("3000/s", False)])
+def test_a_join_of_two_rates_has_no_latency(rate, is_steady):
+    streams = [
+        profiled("a", (5, 0), arrivals=CAMERA),
+        profiled("b", (5, 0), arrivals={"kind": "constant", "rate": rate, "start": "40 us"}),
+        profiled("c", (1, 0), after=["a", "b"]),
+    ]
+    join = streams_of(npusim.run(study(*streams, duration="3 ms")))["c"]
+    assert join["end_to_end_mean_s"] == (approx(46e-6) if is_steady else None)
+
+
+def test_a_warm_up_holds_along_its_chain():
+    streams = [
+        profiled("a", (5, 0), arrivals=CAMERA, warm_up="250 us"),
+        profiled("b", (5, 0), after="a", deadline="8 us"),
+    ]
+    assert streams_of(npusim.run(study(*streams, requests=10)))["b"]["deadline_misses"] == 7
+
+
+def test_a_followers_first_token_is_given_as_its_deadline_counts_it(tmp_path):
+    streams = [
+        chain(tmp_path, name="a", arrivals={"kind": "constant", "rate": "100/s"}),
+        language(tmp_path, name="b", after="a"),
+    ]
+    first, last = npusim.run({"npu": CHIP, "streams": streams, "requests": 2}).summary["streams"]
+    both_s = first["latency_p99_s"] + last["time_to_first_token_p99_s"]
+    assert last["end_to_end_first_token_p99_s"] == approx(both_s)

@@ -100,3 +100,23 @@ def test_a_batch_takes_the_rounds_of_its_slowest_sequence(tmp_path):
     stream = language(tmp_path, new_tokens=3, batch=3, speculation=rounds)
     mean_rounds = 2 - 0.7**3
     assert first(on(stream, requests=600))["tokens_per_round"] == approx(2 / mean_rounds, rel=0.04)
+
+
+@pytest.mark.parametrize("owner", [0, 1])
+def test_a_token_pays_for_no_chips_that_are_another_streams(owner, tmp_path):
+    streams = [language(tmp_path, arrivals=SLOW), chain(tmp_path, arrivals=SLOW)]
+    alone = npusim.run({"npu": CHIP, "streams": streams[:1], "duration": "0.2 s"})
+    streams[owner] = streams[owner] | {"npus": (1, 3)[owner]}
+    both = npusim.run({"npu": CHIP, "streams": streams, "system": {"npus": 4}, "duration": "0.2 s"})
+    assert first(both)["energy_per_token_j"] == approx(first(alone)["energy_per_token_j"])
+
+
+def test_faults_of_the_prompt_chips_alone_are_in_the_summary(tmp_path):
+    def hits(prompts, decoding):
+        aside = {"npus": 1, "npu": CHIP | prompts}
+        stream = language(tmp_path, arrivals=SLOW, prompt_chips=aside)
+        study = {"npu": CHIP | decoding, "system": {"npus": 2}, "streams": [stream], "requests": 1}
+        return first(npusim.run(study))["expected_hits_per_request"]
+
+    faulty = {"faults": {"rate": 1e-6}}
+    assert 0 < hits(faulty, {}) == approx(hits(faulty, faulty) - hits({}, faulty))

@@ -1,0 +1,50 @@
+"""A chain's figures, counted from the arrivals that began its requests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from npusim.results.latencies import latency_figures
+from npusim.results.run import Run, StreamRun
+from npusim.results.serving import keeps_growing
+
+_LEAST_JOINED = 6
+_FIGURES = {
+    "end_to_end_mean_s": "latency_mean_s",
+    "end_to_end_p99_s": "latency_p99_s",
+    "end_to_end_first_token_p99_s": "time_to_first_token_p99_s",
+}
+
+
+def unsteady_chains(run: Run, overloads: Sequence[str | None]) -> list[str | None]:
+    """For each stream, why the chain that leads to it has no steady latency, or None."""
+    named = {each.name: each for each in run.streams}
+    causes = {name: f"{name} is overloaded" for name, x in zip(named, overloads, strict=True) if x}
+    links: dict[str, dict[str, None]] = {}
+
+    def links_of(name: str) -> dict[str, None]:
+        if name not in links:
+            links[name] = {x: None for y in named[name].after for x in links_of(y)} | {name: None}
+        return links[name]
+
+    for name, stream in named.items():
+        heads = [each for each in links_of(name) if not named[each].after]
+        if len(stream.after) > 1 and len(heads) > 1 and _drifts(stream):
+            cause = f"{' and '.join(heads)} drift apart, and {name} joins their requests by number"
+            causes.setdefault(name, cause)
+    return [
+        next((causes[x] for x in links_of(name) if x in causes), None) if stream.after else None
+        for name, stream in named.items()
+    ]
+
+
+def _drifts(join: StreamRun) -> bool:
+    ages_ps = (join.served.arrival_ps - join.end_to_end.arrival_ps)[np.argsort(join.served.request)]
+    return len(ages_ps) >= _LEAST_JOINED and keeps_growing(ages_ps)
+
+
+def end_to_end_figures(stream: StreamRun, makespan_ps: int, only_completed: bool) -> dict[str, Any]:
+    generates = stream.workload.model.generates
+    whole = latency_figures(stream.end_to_end, generates, makespan_ps, only_completed)
+    return {name: whole[own] for name, own in _FIGURES.items() if own in whole}
