@@ -9,6 +9,7 @@ import numpy as np
 
 from npusim.accuracy import metrics
 from npusim.accuracy.cache import Journal
+from npusim.accuracy.hit_harm import HitHarm, come_singly, hit_harm, raised, raising_factor
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.inject.faults import NothingToHitError, flippable_bits
 from npusim.accuracy.inject.upsets import NO_UPSET
@@ -34,6 +35,7 @@ from npusim.compiler.odds import check_none_timed, die_of
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, numbered
 from npusim.errors import InputError, require, under_key
+from npusim.hardware.die import Flaw
 from npusim.networks.language.decoder import SpeechDecoder
 from npusim.networks.model import Model, Reader
 from npusim.networks.readers.torch.reader import TorchReader
@@ -54,6 +56,8 @@ class Campaign:
     model: "ModelUnderTest"
     settings: Accuracy
     target: Target
+    timed: Model
+    """As the timing run has it."""
     batch: int = 1
     workers: Workers | None = None
     most_batched: int = 1
@@ -99,12 +103,16 @@ class Campaign:
         summary |= self._standing_sdcs(experiment) if harm and npu.faults else {}
         return Assessment(summary | own.summary, own.tables | {"coverage": DataFrame(rows)})
 
-    def healthy_sdc_rates(
-        self, protections: Sequence[Protection], time_layers: TimeLayers
-    ) -> dict[str, Any]:
-        """Of the same single faults, with no standing ones beside them."""
-        experiment = self.experiment({"protected": protections}, time_layers)
-        return metrics.sdc_rates(self.trials(on_healthy_chip(experiment)))
+    def harm_of_hits(self, experiment: Experiment, flaws: Sequence[Flaw]) -> list[HitHarm]:
+        """Under each set of protections, with only these faults, which must `come_singly`."""
+        from pandas import concat
+
+        factor = raising_factor(flaws, self.timed, self.target)
+        work = experiment._replace(
+            fault_model=NO_UPSET, standing=raised(flaws, factor), counts_hits=True
+        )
+        rows = concat(frame for _, frame in self._trial_rows(work))
+        return [hit_harm(rows[rows["protection"] == x], factor) for x in work.protections]
 
     def experiment(self, protections: NamedProtections, time_layers: TimeLayers) -> Experiment:
         fault_model = self.settings.fault_model or (
@@ -136,6 +144,12 @@ class Campaign:
         """The share of wrong answers under the die's own faults alone, and all protections."""
         *_, last = experiment.protections.items()
         control = experiment._replace(protections=dict([last]), fault_model=NO_UPSET)
+        die = die_of(self.target)
+        flaws = [each for each in die.flaws + die.other_flaws if each.total_rate]
+        if come_singly(flaws) and raising_factor(flaws, self.timed, self.target) > 1:
+            (found,) = self.harm_of_hits(control, flaws)
+            share, *ends = (-np.expm1(-found.sdc_hazard)).tolist()
+            return {"sdc_standing": share, "sdc_standing_interval": ends}
         wrong = sum(int(each["wrong"].sum()) for _, each in self._trial_rows(control))
         return rate_with_interval("sdc_standing", wrong, self.settings.trials or 0)
 
@@ -248,11 +262,11 @@ def open_campaign(
         from npusim.accuracy.models.language.under_test import LanguageModelUnderTest
 
         answering = LanguageModelUnderTest(model, settings, target, protections)
-        return Campaign(answering, settings, target, batch, most_batched=most_batched)
+        return Campaign(answering, settings, target, model, batch, most_batched=most_batched)
     from npusim.accuracy.models.scored.under_test import ScoredModelUnderTest
 
     scored = ScoredModelUnderTest(model, settings, protections, target)
-    return Campaign(scored, settings, target, batch, most_batched=most_batched)
+    return Campaign(scored, settings, target, model, batch, most_batched=most_batched)
 
 
 def reader_from_data(source: Any, settings: Accuracy | None) -> Reader | None:

@@ -115,7 +115,7 @@ def die_shape(array: Array) -> DieShape:
 
 
 class BadPe(NamedTuple):
-    """One that has a permanent fault, whatever is drawn for it."""
+    """One that has its profile's fault, whatever is drawn for it."""
 
     chip: int
     profile: int
@@ -191,6 +191,9 @@ def _drawn(
             others.append(Flaw(profile, rate, None, number))
             continue
         rates, random = pe_rates(profile, number, shape, which, core)
+        if bad_pe and bad_pe.profile == number and profile.rate.is_under_one_pe(rates.size):
+            rates = np.zeros(shape)
+            rates.flat[bad_pe.pe] = 1 if profile.rate.value is None else profile.rate.value
         rates, picks = np.minimum(scale * rates, 1), None
         if profile.is_permanent:
             if bad_pe and bad_pe.profile == number:

@@ -16,6 +16,8 @@ MAX_CLUSTERS = 1_000
 DieShape = tuple[int, int, int]
 """Units, rows and columns, spares included."""
 
+_STEPS, _FARTHEST = 20_001, 37
+"""Of an integral over rates, and the standard deviations that a float's range allows it."""
 _SPREADS = ("uniform", "lognormal", "clustered", "share", "count", "map")
 
 
@@ -49,7 +51,7 @@ class Rate(Spec):
     lognormal: LogNormal | None = None
     clustered: Clustered | None = None
     share: Fraction | None = None
-    """The share of the PEs that are bad."""
+    """The share of the PEs that are bad. If that is under one PE, only some dies have one."""
     count: Whole | None = None
     """The number of PEs that are bad."""
     map: InputPath | None = None
@@ -96,6 +98,27 @@ class Rate(Spec):
         """How many of a die's PEs `share` or `count` gives the rate."""
         return self.count if self.share is None else round(self.share * pes)
 
+    def is_under_one_pe(self, pes: int) -> bool:
+        return self.share is not None and self.share * pes < 1
+
+    def evened(self, writes: float) -> "Rate":
+        """Where PEs draw their rates independently: the one rate at which a PE is as likely to get
+        through so many writes unhit. Where hits are rare, that is the mean."""
+        import numpy as np
+
+        if self.uniform:
+            rates = np.interp((np.arange(_STEPS) + 0.5) / _STEPS, (0, 1), self.uniform)
+            weights = np.ones(_STEPS)
+        elif self.lognormal and self.lognormal.median:
+            deviations = np.linspace(-_FARTHEST, _FARTHEST, _STEPS)
+            logs = np.log(self.lognormal.median) + self.lognormal.sigma * deviations
+            rates, weights = np.exp(np.minimum(logs, 0)), np.exp(-(deviations**2) / 2)
+        else:
+            return self
+        with np.errstate(divide="ignore"):
+            hit = np.average(-np.expm1(writes * np.log1p(-rates)), weights=weights)
+            return Rate(value=float(-np.expm1(np.log1p(-min(1, hit)) / writes)))
+
     def draw(self, shape: DieShape, random: "np.random.Generator") -> "np.ndarray":
         """One die's rates. The same generator gives the same pattern at any scale of rate."""
         import numpy as np
@@ -115,6 +138,8 @@ class Rate(Spec):
         if (bad := self.picked(rates.size)) is not None:
             if bad > rates.size:
                 raise InputError(f"the die has only {rates.size:,} PEs", key=("count",))
+            if self.share and self.is_under_one_pe(rates.size):
+                bad = int(random.random() < self.share * rates.size)
             rates.flat[random.permutation(rates.size)[bad:]] = 0
         return rates
 

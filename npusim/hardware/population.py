@@ -5,7 +5,7 @@ making one such PE bad, and weighted so that having several counts only once (Ka
 """
 
 from collections.abc import Iterator, Mapping
-from math import expm1
+from math import expm1, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +33,12 @@ def picks_pes(profile: FaultProfile) -> bool:
     return profile.site == "pe" and (profile.is_permanent or is_counted)
 
 
+def evened(profile: FaultProfile, writes: float = 1) -> FaultProfile:
+    """The same on all PEs, given the writes of each. A permanent fault is drawn once for all."""
+    rate = profile.rate.evened(1 if profile.is_permanent else writes)
+    return profile.model_copy(update={"rate": rate})
+
+
 def without_bad_pes(npu: Npu) -> Npu:
     none = {"rate": Rate(value=0), "permanent": True}
     faults = (x.model_copy(update=none) if picks_pes(x) else x for x in npu.faults)
@@ -49,6 +55,8 @@ def _any_bad(npu: Npu, number: int, in_use: np.ndarray) -> np.ndarray:
     rate, size = profile.rate, in_use.size
     if npu.core_place and rate.count and not profile.core:  # they are spread over all cores
         size = sum(pes for _, pes in npu.core_place.built_pes)
+    if rate.is_under_one_pe(size):
+        return np.asarray(_odds(npu, number, 0, 0)[in_use].sum())
     if (picked := rate.picked(size)) is None:
         seeds = range(1 if rate.is_one_number or rate.map else _PATTERNS)
         hazards = [hazards_of(_odds(npu, number, seed, 0)[in_use]).sum() for seed in seeds]
@@ -62,10 +70,12 @@ def _any_bad(npu: Npu, number: int, in_use: np.ndarray) -> np.ndarray:
 
 def _odds(npu: Npu, number: int, seed: int, chip: int) -> np.ndarray:
     """That each PE is a bad one, given this die's rates."""
-    rates, _ = pe_rates(
-        npu.faults[number], number, die_shape(npu.array), (seed, chip), npu.core_place
-    )
-    return rates if npu.faults[number].is_permanent else (rates > 0).astype(float)
+    profile, shape = npu.faults[number], die_shape(npu.array)
+    if profile.rate.share and profile.rate.is_under_one_pe(prod(shape)):
+        value = 1 if profile.rate.value is None else profile.rate.value
+        return np.full(shape, profile.rate.share * (value if profile.is_permanent else value > 0))
+    rates, _ = pe_rates(profile, number, shape, (seed, chip), npu.core_place)
+    return rates if profile.is_permanent else (rates > 0).astype(float)
 
 
 def systems_with_bad_pes(npu: Npu, in_use: InUse, chips: int) -> Iterator[DrawnSystem]:

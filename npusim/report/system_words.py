@@ -57,13 +57,22 @@ def fleet_rows(summary: dict[str, Any]) -> list[dict[str, str]]:
         row = {f"a day on {fleet['npus']:,} chips": stream["name"]}
         row["requests"] = number(stream["requests_per_day"])
         for key, heading in (("corrupted", "corrupted"), ("sdc", "SDCs")):
-            figures = {case: stream.get(f"{key}_per_day_{case}") for case in _CASES}
-            if figures["protected"] is not None and "throughput_cost" in fleet:
-                row |= {f"{heading} {case}": number(each) for case, each in figures.items()}
-            elif figures["protected"] is not None:
-                row[heading] = number(figures["protected"])
+            if f"{key}_per_day_protected" not in stream:
+                continue
+            figures = {case: _a_day(stream, f"{key}_per_day_{case}") for case in _CASES}
+            if "throughput_cost" in fleet:
+                row |= {f"{heading} {case}": each for case, each in figures.items()}
+            else:
+                row[heading] = figures["protected"]
         rows.append(row)
     return rows
+
+
+def _a_day(stream: dict[str, Any], key: str) -> str:
+    """Where there is no estimate, its bounds."""
+    low, high = stream.get(f"{key}_interval", (None, None))
+    is_bounded = stream[key] is None and high is not None
+    return f"{number(low)} to {number(high)}" if is_bounded else number(stream[key])
 
 
 def fleet_sentences(summary: dict[str, Any]) -> list[str]:
@@ -71,6 +80,9 @@ def fleet_sentences(summary: dict[str, Any]) -> list[str]:
     if "live_upsets_per_day" in fleet:
         upsets = number(fleet["live_upsets_per_day"])
         sentences.append(f"In a day, {upsets} of the fleet's upsets strike a PE at work.")
+    if (wrong := fleet.get("wrong_from_upsets_per_day")) is not None:
+        bound = "" if summary["safety"]["is_measured"] else "at most "
+        sentences.append(f"Upsets in all parts give {bound}{number(wrong)} wrong answers a day.")
     if "throughput_cost" in fleet:
         lost, energy = (number(fleet[x], "%") for x in ("throughput_cost", "energy_overhead"))
         chips = fleet["extra_npus"]

@@ -15,6 +15,8 @@ ASIL_TARGETS = {
 
 _ALLOWED_FOR = ("lasting_upsets", "latent_faults")
 """The unknowns that the figures themselves show: by a wide interval, and by a null LFM."""
+_EITHER_WAY = ("load", "layers")
+"""The unknowns that may also put the truth on the good side of the intervals."""
 
 
 def uncounted(safety: Safety) -> dict[str, str]:
@@ -29,12 +31,14 @@ def is_within(safety: Safety, metric: str, target: float) -> bool:
 
 
 def standing(safety: Safety, metric: str, target: float) -> Standing:
-    """Without trials every live upset counts as harmful, as the standard has it."""
+    """Reached or missed by the whole interval. Without trials it starts at 0."""
     if safety[metric] is None:
         return "not assessed"
     if is_within(safety, metric, target):
         return "not shown" if uncounted(safety) else "reached"
-    low, high = safety[f"{metric}_interval"] if safety["is_measured"] else [safety[metric]] * 2
+    if any(name in safety["unknown"] for name in _EITHER_WAY):
+        return "not shown"
+    low, high = safety[f"{metric}_interval"]
     if metric.endswith("_fit"):  # what is uncounted can only add to a rate, but may raise a share
         return "missed" if low >= target else "not shown"
     return "missed" if high < target and not uncounted(safety) else "not shown"

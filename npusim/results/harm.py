@@ -1,7 +1,7 @@
 """From a campaign's trials, the odds that an upset spoils any of the samples that it meets."""
 
 from collections.abc import Mapping, Sequence
-from math import ceil, inf
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,27 +13,45 @@ Row = dict[str, Any]
 
 
 class Reach(NamedTuple):
-    """An upset comes at any moment between two renewals of its cell, and meets what is left."""
+    """An upset comes at any moment between two renewals of its cell. It meets the requests that
+    are being computed then, and those that come, evenly spaced, before the next renewal.
 
-    requests: float = 1
-    """From one renewal to the next. An upset is taken to meet at least one."""
+    All but `odds_of_any` are for the upsets that meet at least one.
+    """
+
     samples_each: int = 1
+    under_way: float = 1
+    """Requests, on average."""
+    requests: float = 0
+    """From one renewal to the next."""
+
+    @property
+    def odds_of_any(self) -> float:
+        return float(self._odds_of_more_than(np.zeros(())))
 
     @property
     def mean_samples(self) -> float:
-        whole = ceil(most := max(1, self.requests))
-        return self.samples_each * whole * (1 - (whole - 1) / 2 / most)
+        return self.samples_each * (self.under_way + self.requests / 2) / self.odds_of_any
 
     def odds_up_to(self, samples: int) -> np.ndarray:
         """That it meets 0, 1, … of them. The last entry includes any more."""
         requests = np.arange(samples + 1) // self.samples_each
-        at_most = np.minimum(1, requests / max(1, self.requests))
+        at_most = 1 - self._odds_of_more_than(requests) / self.odds_of_any
         at_most[-1] = 1
         return np.diff(at_most, prepend=0)
 
+    def _odds_of_more_than(self, requests: np.ndarray) -> np.ndarray:
+        """Where 2.3 are due, it meets two or, three times in ten, a third."""
+        least = self.under_way - requests
+        if self.requests < 1e-4:  # the difference below would be lost in rounding
+            return np.asarray(np.clip(least + self.requests / 2, 0, 1))
+        due = np.array([least, least + self.requests])
+        low, high = due.clip(0, 1) ** 2 / 2 + np.maximum(0, due - 1)
+        return np.asarray((high - low) / self.requests)
+
 
 class Harm(NamedTuple):
-    """Shares of the upsets that no ECC stops, by the `OUTCOMES` that any of their samples has."""
+    """Shares of the upsets that are read past ECC, by the `OUTCOMES` that any sample has."""
 
     harmful: float = 1
     lost: float = 1

@@ -36,10 +36,14 @@ class Tenancy(NamedTuple):
     """Over time: bits of a memory, or the share of an engine."""
     harm: Sequence[Row]
     requests_per_s: float
+    request_s: float
+    """How long one takes to compute."""
     batch: int = 1
     """Samples in a request."""
     batched: float = 1
     """Requests in a pass, on average."""
+    is_known: bool = True
+    """Its load. If not, it may expose anything."""
 
 
 @dataclass
@@ -70,15 +74,17 @@ class SafetyAnalysis:
             idle = {"part": part, "stream": "", "holds": "nothing in use"}
             idle_fit = max(0, total_fit - sum(x["fit"] for x in own))
             is_related = bool(own) and part not in self.npu.memories
-            rows += [*own, _finished(idle, idle_fit, {}, is_related)]
+            sums = {} if all(x.is_known for x in self.tenancies) else _anything_of(idle_fit)
+            rows += [*own, _finished(idle, idle_fit, sums, is_related)]
         if self.cores or self.npu.core_name:
             return [{"core": self.npu.core_name or ""} | row for row in rows]
         return rows
 
-    def unknown(self, rows: Sequence[Row]) -> dict[str, str]:
+    def unknown(self, rows: Sequence[Row], uses_links: bool) -> dict[str, str]:
         """What a verdict would need and the figures lack, each with the reason."""
         found = {}
-        if unrated := sorted(name for each in (self, *self.cores) for name in each._unrated()):
+        unrated = sorted(name for each in (self, *self.cores) for name in each._unrated())
+        if unrated := unrated + ["the links between chips"] * uses_links:
             found["rates"] = f"A part in use has no `fit`: {', '.join(unrated)}."
         if not any(each.mean for each in self.tenancies):
             found["load"] = "No stream sends a request."
@@ -122,29 +128,31 @@ class SafetyAnalysis:
         engine_fit = self.npu.fit if place.part == "array" else self.npu.vector.fit
         fit = amount * ((memory.fit or 0) / _MEGABIT if memory else engine_fit or 0)
         sums: dict[str, Any] = defaultdict(float)
+        reach = self._reach(tenancy, place)
         for bits, share in enumerate(memory.bursts if memory else [1], 1):
             rows = [
                 x for x in tenancy.harm if (x["site"], x["lasts"]) == (place.holds, place.lasts)
             ]
             width = max((x["bits"] for x in rows if x["bits"] <= bits), default=1)
             tried = [x for x in rows if x["bits"] == width]
-            harm = harm_of(tried, weights, self._reach(tenancy, place))
+            harm = harm_of(tried, weights, reach)
             if place.holds == "check" and tenancy.harm and not rows:  # no value passes through it
                 harm = HARMLESS
             odds = self._past_ecc(memory, place, bits) if memory else WordOdds(0, 1, 0)
             for name, each in self._outcomes(place, odds, harm).items():
-                sums[name] = sums[name] + fit * share * each
+                sums[name] = sums[name] + fit * share * reach.odds_of_any * each
+        sums |= {} if tenancy.is_known else _anything_of(fit)
         keys = {"part": place.part, "stream": tenancy.name, "holds": _words(place)}
         return _finished(keys, fit * (memory.cells_per_bit if memory else 1), sums)
 
     def _reach(self, tenancy: Tenancy, place: Place) -> Reach:
         """Of an upset that gets past ECC. A scrub that goes by the same code misses it too."""
-        if place.is_resting:
+        if place.is_resting and (per_s := tenancy.requests_per_s):
             is_reloaded = not self.npu.memories[place.part].ecc
             stays_s = self._stays_s(place) if is_reloaded else self.npu.uptime
-            return Reach(stays_s * tenancy.requests_per_s, tenancy.batch)
+            return Reach(tenancy.batch, tenancy.request_s * per_s, stays_s * per_s)
         is_shared = place.holds == "weights"
-        return Reach(1, round(tenancy.batch * tenancy.batched) if is_shared else 1)
+        return Reach(round(tenancy.batch * tenancy.batched) if is_shared else 1)
 
     def _stays_s(self, place: Place) -> float:
         """How long an upset that a scrub would find can stay in weights that rest."""
@@ -181,6 +189,10 @@ class SafetyAnalysis:
             "latent_interval": latent * harm.interval("harmful"),
             "wrong_answers": odds.silent * harm.wrong_answers,
         }
+
+
+def _anything_of(fit: float) -> dict[str, Any]:
+    return {"residual_interval": (0, fit), "wrong_answers": np.nan}
 
 
 def _by_contents(mean: Mapping[Place, float], part: str) -> dict[Place, dict[str, float]]:
@@ -239,7 +251,7 @@ def safety_summary(rows: Sequence[Row], unknown: Mapping[str, str], is_measured:
     parts = {row["part"]: None for row in rows}
     safety = chip | {
         "spfm": 1 - residual / related,
-        "spfm_interval": [1 - high / related, 1 - low / related],
+        "spfm_interval": [max(0, 1 - high / related), 1 - low / related],
         "spfm_in_use": 1 - residual / live,
         "lfm": None,
         "lfm_interval": None,
@@ -261,7 +273,7 @@ def safety_summary(rows: Sequence[Row], unknown: Mapping[str, str], is_measured:
 
 def _summed_up(row: Row) -> Row:
     """A table has a column for each end of an interval, and a summary has the pair."""
-    figures = dict(row)
+    figures = row | ({"wrong_answers": None} if np.isnan(row["wrong_answers"]) else {})
     for name in ("residual_fit", "latent_fit"):
         figures[f"{name}_interval"] = [figures.pop(f"{name}_low"), figures.pop(f"{name}_high")]
     return figures

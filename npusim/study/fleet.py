@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.accuracy.hit_harm import come_singly
 from npusim.engine.standalone import alone_ps, time_layers
+from npusim.hardware.die import draw_die
+from npusim.hardware.population import evened, picks_pes
 from npusim.results.safety import FIT_SECONDS
 from npusim.results.shares import peak_mac_ps
 from npusim.results.summary import summarise
@@ -25,8 +28,8 @@ from npusim.units import PS_PER_S
 Figures = dict[str, Any]
 _S_PER_DAY = 86_400
 _CASES = ("unprotected", "protected")
-_RARE_HITS = 1e-3
-"""In a request. So few standing faults leave the trials' SDC rates as they are."""
+_UNTRIED = np.nan, 0, np.nan
+"""As an SDC rate and its interval: any of the corrupted requests may be wrong, or none."""
 
 
 class _Rates(NamedTuple):
@@ -54,16 +57,26 @@ def fleet_figures(study: Study, tenants: Sequence[Tenant], summary: Figures) -> 
     if study.npu.fit:
         upsets = study.npu.fit / FIT_SECONDS * _S_PER_DAY * npus
         figures["live_upsets_per_day"] = upsets * sum(x.live_share for x in own)
+    if study.npu.has_fit_beyond_array:
+        safety = summary["safety"]
+        wrong = float(np.array([x["wrong_answers"] for x in safety["parts"].values()], float).sum())
+        figures["wrong_from_upsets_per_day"] = _or_none(wrong / FIT_SECONDS * _S_PER_DAY * systems)
     if unprotected:
         figures |= _costs(own, bare, npus, all(x.get("overloaded", True) for x in streams))
     figures["streams"] = []
     for tenant, accuracy, plain, guarded in zip(tenants, accuracies, bare, own, strict=True):
         a_day = guarded.requests_per_s * _S_PER_DAY * systems
-        stream = {"name": tenant.name, "requests_per_day": a_day}
+        stream = {"name": tenant.name, "requests_per_day": _or_none(a_day)}
         for case, each in zip(_CASES, (plain, guarded), strict=True) if study.npu.faults else ():
-            stream[f"corrupted_per_day_{case}"] = a_day * _share(each.corrupted_per_s, each)
+            stream[f"corrupted_per_day_{case}"] = _or_none(
+                a_day * _share(each.corrupted_per_s, each)
+            )
         figures["streams"].append(stream | _sdcs(tenant, accuracy, plain, guarded, a_day))
     return figures
+
+
+def _or_none(figure: float) -> float | None:
+    return None if np.isnan(figure) else figure
 
 
 def _share(per_s: Any, rates: _Rates) -> Any:
@@ -97,10 +110,11 @@ def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
             )
     for at, (stream, load) in enumerate(zip(run.streams, steady.loads, strict=True)):
         served, per_s = stream.served, load.requests_per_s
+        unknown = 0 if load.is_known else np.nan
         each_per_s = ~served.failed * per_s / max(1, len(served.failed))
         rows.append(
             [
-                each_per_s.sum(),
+                each_per_s.sum() + unknown,
                 per_s * stream.corrupted_share,
                 each_per_s @ served.standalone_ps / PS_PER_S,
                 streams[at]["dynamic_energy_j"] / load.span_s + common_w / len(streams),
@@ -112,19 +126,27 @@ def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
 
 
 def _sdc_rates(tenant: Tenant, stream: Figures) -> list[float]:
-    """Of single faults in each case, with the ends of the interval."""
-    rates, npu = stream.get("accuracy", {}), tenant.target.npu
-    if "trials" not in rates or not npu.faults:
-        return [0.0] * 3 * len(_CASES)
-    if dies_differ(npu) or stream["expected_hits_per_request"] > _RARE_HITS:
-        assert tenant.campaign
-        exposed = partial(time_layers, tenant.on_one_chip)
-        rates = tenant.campaign.healthy_sdc_rates(tenant.protections, exposed)
-    return [x for case in _CASES for x in (rates[f"sdc_{case}"], *rates[f"sdc_{case}_interval"])]
+    """Of the profiles' own hits in each case, with the ends of the interval."""
+    npu, campaign = tenant.target.npu, tenant.campaign
+    faults = tuple(evened(each) for each in npu.faults)
+    die = draw_die(npu.model_copy(update={"faults": faults}), 0, 0)
+    flaws = [each for each in die.flaws + die.other_flaws if each.total_rate]
+    is_tried = "trials" in stream.get("accuracy", {}) and flaws and come_singly(flaws)
+    if not (campaign and is_tried) or any(map(picks_pes, faults)):
+        return [*_UNTRIED] * len(_CASES)
+    sets = {"protected": tenant.protections} if tenant.protections else {}
+    experiment = campaign.experiment(sets, partial(time_layers, tenant.on_one_chip))
+    found = campaign.harm_of_hits(experiment, flaws)
+    plain, guarded = (
+        np.minimum(1, each.sdc_hazard / found[0].hits) if found[0].hits > 0 else _UNTRIED
+        for each in (found[0], found[-1])
+    )
+    is_fitted = dies_differ(npu) and any(each.moves_work for each in tenant.protections)
+    return [*plain, *(_UNTRIED if is_fitted else guarded)]
 
 
 def _sdcs(tenant: Tenant, accuracy: Figures, bare: _Rates, own: _Rates, requests: float) -> Figures:
-    """Each hit ends as the campaign's single faults did, and only a corrupted request can."""
+    """Each hit ends as the trials' hits did, and only a corrupted request can be wrong."""
     if "trials" not in accuracy or not (tenant.target.npu.faults or "residual_fit" in accuracy):
         return {}
     # A request holds as many live sums for as long, however many chips share it.
@@ -132,10 +154,14 @@ def _sdcs(tenant: Tenant, accuracy: Figures, bare: _Rates, own: _Rates, requests
     figures, standing = dict[str, Any](), _share(bare.sdcs_per_s, bare).reshape(len(_CASES), -1)
     cases = zip(_CASES, ("unprotected_fit", "residual_fit"), (bare, own), standing, strict=True)
     for case, fit, rates, shares in cases:
-        shares = np.minimum(shares, _share(rates.corrupted_per_s, rates))
+        corrupted = _share(rates.corrupted_per_s, rates)
+        is_untried, shares = np.isnan(shares[0]) and corrupted, np.fmin(shares, corrupted)
         fits = np.array([accuracy.get(fit, 0), *accuracy.get(f"{fit}_interval", (0, 0))])
         shares += (1 - shares) * -np.expm1(-fits * alone_s / FIT_SECONDS)
-        mean, *ends = (requests * shares).tolist()
+        if tenant.target.npu.has_fit_beyond_array:  # whose upsets only the safety report follows
+            is_untried, shares[2] = True, 1
+        mean, *ends = map(_or_none, (requests * shares).tolist())
+        mean = None if is_untried else mean
         figures |= {f"sdc_per_day_{case}": mean, f"sdc_per_day_{case}_interval": ends}
     return figures
 

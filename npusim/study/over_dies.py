@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import islice
 from math import prod
 
@@ -19,6 +18,7 @@ from npusim.hardware.npu import Npu
 from npusim.hardware.population import (
     DrawnSystem,
     InUse,
+    evened,
     picks_pes,
     share_with_bad_pes,
     systems_with_bad_pes,
@@ -38,9 +38,7 @@ Measure = Callable[[Steady], np.ndarray]
 
 def mean_over_dies(study: Study, tenants: Sequence[Tenant], measure: Measure) -> np.ndarray:
     """It doesn't depend on the study's seed, and leaves out what `bad_cell_hazard` counts."""
-    npu = _with_faults(study.npu, [x for x in study.npu.faults if not _is_bad_cells(x)])
     chips = npus_in_use(tenants)
-    varies = dies_differ(_with_faults(npu, [x for x in npu.faults if not picks_pes(x)]))
 
     def mean(npu: Npu, systems: Iterable[DrawnSystem]) -> np.ndarray:
         found, weights, refusal = [], [], None
@@ -54,23 +52,49 @@ def mean_over_dies(study: Study, tenants: Sequence[Tenant], measure: Measure) ->
             raise refusal
         return np.asarray(np.average(found, axis=0, weights=weights))
 
-    @cache
-    def of_sound_systems() -> np.ndarray:
-        return mean(without_bad_pes(npu), map(DrawnSystem, range(SYSTEMS_DRAWN if varies else 1)))
-
-    rows, known = [], dict[tuple, np.ndarray]()
+    rows, known, sound = [], dict[tuple, np.ndarray](), dict[tuple, np.ndarray]()
     for at, tenant in enumerate(tenants):
+        npu = _with_faults(study.npu, _faults_for(study.npu, tenant, tenants))
+        varies = dies_differ(_with_faults(npu, [x for x in npu.faults if not picks_pes(x)]))
         core = npu.core(tenant.stream.core)
         in_use = _pes_in_use(core, _on_system(tenant, without_bad_pes(npu), DrawnSystem(0)))
-        if (key := (core.core_name, *(each.tobytes() for each in in_use.values()))) not in known:
+        key = npu.faults, core.core_name, *(each.tobytes() for each in in_use.values())
+        if key not in known:
             share = share_with_bad_pes(core, in_use, chips)
             count = 1 if not varies and _any_bad_pe_will_do(npu, tenants) else SYSTEMS_DRAWN
             bad = list(islice(systems_with_bad_pes(core, in_use, chips), count if share else 0))
             known[key] = share * mean(npu, bad) if bad else np.zeros(())
             if not bad or share < 1:
-                known[key] = known[key] + (1 - share * bool(bad)) * of_sound_systems()
+                if npu.faults not in sound:
+                    seeds = range(SYSTEMS_DRAWN if varies else 1)
+                    sound[npu.faults] = mean(without_bad_pes(npu), map(DrawnSystem, seeds))
+                known[key] = known[key] + (1 - share * bool(bad)) * sound[npu.faults]
         rows.append(known[key][at])
     return np.array(rows)
+
+
+def _faults_for(npu: Npu, tenant: Tenant, tenants: Sequence[Tenant]) -> list[FaultProfile]:
+    """A few drawn dies would miss the rare PEs that have most of a heavy tail's hits. So one even
+    die stands for them, unless a protection makes use of the differences."""
+    faults = [evened(x) if x.is_permanent else x for x in npu.faults if not _is_bad_cells(x)]
+    is_moved = any(each.moves_work for x in tenants for each in x.protections)
+    if is_moved or all(evened(each) == each for each in faults):
+        return faults
+    writes = _writes_of_a_pe(npu.core(tenant.stream.core), tenant)
+    return [evened(each, writes) for each in faults]
+
+
+def _writes_of_a_pe(npu: Npu, tenant: Tenant) -> float:
+    """In one request, for the mean PE in use. Later passes are taken to be like the last."""
+    lowering, writes = tenant.lowering, 0
+    passes = lowering.model.passes(tenant.stream.batch)
+    for group, times in ((passes[0], 1), (passes[-1], len(passes) - 1)):
+        network = lowering.model.network(group)
+        for layer, count in zip(network.layers, network.counts, strict=True):
+            if placed := lowering.plan(layer, is_decoding([group])).placement:
+                writes += times * count * placed.groups * placed.m * placed.n * placed.writes
+    any_pe = FaultProfile.model_validate({"rate": {"count": 1}})
+    return max(1, writes / max(1, _pes_in_use(_with_faults(npu, [any_pe]), tenant)[0].sum()))
 
 
 def _any_bad_pe_will_do(npu: Npu, tenants: Sequence[Tenant]) -> bool:

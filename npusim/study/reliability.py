@@ -132,15 +132,18 @@ def _safety(
     for figures in (x for x, harm in zip(summary["streams"], harms, strict=True) if harm):
         figures["accuracy"] = {key: x for key, x in figures["accuracy"].items() if key != HARM}
     rows, exposures, unknown, is_measured = [], [], dict[str, str](), True
+    uses_links = any(x.stream.layout.replica_npus > 1 or x.stream.prompt_chips for x in tenants)
     for npu in npus:
         tenancies = [_tenancy(steady, npu, *each) for each in enumerate(harms)]
-        chips = [each for each in run.chips if each.npu is npu]
+        chips = [each for each in steady.run.chips if each.npu is npu]
         analysis = _analysis(npu, chips, tenancies)
         rows += analysis.rows()
         exposures += _exposure_rows(
             _cores_of(npu, chips, len(harms)), tenancies, run.exposures(npu)
         )
-        unknown |= _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows)
+        unknown |= _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(
+            rows, uses_links
+        )
         is_measured &= all(each.harm for each in tenancies if each.mean)
     bits: dict[str, dict[str, float]] = {site: {} for each in npus for site in each.memories}
     summary["exposed_bits"] = bits
@@ -148,7 +151,7 @@ def _safety(
         held = bits[row["memory"]]
         held[row["tensor"]] = held.get(row["tensor"], 0) + float(row["mean_bits"])
     summary["safety"] = safety = safety_summary(rows, unknown, is_measured)
-    if any(each.faults for each in npus):
+    if any(each.faults for each in npus) and all(each.is_known for each in steady.loads):
         accuracies = [figures.get("accuracy", {}) for figures in summary["streams"]]
         per_s = [_standing_wrong_per_s(steady, *each) for each in enumerate(accuracies)]
         standing, *ends = (FIT_SECONDS * np.sum(per_s, axis=0)).tolist()
@@ -186,7 +189,8 @@ def _tenancy(steady: Steady, npu: Npu, at: int, harm: Sequence[dict[str, Any]]) 
     batched = stream.served.summary.get("batch_size_mean") or 1
     # An upset in one replica's weights meets only that replica's share of the samples.
     replicas = stream.spread.working if stream.spread else 1
-    return Tenancy(stream.name, mean, harm, load.requests_per_s / replicas, stream.batch, batched)
+    pace = load.requests_per_s / replicas, stream.served.mean_standalone_ps / PS_PER_S
+    return Tenancy(stream.name, mean, harm, *pace, stream.batch, batched, load.is_known)
 
 
 def _exposure_rows(
@@ -225,7 +229,7 @@ def _unknown_of_streams(
 ) -> dict[str, str]:
     found = {}
     for tenant, tenancy, load in zip(tenants, tenancies, steady.loads, strict=True):
-        if load.sends and not load.requests_per_s:
+        if not load.is_known:
             found["load"] = f"No request of {tenant.name} ends, so its exposure isn't known."
         chosen = (
             tenancy.harm and load.sends and tenant.stream.accuracy and tenant.stream.accuracy.layers
@@ -236,15 +240,13 @@ def _unknown_of_streams(
 
 
 def _standing_wrong_per_s(steady: Steady, at: int, accuracy: dict[str, Any]) -> np.ndarray:
-    """With the ends of its interval. Without trials, every corrupted request counts as wrong."""
-    stream, requests_per_s = steady.run.streams[at], steady.loads[at].requests_per_s
-    corrupted, samples_per_s = stream.corrupted_share, stream.batch * requests_per_s
-    if "sdc_standing" not in accuracy:
-        return np.array([1, 0, 1]) * corrupted * samples_per_s
-    name, per_s = "sdc_standing", samples_per_s
-    if corrupted < 0.5 and not accuracy[name]:  # too rare to meet: each hit ends as a trial's did
-        name, per_s = "sdc_unprotected", corrupted * requests_per_s
-    return np.array([accuracy[name], *accuracy[f"{name}_interval"]]) * per_s
+    """With the ends of its interval. Only corrupted requests can be wrong, and all of those are
+    taken to be, unless trials show otherwise."""
+    stream = steady.run.streams[at]
+    corrupted, share = stream.corrupted_share, accuracy.get("sdc_standing", 0)
+    low, high = accuracy.get("sdc_standing_interval", (0, 1))
+    shares = np.minimum([share if share or high < corrupted else 1, low, high], corrupted)
+    return np.asarray(shares * stream.batch * steady.loads[at].requests_per_s)
 
 
 def _unbounded_bytes(npu: Npu, chips: Sequence[Chip]) -> dict[str, float]:

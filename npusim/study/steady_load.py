@@ -23,8 +23,8 @@ from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.units import MAX_TIME_S, PS_PER_S
 
-_ENOUGH_REQUESTS, _ENOUGH_GENERATIONS = 20, 5
-_MARGIN, _MOST_RUNS, _MOST_GROWTH = 2.5, 3, 16
+_ENOUGH_REQUESTS, _ENOUGH_GENERATIONS, _ENOUGH_BATCHES = 20, 5, 10
+_MARGIN, _MOST_RUNS, _MOST_GROWTH, _MOST_REQUESTS = 2.5, 3, 16, 20_000
 _LIGHT = 0.5
 """With fewer requests present on average, they seldom meet, and each is like any other."""
 _UNEVEN = 0.05
@@ -37,6 +37,11 @@ class StreamLoad(NamedTuple):
     """The time in which its load asks for the work that it did in the run."""
     requests_per_s: float = 0
     """That end, whether or not they fail."""
+
+    @property
+    def is_known(self) -> bool:
+        """Not if it sends requests, and none was seen to end."""
+        return not self.sends or self.requests_per_s > 0
 
 
 class Steady(NamedTuple):
@@ -57,8 +62,10 @@ def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
         shortfall = max((_shortfall(*each, sending, run) for each in sending), default=0)
         if shortfall <= 1:
             break
-        span_s *= min(_MOST_GROWTH, 2 * shortfall)
-        span_s = min(MAX_TIME_S / 2, span_s or _MARGIN * sum(_rounds_s(*x) for x in sending))
+        first_s, most_s = _spans_s(sending)
+        if span_s >= most_s:
+            break
+        span_s = min(most_s, span_s * min(_MOST_GROWTH, 2 * shortfall) or first_s)
         length = {"duration": span_s, "requests": None, "recorded_tasks": 0}
         sustained = [_sustained(*each, span_s) for each in zip(tenants, sends, strict=True)]
         try:
@@ -88,14 +95,40 @@ def _sends(tenant: Tenant, served: Served, run: Run) -> bool:
     return has_begun and offered_per_s(arrivals) * run.npu.uptime >= 1
 
 
-def _enough(tenant: Tenant) -> int:
-    is_long = tenant.model.generates and not tenant.stream.is_open_loop
-    return _ENOUGH_GENERATIONS if is_long else _ENOUGH_REQUESTS
+def _enough(tenant: Tenant) -> float:
+    stream = tenant.stream
+    if tenant.model.generates and not stream.is_open_loop:
+        return _ENOUGH_GENERATIONS
+    if not (stream.batching and stream.batching.wait and stream.is_open_loop):
+        return _ENOUGH_REQUESTS
+    gathered = 1 + offered_per_s(stream.arrivals) * stream.batching.wait
+    return max(_ENOUGH_REQUESTS, _ENOUGH_BATCHES * min(stream.batching.size, gathered))
 
 
 def _rounds_s(tenant: Tenant, served: Served) -> float:
     gap_s = 1 / offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
     return _enough(tenant) * max(served.mean_standalone_ps / PS_PER_S, gap_s)
+
+
+def _held_s(tenant: Tenant) -> float:
+    """Batches that wait to fill need the arrivals that the load gives them, or their whole wait."""
+    stream = tenant.stream
+    if not (stream.batching and stream.is_open_loop):
+        return 0.0
+    return _enough(tenant) * min(stream.batching.wait, 1 / offered_per_s(stream.arrivals) or inf)
+
+
+def _spans_s(sending: Sequence[tuple[Tenant, Served]]) -> tuple[float, float]:
+    """Of the first further run, and the longest: a fast stream makes another's waits costly."""
+    working_s = _MARGIN * sum(_rounds_s(*each) for each in sending)
+    per_s = sum(
+        min(offered_per_s(x.stream.arrivals), PS_PER_S / max(1, served.mean_standalone_ps))
+        for x, served in sending
+        if not x.stream.after
+    )
+    most_s = max(working_s * _MOST_GROWTH ** (_MOST_RUNS - 1), _MOST_REQUESTS / per_s)
+    first_s = max(working_s, *(_MARGIN * _held_s(tenant) for tenant, _ in sending))
+    return first_s, min(most_s, MAX_TIME_S / 2)
 
 
 def _lengths_vary(tenant: Tenant) -> bool:
@@ -160,8 +193,9 @@ def _load(
         np.diff(np.append(depth.at_ps, end_ps).clip(max=end_ps)) @ (depth.requests > 0) / PS_PER_S
         for end_ps in (run.makespan_ps, served.end_ps.max())
     )
-    asked_s = (_issued(served) - served.in_flight / 2) / offered
     has_room = tenant.stream.batching and offered < inf and not is_overloaded  # in its batches
+    undone = 1 if has_room and not tenant.model.generates else 0.5  # most wait for their batch
+    asked_s = (_issued(served) - undone * served.in_flight) / offered
     if has_room or asked_s >= present_s:
         return StreamLoad(True, asked_s, offered * (1 - served.dropped / _issued(served)))
     return StreamLoad(True, float(present_s), min(offered, ended / float(until_last_s)))

@@ -32,10 +32,6 @@ def _has_other_sites(npu: Npu) -> bool:
 
 def check_watched(study: Study, tenants: Sequence[Tenant]) -> None:
     npu, is_split = study.npu, any(each.stream.layout.replica_npus > 1 for each in tenants)
-    has_trials = any(x.campaign and x.campaign.settings.trials for x in tenants)
-    if study.system.fleet and (npu.has_fit_beyond_array or _has_other_sites(npu)) and has_trials:
-        cause = "a fleet's SDCs count only faults in PEs; a safety report has the other FITs"
-        raise InputError(cause, key=("system", "fleet"))
     for number in (at for at, each in enumerate(npu.faults) if each.at and is_split):
         cause = "an exact site names a whole layer, and this model is split among chips"
         raise InputError(cause, key=("npu", "faults", number, "at"))

@@ -102,10 +102,51 @@ def test_a_language_models_exposure_ignores_the_length_of_the_run(tmp_path, serv
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_level_is_met_on_figures_that_miss_or_are_unknown(rated_study, seed):
-    """No safety mechanism here has a failure rate, so latent faults are unknown."""
+    """With no trials, nor is any shown to be missed."""
     safety = safety_of(rated_study(seed) | {"requests": 30})
-    misses_b = safety["residual_fit"] >= 100 or safety["spfm"] < 0.9
-    assert (safety["lfm"], safety["asil_targets_met"]) == (None, "none" if misses_b else None)
+    assert (safety["lfm"], safety["asil_targets_met"]) == (None, None)
+
+
+@pytest.mark.parametrize(("size", "wait"), [(4, "200 ms"), (2, "50 ms"), (32, "10 s")])
+def test_the_wait_for_a_batch_hides_no_load(layers_file, size, wait):
+    stream = {"model": layers_file([(16, 32, 32)]), "batching": {"size": size, "wait": wait}}
+    stream |= {"arrivals": {"kind": "constant", "rate": "30/s"}}
+    npu = CHIP | {"fit": 100, "buffer": CHIP["buffer"] | {"fit": 100}, "faults": {"rate": 1e-15}}
+    study = {"npu": npu, "streams": [stream], "system": {"fleet": 1}}
+    long = safety_of(study | {"requests": 640})
+    for length in ({"requests": 1}, {"requests": 10}, {"duration": "1 ms"}):
+        summary = npusim.run(study | length).summary
+        assert_alike(summary["safety"], long, 0.06)
+        per_s = summary["fleet"]["streams"][0]["requests_per_day"] / 86_400
+        assert per_s == approx(30, rel=0.01)
+
+
+def test_a_stream_that_ends_no_request_has_no_rates_of_wrong_answers(layers_file):
+    """Its batch waits for longer than any run that is affordable beside the other stream."""
+    other = {"model": layers_file([(16, 32, 32)]), "name": "other"}
+    held = {
+        "name": "held",
+        "arrivals": {"kind": "constant", "rate": "0.1/s"},
+        "batching": {"wait": "1000 s"},
+    }
+    streams = [other | held, other]
+    npu = CHIP | {"fit": 100, "faults": {"rate": 1e-15}}
+    study = {"npu": npu, "streams": streams, "system": {"fleet": 1}}
+    summary = npusim.run(study | {"duration": "1 ms"}).summary
+    safety, (starved, served) = summary["safety"], summary["fleet"]["streams"]
+    assert "load" in safety["unknown"] and safety["wrong_answers"] is None
+    assert safety["pmhf_fit_interval"] == [0, approx(100)]
+    assert starved["requests_per_day"] is starved["corrupted_per_day_protected"] is None
+    assert served["corrupted_per_day_protected"] > 0
+
+
+def test_links_in_use_have_no_rate(layers_file):
+    study = {"npu": CHIP | {"fit": 1}, "streams": [{"model": layers_file([(16, 32, 32)])}]}
+    for parallel, has_links in (({"tensor": 2}, True), ({"data": 2}, False)):
+        safety = safety_of(
+            study | {"requests": 2}, {"streams.0.parallel": parallel, "system.npus": 2}
+        )
+        assert ("links" in safety["unknown"]["rates"]) == has_links
 
 
 @pytest.mark.parametrize(

@@ -85,15 +85,15 @@ def test_the_metrics_by_hand():
 @pytest.mark.parametrize(
     ("settings", "verdict", "unknown"),
     [
-        ({"npu.fit": 8}, "none", set()),
+        ({"npu.fit": 8}, None, set()),
         ({"npu.fit": 0.1, "npu.buffer.ecc": "secded"}, None, set()),
-        ({"npu.fit": 100, "npu.buffer.ecc": "secded", "npu.buffer.fit": 1e6}, "none", set()),
+        ({"npu.fit": 100, "npu.buffer.ecc": "secded", "npu.buffer.fit": 1e6}, None, set()),
         ({}, None, {"rates"}),
-        ({"npu.buffer.fit": 4000}, "none", {"rates"}),
+        ({"npu.buffer.fit": 4000}, None, {"rates"}),
     ],
 )
 def test_a_verdict_needs_all_of_its_figures(settings, verdict, unknown):
-    """The third has an SPFM of 99.7%, and too high a rate. A missing rate could raise the SPFM."""
+    """With no trials the figures are upper bounds, which can't show that a target is missed."""
     safety = kept(settings)
     assert (safety["asil_targets_met"], safety["lfm"]) == (verdict, None)
     assert set(safety["unknown"]) == {"latent_faults", *unknown}
@@ -113,10 +113,29 @@ def test_a_verdict_needs_all_of_its_figures(settings, verdict, unknown):
 def test_a_level_asks_for_all_three_of_the_standards_targets(spfm, lfm, pmhf, level):
     figures = {"spfm": spfm, "lfm": lfm, "pmhf_fit": pmhf}
     safety = figures | {f"{key}_interval": [x, x] for key, x in figures.items()}
-    safety |= {"is_measured": True, "unknown": {}}
+    safety |= {"unknown": {}}
+    assert level_met(safety | {"unknown": {"load": ""}}) is None
     assert level_met(safety) == level
     assert level_met(safety | {"unknown": {"rates": ""}}) in (None, "none")
     assert level_met(safety | {"spfm_interval": [0.8, 1]}) in (None, "none")
+
+
+def test_trials_can_show_that_every_level_is_missed():
+    safety = npusim.run(small(**merged(RATES, {"buffer": {"fit": 1e7}}))).summary["safety"]
+    assert safety["pmhf_fit_interval"][0] > 100 and safety["asil_targets_met"] == "none"
+
+
+@pytest.mark.parametrize("period_s", [1e-3, 0.1, 1, 3.5])
+def test_an_upset_in_resting_weights_counts_only_if_it_is_read_before_the_scrub(period_s):
+    """Against random moments in a timeline of frames, each of which computes for 10 µs."""
+    camera = {"streams.0.arrivals": {"kind": "constant", "rate": "1/s"}}
+    safety = kept(camera, scrub=f"{period_s} s")
+    frame_phases = (np.arange(10**6) + 0.5) / 10**6
+    left_s = np.random.default_rng(0).uniform(0, period_s, 10**6)
+    met = np.floor(frame_phases + left_s + 10e-6)
+    assert safety["residual_fit"] == pytest.approx(32 * (met > 0).mean(), rel=0.05)
+    assert safety["wrong_answers"] == pytest.approx(32 * met.mean(), rel=0.05)
+    assert safety["residual_fit_interval"] == [0, pytest.approx(safety["residual_fit"])]
 
 
 def test_a_scrub_removes_only_what_it_can_find():
@@ -187,14 +206,14 @@ def test_a_lasting_upset_stands_for_the_requests_that_it_meets(one_layer):
     spoiled, weights_row = one_layer
     camera = {"arrivals": {"kind": "constant", "rate": "2/s"}}
     row, safety = weights_row(camera, buffer={"scrub": "2 s"})
-    met = np.arange(1, 5)[:, None]
+    met = np.array([0, 1, 1, 2, 2, 3, 3, 4])[:, None]  # as likely as each other
     expected = float((1 - (1 - spoiled.mean(1)) ** met).mean())
     assert row["residual_fit"] / row["fit"] == pytest.approx(expected, rel=0.15)
-    assert row["wrong_answers"] / row["fit"] == pytest.approx(2.5 * spoiled.mean(), rel=0.15)
+    assert row["wrong_answers"] / row["fit"] == pytest.approx(2 * spoiled.mean(), rel=0.15)
     assert not safety["is_lower_bound"] and row["residual_fit_high"] < 1.3 * row["residual_fit"]
     row, safety = weights_row(camera)
     assert row["residual_fit"] / row["fit"] == pytest.approx(spoiled.max(1).mean(), rel=0.1)
-    assert safety["is_lower_bound"] and row["residual_fit_high"] == pytest.approx(row["fit"])
+    assert safety["is_lower_bound"] and row["residual_fit_high"] > 0.999 * row["fit"]
 
 
 def test_wrong_weights_meet_their_whole_batch(one_layer):

@@ -2,6 +2,7 @@
 
 from math import comb, exp
 
+import numpy as np
 import pytest
 import torch
 from pytest import approx
@@ -38,13 +39,24 @@ def corner(tmp_path):
         (STUCK | {"rate": 0.01}, 1 - 0.99**96),
         ({"kind": "dead", "rate": {"count": 3}}, 1 - comb(68, 3) / comb(128, 3)),
         ({"rate": {"count": 1, "value": 0.01}}, 60 / 128 * (1 - 0.99**8)),
+        ({"rate": {"share": 1e-9}}, 60e-9),
+        (STUCK | {"rate": {"share": 0.005, "value": 0.5}}, 96 * 0.0025),
+        ({"rate": {"lognormal": {"median": 1e-24, "sigma": 5}}}, 480e-24 * exp(12.5)),
+        (STUCK | {"rate": {"lognormal": {"median": 1e-24, "sigma": 5}}}, 96e-24 * exp(12.5)),
         ({"site": "dram", "tensors": "weights", "permanent": True, "rate": 1e-9}, 30 * 16e-9),
         ({"site": "vector", "permanent": True, "rate": 1e-9}, 16e-9),
     ],
 )
 def test_a_fleet_has_its_share_of_bad_chips_however_rare(corner, faults, expected):
     stream = corner | {"protections": "ranger" if faults.get("site") == "vector" else []}
-    assert share(fleet_of(stream, {"faults": faults}, seed=5)) == approx(expected, rel=1e-3)
+    assert share(fleet_of(stream, {"faults": faults}, seed=5)) / expected == approx(1, rel=1e-3)
+
+
+def test_a_pe_spoils_a_request_only_once_however_heavy_the_tail(corner):
+    """Against many drawn dies, on each of which 60 PEs write 8 times."""
+    rates = np.minimum(1, 1e-8 * np.random.default_rng(0).lognormal(0, 6, (50_000, 60)))
+    fleet = fleet_of(corner, {"faults": {"rate": {"lognormal": {"median": 1e-8, "sigma": 6}}}})
+    assert share(fleet) == approx(1 - ((1 - rates) ** 8).prod(1).mean(), rel=0.03)
 
 
 @pytest.mark.parametrize(("parallel", "chips"), [({"tensor": 4}, 4), ({"pipeline": 4}, 4)])
@@ -111,19 +123,45 @@ def test_a_fleets_sdcs_are_those_that_real_inference_meets(classifier):
     npu = {"faults": {"rate": 0.2 / (16 * 24), "bits": "exponent"}, "fit": 1e-9}
     samples = {"data": torch.randn(3000, 16), "samples": 3000}
     accuracy = on(classifier | {"accuracy": samples}, npu).summary["streams"][0]["accuracy"]
-    exponents = classifier["accuracy"] | {"fault_model": "exp", "trials": 2000}
-    fleet = fleet_of(classifier | {"accuracy": exponents}, npu)
-    assert share(fleet) == approx(1 - exp(-0.2), rel=1e-3)
-    assert share(fleet, "sdc_per_day_protected") == approx(1 - accuracy["protected"], rel=0.5)
+    wrong, stream = 1 - accuracy["protected"], classifier | {"accuracy": samples | {"trials": 3000}}
+    assert share(fleet_of(stream, npu), "sdc_per_day_protected") == approx(wrong, rel=0.25)
+    for bits, expected in (("exponent", wrong * 1e-9), (0, 0)):
+        rare = {"rate": npu["faults"]["rate"] * 1e-9, "bits": bits}
+        summary = on(stream, {"faults": rare, "fit": 1e-30}, system={"fleet": 1}).summary
+        (fleet,) = summary["fleet"]["streams"]
+        standing = summary["safety"]["standing_wrong_answers"] * 24e-9 / fleet["requests_per_day"]
+        shares = [share(fleet, "sdc_per_day_protected"), standing]
+        assert shares == approx([expected] * 2, rel=0.25, abs=1e-20)
+
+
+@pytest.mark.parametrize(
+    "faults", [{"permanent": True, "bits": 0}, {"site": "dram", "tensors": "weights"}]
+)
+def test_sdcs_that_no_trial_shows_are_only_bounded(classifier, faults):
+    result = on(classifier, {"faults": faults | {"rate": 1e-9}}, system={"fleet": 1000})
+    (fleet,) = result.summary["fleet"]["streams"]
+    assert fleet["sdc_per_day_protected"] is None and "0 to " in repr(result)
+    assert fleet["sdc_per_day_protected_interval"] == [0, fleet["corrupted_per_day_protected"]]
+
+
+def test_a_fleets_memories_give_the_wrong_answers_of_its_chips(classifier):
+    summary = on(
+        classifier,
+        {"fit": 1, "dram": {"bandwidth": "100 GB/s", "fit": 100}},
+        system={"fleet": 1000},
+    ).summary
+    a_day = summary["safety"]["wrong_answers"] * 24e-9 * 1000
+    assert 0 < summary["fleet"]["wrong_from_upsets_per_day"] == approx(a_day)
+    assert summary["fleet"]["streams"][0]["sdc_per_day_protected"] is None
 
 
 def test_ft2_spares_a_fleet_of_split_models_some_sdcs(tmp_path, monkeypatch):
     monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path / "cache"))
     folder = save_tiny("llama", tmp_path / "llama")
-    accuracy = {"data": folder / "prompts.txt", "trials": 150, "fault_model": "exp"}
+    accuracy = {"data": folder / "prompts.txt", "trials": 24}
     stream = {"model": folder, "seq": 8, "new_tokens": 6, "accuracy": accuracy}
     stream |= {"protections": "ft2", "parallel": {"tensor": 2}}
-    fleet = fleet_of(stream, {"faults": {"rate": 1e-15}})
+    fleet = fleet_of(stream, {"faults": {"rate": 1e-15, "bits": "exponent"}})
     sdcs = fleet["sdc_per_day_protected"], fleet["sdc_per_day_unprotected"]
     assert 0 < sdcs[0] < sdcs[1] < fleet["corrupted_per_day_unprotected"]
     assert fleet["extra_npus"] > 0

@@ -10,6 +10,7 @@ from npusim.accuracy.inject.faults import LayerTimes
 from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.settings import FaultModel
 from npusim.compiler.protection import Protection
+from npusim.hardware.die import Flaw
 from npusim.networks.model import Group
 
 if TYPE_CHECKING:
@@ -37,8 +38,10 @@ class Experiment(NamedTuple):
     time_layers: TimeLayers
     batch: int
     """The stream's, which decides how full the array is."""
-    standing: bool = True
-    """On top of the die's own faults, or on a healthy chip."""
+    standing: bool | tuple[Flaw, ...] = True
+    """On top of the die's own faults, on a healthy chip, or on top of these."""
+    counts_hits: bool = False
+    """Its rows have a column of `hits`."""
 
 
 class Scoring(NamedTuple):

@@ -205,7 +205,10 @@ class ModelUnderTest(Evaluator):
             for standing in (False, work.standing)
         )
         for found in self._outcomes(TrialPlan(work, pieces, apart, layer, healthy, on_die)):
-            yield concat([self._compared(x, found[x]) for x in work.protections], ignore_index=True)
+            rows = concat(self._compared(x, found[x]) for x in work.protections)
+            if work.counts_hits:
+                rows["hits"] = np.concatenate([found[x].faulty.hits for x in work.protections])
+            yield rows.reset_index(drop=True)
 
     def _compared(self, name: str, found: Outcomes) -> DataFrame:
         """A silent data corruption (`wrong`) is a wrong answer, delivered, that a healthy chip
