@@ -89,7 +89,7 @@ def test_a_burst_is_due_by_its_last_request():
     study = {"npu": "tpu-v4", "streams": [talker | {"arrivals": {"kind": "offline", "count": 8}}]}
     last_s = npusim.run(study).requests["time_to_first_token_s"].max()
     study["streams"][0]["first_token_deadline"] = f"{1.1 * last_s:.6f} s"
-    study["streams"].append({"model": "bert-large"})
+    study["streams"].append({"model": "resnet50"})
     assert_unbeaten(study | {"duration": f"{4 * last_s:.6f} s"})
 
 

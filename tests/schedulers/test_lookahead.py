@@ -82,3 +82,12 @@ def test_a_late_stream_has_its_share_whatever_it_had_before():
     urgent = toy.profiled("u", (300, 0), priority=1, arrivals=arrivals)
     study = toy.study(late, urgent, toy.profiled("b", *[(10, 0)] * 10), duration="8 ms")
     assert 400e-6 <= npusim.run(study).summary["streams"][0]["latency_max_s"] <= 500e-6
+
+
+def test_upgrades_are_cut_shorter_only_where_it_searches():
+    def share_of_run(**keys):
+        streams = [toy.profiled(name, *[(1, 1)] * 10, **keys) for name in "ab"]
+        result = npusim.run(toy.study(*streams, duration="40 ms", scheduler="lookahead"))
+        return result.tables["upgrades"]["share_of_run"][0]
+
+    assert share_of_run() < share_of_run(deadline="1 ms") == 1
