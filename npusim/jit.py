@@ -8,10 +8,10 @@ numba's version, and `tests/test_jit.py` checks each of them.
 - `numba.config.CACHE_DIR` is set while a function is wrapped, to give it a folder of its own.
 """
 
-import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property, wraps
 from hashlib import sha256
 from pathlib import Path
@@ -89,16 +89,24 @@ class _Cached:
     @cached_property
     def _dispatcher(self) -> Any:
         if not self._seal.is_file() or self._seal.read_bytes() != self._checksum():
-            shutil.rmtree(self._seal.parent, ignore_errors=True)
+            for file in self._files():  # and not their folder, where another process may write
+                with suppress(OSError):
+                    file.unlink()
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(self._seal.parent)
         try:
             return numba.njit(self._function, cache=True, **self._options)
         finally:
             numba.config.CACHE_DIR = usual
 
+    def _files(self) -> list[Path]:
+        return sorted(self._seal.parent.rglob("*.nb[ic]"))
+
     def _checksum(self) -> bytes:
-        files = sorted(self._seal.parent.rglob("*.nb[ic]"))
-        return repr([zlib.crc32(file.read_bytes()) for file in files]).encode()
+        sums = []
+        for file in self._files():
+            with suppress(FileNotFoundError):  # another process found it unsealed
+                sums.append(zlib.crc32(file.read_bytes()))
+        return repr(sums).encode()
 
     def run(self, use: Callable[[Any], Any]) -> Any:
         compiled = self._dispatcher

@@ -65,7 +65,10 @@ def caching() -> Iterator[None]:
     try:
         yield
     except (OSError, InputError) as error:
-        cause = getattr(error.__cause__ or error, "strerror", error)
+        source = error.__cause__ or error
+        if isinstance(source, TimeoutError) and not source.errno:  # the caller's, not the disk's
+            raise source from None
+        cause = getattr(source, "strerror", None) or source
         _announce_once(f"The cache can't keep everything ({cause}); NPUSIM_CACHE moves it.")
 
 

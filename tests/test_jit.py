@@ -1,15 +1,17 @@
 """What `jit.py` takes from numba beyond its documented API, and its cache."""
 
+import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import toy
 
 import npusim
-from npusim import jit, registry
+from npusim import jit, registry, storage
 
 HELPER = """
 from npusim.jit import kernel
@@ -57,6 +59,53 @@ def test_the_cache_is_reused_until_it_is_damaged_or_stale(run, tmp_path):
     assert run() == ["21", "2"]
     assert index.stat().st_size
     assert run(factor=3, step=5) == ["35", "2"]
+
+
+@pytest.fixture
+def said(monkeypatch, tmp_path):
+    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path))
+    monkeypatch.setattr(storage, "_announce_once", (said := []).append)
+    return said
+
+
+def plus_one(value):
+    return value + 1
+
+
+@pytest.mark.parametrize(("owner", "step"), [(os, "replace"), (Path, "read_bytes")])
+def test_a_rival_that_starts_while_a_kernel_is_saved_goes_unmentioned(
+    owner, step, said, monkeypatch
+):
+    usual, rivals = getattr(owner, step), []
+
+    def after_a_rival(path, *more):
+        if ".nbc" in str(path) and not rivals:
+            rivals.append(jit._Cached(plus_one, {}))
+            rivals[0].run(lambda compiled: None)
+        return usual(path, *more)
+
+    monkeypatch.setattr(owner, step, after_a_rival)
+    assert jit.entry(plus_one)(1) == 2
+    assert rivals and not said
+
+
+def test_a_callers_time_limit_is_not_taken_for_a_full_cache(said):
+    errors = [TimeoutError("too slow")]
+
+    def use(compiled):
+        if errors:
+            raise errors.pop()
+
+    with pytest.raises(TimeoutError, match="too slow"):
+        jit._Cached(plus_one, {}).run(use)
+    assert not said
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No room"), OSError("No room")])
+def test_a_failed_write_to_the_cache_names_its_cause(error, said):
+    with storage.caching():
+        raise error
+    assert "(No room)" in said[0]
 
 
 def test_entries_count_no_references():
