@@ -29,6 +29,8 @@ _ALIASES = {
         for unit, spellings in TIME_UNITS.items()
         for spelling in spellings.split()
     },
+    **dict.fromkeys(("isl", "tokens_in", "in_tokens"), "seq"),
+    **dict.fromkeys(("osl", "tokens_out", "out_tokens"), "new_tokens"),
     **{
         name + ending: count
         for count, names in _COUNTS.items()
@@ -36,6 +38,11 @@ _ALIASES = {
         for ending in ("tokens", "toks", "length", "len", "lens")
         if name + ending not in ("contextlength", "contextlen")  # a model's limit
     },
+}
+# Under these, a file may have the text instead.
+_COUNTS_OR_TEXTS = {
+    **dict.fromkeys(("input", "prompt"), "seq"),
+    **dict.fromkeys(("output", "completion", "response"), "new_tokens"),
 }
 _UNSAID: Unsaid = {
     r"(num)?(cached|prefix)(tokens|toks|length|len)": ("0", "0.0"),
@@ -58,7 +65,7 @@ class Recorded(NamedTuple):
 
 def _sheet(path: Path) -> Sheet:
     kind = JsonSheet if path.suffix.lower() in (".json", ".jsonl", ".ndjson") else Sheet
-    return kind(path, [*_TIME_COLUMNS, *_COUNTS, *_ALIASES])
+    return kind(path, [*_TIME_COLUMNS, *_COUNTS, *_ALIASES, *_COUNTS_OR_TEXTS])
 
 
 def read_requests(path: Path, unit: str | None = None, day_first: bool | None = None) -> Recorded:
@@ -72,7 +79,7 @@ def read_lengths(path: Path) -> Recorded:
 
 @lru_cache(maxsize=4)
 def _read_lengths(sheet: Sheet) -> Recorded:
-    table = read_table(sheet, *([name] for name in _COUNTS), aliases=_ALIASES)
+    table = read_table(sheet, *([x] for x in (*_COUNTS, *_COUNTS_OR_TEXTS)), aliases=_ALIASES)
     seq, new_tokens = _counts(table)
     return Recorded(np.zeros(len(table), np.int64), seq, new_tokens, np.array(table.lines))
 
@@ -119,11 +126,23 @@ def _why_no_times(table: Columns) -> str:
 
 
 def _counts(table: Columns, *times: np.ndarray) -> list[np.ndarray | None]:
+    _name_bare_counts(table)
     given = {name: table.numbers(name, whole=True) for name in _COUNTS if name in table}
     refuse_unread(table, _COUNTS, _ALIASES, _UNSAID)
+    if not (given or times):
+        cause = "no column has counts of tokens, such as `seq`"
+        raise InputError(cause, table.sheet.path, table.header[0])
     refuse_totals(table, [*given.values(), *times])
     # A prompt pass always reads a token and gives one.
     return [np.maximum(1, given[name]) if name in given else None for name in _COUNTS]
+
+
+def _name_bare_counts(table: Columns) -> None:
+    absent = [name for name in _COUNTS if name not in table]
+    for at, key in enumerate(table.keys):
+        name = _COUNTS_OR_TEXTS.get(key, "")
+        if name in absent and 2 * sum(map(is_number, table.texts(key))) >= len(table):
+            table.keys[at] = column_key(name)
 
 
 def _from_numbers(table: Columns, column: str, unit: str | None, clock: Clock) -> np.ndarray:

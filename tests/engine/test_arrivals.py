@@ -11,7 +11,7 @@ import npusim
 from npusim.engine.state import NEVER
 from npusim.errors import InputError
 from npusim.serving.arrivals import Bursty, Constant, Offline, Poisson
-from npusim.serving.request_trace import read_requests
+from npusim.serving.request_trace import read_lengths, read_requests
 from npusim.serving.service import Service
 from npusim.spec import validate
 
@@ -114,6 +114,9 @@ def write(path, spell, header="TIMESTAMP,ContextTokens,GeneratedTokens", separat
         {"spell": dated('"%B %d, %Y %H:%M:%S.%f"')},
         {"spell": lambda at: f"{1701388798.25 + at:.6f}"},
         {"spell": str, "header": "arrived_at,num_prefill_tokens,num_decode_tokens"},
+        {"spell": str, "header": "Time,ISL,OSL"},
+        {"spell": str, "header": "Time,tokens_in,tokens_out"},
+        {"spell": str, "header": "Time,Input,Output"},
         {"spell": lambda at: f"{at * 1e3:.3f}", "header": "Time (ms),Prompt tokens,Output tokens"},
     ],
 )
@@ -122,6 +125,17 @@ def test_spellings_separators_and_row_orders_read_alike(tmp_path, spelling):
     assert recorded.arrival_ps.tolist() == [0, 15 * 10**11, 15 * 10**11, 45_001_000_125_000_000]
     assert recorded.seq.tolist() == [374, 9, 396, 879]
     assert recorded.new_tokens.tolist() == [44, 2, 109, 55]
+
+
+def test_a_bare_input_is_a_count_only_where_it_holds_numbers_and_has_no_rival(tmp_path):
+    (path := tmp_path / "t.csv").write_text("time,input,output,output_len\n0,Hi,42,7\n")
+    recorded = read_requests(path)
+    assert (recorded.seq, recorded.new_tokens.tolist()) == (None, [7])
+    path.write_text("Input,Output\n100,3\n")
+    assert [each.tolist() for each in read_lengths(path)[1:3]] == [[100], [3]]
+    path.write_text("id,Input,Output\n1,Hi,Hello\n")
+    with pytest.raises(InputError, match="no column has counts"):
+        read_lengths(path)
 
 
 def test_an_ambiguous_date_matters_only_across_days(tmp_path):
