@@ -341,7 +341,7 @@ class Npu(Spec):
     def area_mm2(self) -> float:
         cores = self.every_core
         parts = [x for each in cores for x in (each.array, each.vector, each.buffer)]
-        models = [x.model for x in (*parts, self.dram, self.flash, self.link_in_use) if x]
+        models = [x.model for x in (*parts, self.dram, self.flash, self.link) if x]
         return self.area.total_mm2(cores) + added_area_mm2(*models)
 
     @property

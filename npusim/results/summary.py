@@ -50,7 +50,7 @@ def summarise(run: Run) -> dict[str, Any]:
         **time_shares(run.chips, run.idle_npus),
         "energy_j": sum(energy.values()),
         "power_w": power_w,
-        "area_mm2": sum(count * npu.area_mm2 for npu, count in built if count),
+        "area_mm2": _area_mm2(run),
         **traffic_bytes(run.chips),
         "energy": energy,
         **({"system": system_figures(run)} if run.npus > 1 else {}),
@@ -63,6 +63,13 @@ def summarise(run: Run) -> dict[str, Any]:
             *system_notes(run),
         ],
     }
+
+
+def _area_mm2(run: Run) -> float:
+    """Each chip has the link that its work was given, which may be the system's."""
+    built = [(each.npu, each.residents[0].workload, each.count) for each in run.chips]
+    built.append((run.npu, run.streams[0].workload, run.idle_npus))
+    return sum(count * npu.linked(work.npu.link).area_mm2 for npu, work, count in built if count)
 
 
 def _add_energy_per_token(run: Run, streams: list[dict[str, Any]], power_w: float) -> None:

@@ -1,10 +1,15 @@
 """Components that state their own energy, bytes and area."""
 
+import re
+
 import pytest
 from pytest import approx
 from small_systems import CHIP, chain, language
 
 import npusim
+from npusim.report.pages.page import render_page
+from npusim.report.sections.energy import energy
+from npusim.units import parse
 
 FULL = CHIP | {
     "buffer": {
@@ -76,6 +81,29 @@ def test_a_sweep_and_a_report_have_the_stated_energy_and_area(tmp_path):
     assert widths[1] == approx(widths[0] / 2)
 
 
+def test_the_page_gives_half_the_joules_for_a_part_that_spends_half(tmp_path):
+    def joules(settings):
+        study = {"npu": CHIP, "streams": [chain(tmp_path)], "requests": 2}
+        result = npusim.run(study, settings)
+        page = render_page("", "", [("Energy", list(energy(result)))])
+        return [parse(each, "J") for each in re.findall(r">([\d.]+\s\w?J) \(\d+%\)", page)]
+
+    arithmetic, sram, dram, leakage = joules({})
+    halved = joules({"npu.dram.model": Thrifty()})
+    assert halved == approx([arithmetic, sram, dram / 2, leakage], rel=0.01)
+
+
+@pytest.mark.parametrize(("owner", "npus"), [("npu", 1), ("npu", 2), ("npu", 4), ("system", 4)])
+def test_a_links_component_adds_its_area_to_every_chip(owner, npus, tmp_path):
+    stream = language(tmp_path, parallel={"tensor": min(npus, 2), "data": npus // 2 or 1})
+    study = {"npu": CHIP, "system": {"npus": npus}, "streams": [stream], "requests": 1}
+    stock, own = (
+        npusim.run(study, x).summary["area_mm2"]
+        for x in ({}, {f"{owner}.link.model": Thrifty(area_mm2=1.5)})
+    )
+    assert own == approx(stock + 1.5 * npus)
+
+
 class Cache(npusim.Component):
     kind: str = "unbounded-cache"
     _seen: set = set()  # noqa: RUF012 (pydantic copies it)
@@ -91,7 +119,9 @@ class Cache(npusim.Component):
 def test_a_cache_that_holds_everything_fetches_the_weights_of_every_block_once(tmp_path):
     study = {"npu": CHIP, "streams": [language(tmp_path, new_tokens=1)]}
     once, stock = (npusim.run(study, {"requests": x}).summary for x in (1, 5))
-    cached = npusim.run(study, {"requests": 5, "npu.dram.model": Cache()}).summary
+    result = npusim.run(study, {"requests": 5, "npu.dram.model": Cache()})
+    cached, asked = result.summary, result.tables["fetches"]["bytes"].sum()
+    assert asked == result.tasks["fetch_bytes"].sum() == stock["fetch_bytes"]
     assert cached["fetch_bytes"] == once["fetch_bytes"]
     assert cached["dram_bytes"] == once["fetch_bytes"] + stock["spill_bytes"]
     per_byte = [each["energy"]["dram_j"] / each["dram_bytes"] for each in (stock, cached)]
