@@ -108,6 +108,7 @@ def _tasks(run: Run, chip: Chip) -> pd.DataFrame:
             "request": requests,
             "pass": records["pass_index"],
             "layer": _layer_names(chip, streams, records["layer"]),
+            **_partition_column(run, chip, streams),
             "engine": _part_names(chip, records["engine"]),
             "purpose": _named(records["purpose"], [purpose.label for purpose in Purpose]),
             "start_s": records["start_ps"] / PS_PER_S,
@@ -193,6 +194,14 @@ def _part_names(chip: Chip, parts: np.ndarray) -> Any:
 def _stream_names(run: Run, chip: Chip, streams: np.ndarray) -> Any:
     names = [run.streams[each.stream].name for each in chip.residents]
     return _named(streams, names + [each.name for each in chip.upkeep])
+
+
+def _partition_column(run: Run, chip: Chip, streams: np.ndarray) -> dict[str, Any]:
+    if not any(partition_label(x.workload.npu) for each in run.chips for x in each.residents):
+        return {}
+    labels = [partition_label(x.workload.npu) for own in (chip.residents, chip.upkeep) for x in own]
+    codes, names = pd.factorize(pd.Series(labels))
+    return {"units": _named(codes[streams], names)}
 
 
 def _layer_names(chip: Chip, streams: np.ndarray, labels: np.ndarray) -> Any:

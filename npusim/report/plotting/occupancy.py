@@ -53,9 +53,13 @@ def part_spans(chip: Recorded) -> dict[str, pd.DataFrame]:
         lanes["DRAM spill"] = spills.assign(bytes=spills["spill_bytes"])
     if "units" not in buffers or buffers["units"].isna().all():
         return lanes
+    # Only `tasks` has scrubs and self-tests, and only `buffers` has streams that never ran.
+    places = pd.concat(
+        [x[["stream", "units"]].drop_duplicates() for x in (buffers, tasks) if "units" in x]
+    )
     found = {}
     for each in summary.get("partitions") or [summary | {"units": buffers["units"].iloc[0]}]:
-        streams = buffers["stream"][buffers["units"] == each["units"]]
+        streams = places["stream"][places["units"] == each["units"]]
         for label, spans in lanes.items():
             has_part = label != "buffer access" or "buffer" in each["idle"]
             if has_part and (len(streams) or label == "matrix"):  # one lane shows an unused core

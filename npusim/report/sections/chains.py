@@ -14,17 +14,20 @@ from npusim.report.style import (
     ALARM,
     DEADLINE_DOTS,
     Figure,
+    label,
     legend,
     name_rows,
     quantity_axis,
     subplots,
 )
-from npusim.report.words import cells, count
+from npusim.report.words import cells, count, number
 from npusim.results.result import ResultData
 
 _WAITING: dict[str, Any] = {"facecolor": "#d3d8de", "linewidth": 0}
 _COLUMNS = ("end_to_end_mean_s", "end_to_end_p99_s", "deadline_s", "deadline_miss_rate")
 _MOST_PANELS = 3
+_FARTHEST_DEADLINE = 3
+"""Times the slowest chain, which one farther off would squeeze into a sliver."""
 
 
 def _before(result: ResultData) -> dict[str, list[str]]:
@@ -62,6 +65,7 @@ def plot_chain(result: ResultData, stream: str | None = None) -> Figure:
             axes,
             result,
             own[["arrival_s", "start_s", "end_s"]] - chain["end_s"] + chain["end_to_end_s"],
+            _FARTHEST_DEADLINE * ended["end_to_end_s"].max(),
         )
         axes.set(title=f"the {title}: request {chain['request']:,}", xlabel="time from its start")
         quantity_axis(axes.xaxis, "s")
@@ -75,13 +79,17 @@ def plot_chain(result: ResultData, stream: str | None = None) -> Figure:
     return figure
 
 
-def _draw(axes: Any, result: ResultData, times_s: pd.DataFrame) -> None:
+def _draw(axes: Any, result: ResultData, times_s: pd.DataFrame, farthest_s: float) -> None:
     fills = {name: each.fill for each in stream_series(result) for name in each.names}
     deadlines_s = {each["name"]: each.get("deadline_s") for each in result.summary["streams"]}
     for row, (name, arrival_s, start_s, end_s) in enumerate(times_s.itertuples()):
         axes.barh(row, start_s - arrival_s, 0.3, arrival_s, **_WAITING)
         axes.barh(row, end_s - start_s, 0.7, start_s, **fills[name])
-        if deadline_s := deadlines_s[name]:
+        if (deadline_s := deadlines_s[name] or 0) > farthest_s:
+            text = f"deadline of {label(name)}: {number(deadline_s, 's')}"
+            edge = {"transform": axes.get_yaxis_transform(), "clip_on": False, "scalex": False}
+            axes.plot(1, row, ">", color=ALARM, label=text, **edge)
+        elif deadline_s:
             look = {"color": ALARM, "linestyle": DEADLINE_DOTS, "linewidth": 1.4}
             axes.plot([deadline_s] * 2, [row - 0.5, row + 0.5], label="deadline", **look)
 

@@ -32,6 +32,8 @@ _COLUMNS = (
     *("standalone_s", "latency_mean_s", "latency_p50_s", "latency_p90_s", "latency_p99_s"),
     *("latency_max_s", "slowdown"),
 )
+_FROM_ARRIVAL = ("latency_s", "time_to_first_token_s")
+_CHAIN_LINE: dict[str, Any] = {"linewidth": 3, "linestyle": "-"}
 _MARKS = {
     "standalone_s": {"marker": "o", "markerfacecolor": "white", "markersize": 6},
     "latency_p50_s": {"marker": "|", "markersize": 11, "markeredgewidth": 1.4},
@@ -45,21 +47,42 @@ def _timed(result: ResultData) -> dict[int, dict[str, Any]]:
     return {index: stream for index, stream in streams if stream["latency_p99_s"] is not None}
 
 
-def _counted(result: ResultData, index: int) -> Any:
-    """The stream's requests that completed, and arrived after its warm-up."""
+def _follows(result: ResultData, index: int) -> bool:
+    return "after" in result.summary["streams"][index]
+
+
+def _counted(result: ResultData, index: int, is_chain: bool = False) -> Any:
+    """The stream's requests that completed, and arrived after its warm-up.
+
+    As chains, they count from the arrivals that began them, as a follower's deadlines do.
+    """
     rows, name = result.requests, result.summary["streams"][index]["name"]
     warm_up_s = parse(result.study["streams"][index]["warm_up"] or 0, "s")
     is_own = (rows["stream"] == name) & (rows["outcome"] != "failed")
-    return rows[is_own & (rows["arrival_s"] >= warm_up_s)]
+    rows = rows[is_own]
+    if is_chain:
+        earlier_s = rows["end_to_end_s"] - rows["latency_s"]
+        later = {x: rows[x] + earlier_s for x in rows.filter(_FROM_ARRIVAL)}
+        rows = rows.assign(arrival_s=(rows["arrival_s"] - earlier_s).round(12), **later)
+    return rows[rows["arrival_s"] >= warm_up_s]
 
 
-def _distribution(axes: Any, result: ResultData, index: int, times_s: Any, key: str) -> list[Any]:
+def _name(result: ResultData, index: int, is_chain: bool) -> str:
+    return stream_series(result)[index].label + ", end to end" * is_chain
+
+
+def _distribution(
+    axes: Any, result: ResultData, index: int, times_s: Any, key: str, is_chain: bool = False
+) -> list[Any]:
     """With the deadline that the study gives under this key. Returns what a legend needs."""
-    times_s, look = np.sort(times_s), line(index) | {"marker": ""}
+    if not len(times_s):
+        return []
+    times_s = np.sort(times_s)
+    look = line(index) | {"marker": ""} | (_CHAIN_LINE if is_chain else {})
     ranks = np.unique(np.linspace(0, len(times_s) - 1, _MOST_STEPS).round().astype(int))
-    shares, name = np.append(0, (ranks + 1) / len(times_s)), stream_series(result)[index].label
+    shares, name = np.append(0, (ranks + 1) / len(times_s)), _name(result, index, is_chain)
     keys = axes.step(times_s[np.append(0, ranks)], shares, where="post", label=name, **look)
-    if deadline_s := _deadline_s(result, index, key):
+    if deadline_s := _deadline_s(result, index, key, is_chain):
         colour = look["color"] if len(result.summary["streams"]) > 1 else ALARM
         drawn = deadline_line(axes.xaxis, deadline_s, colour)
         drawn.set_label("deadline" if colour == ALARM else f"deadline of {name}")
@@ -67,10 +90,11 @@ def _distribution(axes: Any, result: ResultData, index: int, times_s: Any, key: 
     return keys
 
 
-def _deadline_s(result: ResultData, index: int, key: str) -> float:
-    """A chain's is drawn with the chain, since it doesn't count from this stream's arrivals."""
-    stream = result.study["streams"][index]
-    return 0 if stream.get("after") else parse(stream[key] or 0, "s")
+def _deadline_s(result: ResultData, index: int, key: str, is_chain: bool) -> float:
+    """A follower's own latency has none."""
+    if key == "deadline" and _follows(result, index) and not is_chain:
+        return 0
+    return parse(result.study["streams"][index][key] or 0, "s")
 
 
 def _finish(axes: Any, name: str, also_s: Sequence[float] = ()) -> None:
@@ -88,24 +112,31 @@ def _finish(axes: Any, name: str, also_s: Sequence[float] = ()) -> None:
 
 @plot("requests")
 def plot_latency(result: ResultData) -> Figure:
-    """The distribution of each stream's latency, and its range, beside its deadline."""
-    streams, series = _timed(result), stream_series(result)
-    height_in = max(2.1, 0.8 + 0.22 * len(streams))
+    """The distribution of each stream's latency, and its range, beside its deadline.
+
+    A stream with `after` also has its end-to-end latency, which is what its deadline judges.
+    """
+    streams, rows = _timed(result), {}
+    for index, stream in streams.items():
+        rows[index, False] = stream
+        if stream.get("end_to_end_p99_s"):
+            rows[index, True] = {"latency_p99_s": stream["end_to_end_p99_s"]}
+    height_in = max(2.1, 0.8 + 0.22 * len(rows))
     figure, (ranges, curves) = subplots(1, 2, height_in=height_in, sharex=True)
     keys: list[Any] = []
-    for row, index in enumerate(streams):
-        latency_s = _counted(result, index)["latency_s"]
+    for row, (index, is_chain) in enumerate(rows):
+        latency_s = _counted(result, index, is_chain)["latency_s"]
         bar = {"color": line(index)["color"], "linewidth": 4, "solid_capstyle": "round"}
         ranges.plot([latency_s.min(), latency_s.max()], [row, row], "-", **bar)
-        keys += _distribution(curves, result, index, latency_s, "deadline")
-        if deadline_s := _deadline_s(result, index, "deadline"):
+        keys += _distribution(curves, result, index, latency_s, "deadline", is_chain)
+        if deadline_s := _deadline_s(result, index, "deadline", is_chain):
             look = {"color": keys[-1].get_color(), "linestyle": DEADLINE_DOTS, "linewidth": 1.4}
             ranges.plot([deadline_s] * 2, [row - 0.4, row + 0.4], **look)
     for key, mark in _MARKS.items():
-        times_s = [stream[key] for stream in streams.values()]
+        times_s = [each.get(key, np.nan) for each in rows.values()]
         look = {"linestyle": "", "color": INK, "label": LABELS[key].heading, **mark}
-        keys += ranges.plot(times_s, range(len(streams)), **look)
-    name_rows(ranges, [series[index].label for index in streams], most=None)
+        keys += ranges.plot(times_s, range(len(rows)), **look)
+    name_rows(ranges, [_name(result, *each) for each in rows], most=None)
     ranges.set_xlabel("latency, shortest to longest")
     _finish(curves, "latency", [stream["standalone_s"] for stream in streams.values()])
     figure.may_wrap([[ranges], [curves]])
@@ -122,12 +153,11 @@ def plot_token_times(result: ResultData) -> Figure:
     figure, (first, later) = subplots(1, 2, height_in=2.1)
     keys: list[Any] = []
     for index in speaking:
-        rows = _counted(result, index)
+        rows = _counted(result, index, is_chain := _follows(result, index))
         first_s = rows["time_to_first_token_s"]
-        keys += _distribution(first, result, index, first_s, "first_token_deadline")
+        keys += _distribution(first, result, index, first_s, "first_token_deadline", is_chain)
         each_s = ((rows["latency_s"] - first_s) / (rows["new_tokens"] - 1))[rows["new_tokens"] > 1]
-        if len(each_s):
-            keys += _distribution(later, result, index, each_s, "token_deadline")
+        keys += _distribution(later, result, index, each_s, "token_deadline")
     _finish(first, "time to the first token")
     _finish(later, "mean time of each later token")
     figure.may_wrap([[first], [later]])

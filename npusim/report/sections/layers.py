@@ -1,6 +1,7 @@
 """What bounds each layer: the roofline, and compute beside DRAM time."""
 
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ _MOST_PANELS = 4
 _MOST_STEPS = 1000
 _LONGEST_SHOWN = 10
 _S_PER_US = 1e-6
+_ROOF_LINES = ("-", "--", "-.", (0, (1, 1)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))
 
 
 def _with_times(result: ResultData) -> pd.DataFrame:
@@ -58,7 +60,7 @@ def plot_roofline(result: ResultData) -> Figure:
     per_cycle = layers["macs"] / layers["utilization"] / layers["compute_cycles"]
     clocks = {x.get("core"): x.get("clock_hz") for x in result.summary.get("partitions", ())}
     clock_hz = layers["core"].map(clocks) if "core" in layers else parse(npu["clock"], "Hz")
-    peaks = np.unique(per_cycle.round(3) * clock_hz)
+    peaks = np.unique(layer_peaks := per_cycle.round(3) * clock_hz)
     intensity = layers["macs"] / layers[f"{memory}_bytes"]
     known = np.append(intensity[np.isfinite(intensity)], peaks / bandwidth)
     left, edge = min(known.min() / 2, peaks[0] / bandwidth / 30), known.max() * 6
@@ -67,8 +69,12 @@ def plot_roofline(result: ResultData) -> Figure:
     figure, axes = subplots(height_in=3.3)
     axes.set(xscale="log", yscale="log", xlabel=f"MACs per {name} byte", ylabel="MACs per second")
     _draw_layers(axes, result, points)
-    for peak in peaks:
-        axes.plot([left, peak / bandwidth, edge * 2], [left * bandwidth, peak, peak], "-", c=INK)
+    for peak, dashes in zip(peaks[::-1], cycle(_ROOF_LINES)):
+        corners = [left, peak / bandwidth, edge * 2], [left * bandwidth, peak, peak]
+        (roof,) = axes.plot(*corners, "-", c=INK)
+        if "core" in layers:
+            cores = ", ".join(map(str, layers["core"][layer_peaks == peak].unique()))
+            roof.set(label=f"core {label(cores)}: {number(peak, 'MAC/s')}", linestyle=dashes)
     peak_rates = " or ".join(number(peak, "MAC/s") for peak in peaks)
     axes.set_title(f"Roof: {number(bandwidth, 'B/s')}, {peak_rates}", fontweight="normal")
     if np.isinf(intensity).any():

@@ -36,6 +36,7 @@ _PARTS = {
 }
 _LEAST_LABELLED = 0.06
 _MOST_CHIPS = 3
+_COMMON_PARTS = ("dram", "flash", "link")
 
 
 def _chips(summary: dict[str, Any]) -> dict[str, Any]:
@@ -49,15 +50,18 @@ def _chips(summary: dict[str, Any]) -> dict[str, Any]:
 
 
 def _shares(result: ResultData) -> dict[str, dict[str, float]]:
-    views: dict[str, Any] = {}
+    """What partitions have in common is shown once, as the chip's."""
+    rows: dict[str, dict[str, float]] = {}
     for chip, figures in _chips(result.summary).items():
         partitions = figures.get("partitions", ())
-        views |= {f"{chip}{each['units']}: ": each for each in partitions} or {chip: figures}
-    return {
-        prefix + PART_LABELS.get(part, part): {"busy": view[f"{part}_busy"], **idle}
-        for prefix, view in views.items()
-        for part, idle in view["idle"].items()
-    }
+        views = {f"{chip}{each['units']}: ": each for each in partitions} | {chip: figures}
+        rows |= {
+            prefix + PART_LABELS.get(part, part): {"busy": view[f"{part}_busy"], **idle}
+            for prefix, view in views.items()
+            for part, idle in view["idle"].items()
+            if not partitions or (part in _COMMON_PARTS) == (view is figures)
+        }
+    return rows
 
 
 @plot()
