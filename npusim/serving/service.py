@@ -194,10 +194,8 @@ class Service(Spec):
         return self._slots * self.batch * pages.least(self.lengths_for(model).most_kv_tokens)
 
     def source(self, supply: Supply) -> Source:
-        arrivals, requests = (
-            self.arrivals if supply.turn else Handed(kind="handed"),
-            supply.requests,
-        )
+        arrivals = self.arrivals if supply.turn else Handed(kind="handed")
+        requests = supply.requests
         if self.lengths and isinstance(arrivals, Offline) and not (arrivals.count or requests):
             arrivals = arrivals.changed(count=len(self.lengths.recorded.lines))
         if supply.turn and requests and not arrivals:
@@ -208,13 +206,15 @@ class Service(Spec):
             demand = composer.rough_demand().times(1 if supply.is_cut_short else requests or 1)
             check_limit("simulated seconds", max(demand.busy_ps) / PS_PER_S, MAX_TIME_S)
             check_limit("tasks in one stream", demand.tasks, MAX_TASKS)
-        queue_limit = self.queue_limit if self.reads_prompts else None
+        queue_limit, terms = self.queue_limit, supply.terms
+        if not self.reads_prompts:  # its requests have started, on the prompt chips
+            queue_limit, terms = None, terms._replace(drop_ps=NEVER)
         kind: type[Source] = Route if supply.is_routed else QueueSource
         if is_foreseen:
             is_whole = composer.passes == 1 and not supply.is_followed
             kind = WholeRequestSource if is_whole else ClientSource
         source = kind(
-            *(composer, self._batching, arrivals, supply.seed, requests, supply.terms, numbers),
+            *(composer, self._batching, arrivals, supply.seed, requests, terms, numbers),
             *(self._slots, self.concurrency, queue_limit, self.early_fetch),
         )
         if isinstance(source, Route):

@@ -120,3 +120,10 @@ def test_faults_of_the_prompt_chips_alone_are_in_the_summary(tmp_path):
 
     faulty = {"faults": {"rate": 1e-6}}
     assert 0 < hits(faulty, {}) == approx(hits(faulty, faulty) - hits({}, faulty))
+
+
+def test_a_request_whose_prompt_has_begun_isnt_dropped(tmp_path):
+    late = {"deadline": "1 us", "drop_late": True, "prompt_chips": {"npus": 1}}
+    stream = language(tmp_path, arrivals=SLOW, **late)
+    found = first(on(stream, system={"npus": 2}, requests=3))
+    assert (found["completed"], found["dropped"], found["deadline_misses"]) == (3, 0, 3)
