@@ -24,10 +24,14 @@ _FEW_REQUESTS = 10
 _LEAST_PS_PER_TASK = 100
 
 
-def summarise(run: Run) -> dict[str, Any]:
+def summarise(run: Run, counts_hits: bool = True) -> dict[str, Any]:
+    """Counting hits is slow."""
     span_ps, causes = max(1, run.makespan_ps), overloads(run)
     chains = unsteady_chains(run, causes)
     streams = [_stream(run, at, bool(cause), bool(chains[at])) for at, cause in enumerate(causes)]
+    for stream, figures in zip(run.streams, streams, strict=True):
+        figures |= _fault_figures(stream) if counts_hits and run.has_faults else {}
+        figures |= stream.served.summary
     slowdowns, served = [each["slowdown"] for each in streams], [x.served for x in run.streams]
     built = [(each.npu, each.count) for each in run.chips] + [(run.npu, run.idle_npus)]
     leakage_j = sum(count * npu.leakage_w for npu, count in built) * span_ps / PS_PER_S
@@ -124,11 +128,15 @@ def _stream(run: Run, index: int, is_overloaded: bool, is_unsteady: bool) -> dic
             summary |= {**dict.fromkeys(whole), "survivors": summary.get("survivors", {}) | whole}
     if served.terms.has_deadline:
         summary |= deadline_figures(stream.end_to_end, run.makespan_ps)
-    if run.has_faults:
-        counts = np.bincount(stream.outcomes, minlength=len(OUTCOMES)).tolist()
-        summary["estimated_outcomes"] = dict(zip(OUTCOMES, counts, strict=True))
-        summary["expected_hits_per_request"] = _expected_hits(stream)
-    return summary | served.summary
+    return summary
+
+
+def _fault_figures(stream: StreamRun) -> dict[str, Any]:
+    counts = np.bincount(stream.outcomes, minlength=len(OUTCOMES)).tolist()
+    return {
+        "estimated_outcomes": dict(zip(OUTCOMES, counts, strict=True)),
+        "expected_hits_per_request": _expected_hits(stream),
+    }
 
 
 def _expected_hits(stream: StreamRun) -> float:

@@ -4,7 +4,6 @@ Its systems run the study's load all day, each on dies of its own. The figures a
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,9 +93,9 @@ def _expected(study: Study, tenants: Sequence[Tenant], sdc_rates: np.ndarray) ->
 
 
 def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
-    """Each stream's `_Rates`, flattened. A summary with faults would count hits, which is slow."""
+    """Each stream's `_Rates`, flattened."""
     run = steady.run
-    summary = summarise(replace(run, npu=run.npu.model_copy(update={"faults": ()})))
+    summary = summarise(run, counts_hits=False)
     streams, run_s = summary["streams"], max(1, run.makespan_ps) / PS_PER_S
     common_w = (summary["energy_j"] - sum(x["dynamic_energy_j"] for x in streams)) / run_s
     live_s, rows = np.zeros(len(streams)), []  # of all of the mean chip's PEs

@@ -141,9 +141,10 @@ def _safety(
         exposures += _exposure_rows(
             _cores_of(npu, chips, len(harms)), tenancies, run.exposures(npu)
         )
-        unknown |= _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(
-            rows, uses_links
-        )
+        own = _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows, uses_links)
+        if len(npus) > 1 and "rates" in own:
+            own["rates"] = f"{unknown.get('rates', '')} On {npu.name}: {own['rates']}".lstrip()
+        unknown |= own
         is_measured &= all(each.harm for each in tenancies if each.mean)
     bits: dict[str, dict[str, float]] = {site: {} for each in npus for site in each.memories}
     summary["exposed_bits"] = bits

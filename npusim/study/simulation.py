@@ -25,7 +25,7 @@ from npusim.study.deployment import Tenant, npus_in_use
 from npusim.study.schema import Study
 from npusim.study.seating import DistinctChip, Replica, Seat, seat
 from npusim.study.streams import ALARMS, ARRIVALS, StreamRuns, seed_of
-from npusim.study.watching import Watch, check_watched, watch_for, watches_memories
+from npusim.study.watching import Watch, check_watched, has_other_sites, is_rated, watch_for
 
 
 def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
@@ -55,7 +55,8 @@ class _Simulation:
         self._study, self._tenants, self._chips = study, tenants, chips
         self._terms = terms_of(tenants)
         self._feeders: dict[Seat, Source | Hop] = {}
-        self._watched = {x for each in chips if watches_memories(each.npu) for x in each.seats}
+        has_rates = is_rated(chips)
+        self._watched = {x for y in chips if has_rates or has_other_sites(y.npu) for x in y.seats}
         self._sources = {each: self._source(each) for each in replicas}
         self._link_sources()
         # The first chip of each role has its tasks recorded.
@@ -66,7 +67,7 @@ class _Simulation:
         for at, chip in enumerate(chips):
             feeders = [self._feeders[each] for each in chip.seats]
             workloads, kept = [x.workload for x in feeders], records * (at in self._recorded)
-            self._watches.append(watch_for(study, chip, workloads, kept))
+            self._watches.append(watch_for(study, chip, workloads, kept, has_rates))
             replay = partial(_ledger, replayed, at) if replayed else None
             scheduler, seeds = study.scheduler.for_one_run(), list(map(self._seed, chip.seats))
             self._hosts.append(

@@ -146,7 +146,7 @@ def _shortfall(
     """How many times longer a run would have to be to show this stream's load."""
     stream, ended = tenant.stream, len(served.end_ps)
     if not ended:
-        return inf
+        return 0 if served.dropped >= _enough(tenant) and not served.in_flight else inf
     if stream.after:  # the streams before it set its pace
         return _enough(tenant) / ended if served.in_flight else 0
     is_shared = len(sending) > 1 and not all(_is_light(*each) for each in sending)
@@ -166,7 +166,9 @@ def _is_uneven(tenant: Tenant, served: Served, run: Run) -> bool:
     """Whether the other streams had more of the chip, or less, than its load leaves them."""
     if tenant.stream.arrivals:
         due = offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
-        return abs(_issued(served) - due) * served.mean_standalone_ps > _UNEVEN * run.makespan_ps
+        excess = abs(_issued(served) - due)
+        taken = 1 - served.dropped / _issued(served)
+        return taken * excess * served.mean_standalone_ps > _UNEVEN * run.makespan_ps
     return not served.in_flight and served.end_ps.max() < (1 - _UNEVEN) * run.makespan_ps
 
 

@@ -12,6 +12,7 @@ from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.seating import DistinctChip, Seat
 from npusim.systems.choice import held_bytes as stored_bytes
+from npusim.systems.dies import dies_differ
 
 
 class Watch(NamedTuple):
@@ -22,11 +23,12 @@ class Watch(NamedTuple):
     meter: ExposureMeter | None = None
 
 
-def watches_memories(npu: Npu) -> bool:
-    return bool(npu.fit or npu.has_fit_beyond_array or _has_other_sites(npu))
+def is_rated(chips: Sequence[DistinctChip]) -> bool:
+    """Then all are metered, since a safety report names the parts in use that have no rate."""
+    return any(each.npu.fit or each.npu.has_fit_beyond_array for each in chips)
 
 
-def _has_other_sites(npu: Npu) -> bool:
+def has_other_sites(npu: Npu) -> bool:
     return any(each.site != "pe" for each in npu.faults)
 
 
@@ -35,15 +37,27 @@ def check_watched(study: Study, tenants: Sequence[Tenant]) -> None:
     for number in (at for at, each in enumerate(npu.faults) if each.at and is_split):
         cause = "an exact site names a whole layer, and this model is split among chips"
         raise InputError(cause, key=("npu", "faults", number, "at"))
+    for stream in (x.stream for x in tenants if study.system.fleet and x.stream.prompt_chips):
+        other = stream.prompt_chips and stream.prompt_chips.npu
+        if other and (_rates(other) != _rates(npu) or dies_differ(npu)):
+            cause = (
+                "a fleet's dies are all drawn from `npu`, so prompt chips of another kind need its "
+                "`fit` and `faults`, and those must be the same on every die"
+            )
+            raise InputError(cause, key=("system", "fleet"))
+
+
+def _rates(npu: Npu) -> tuple[object, ...]:
+    return npu.faults, npu.fit, npu.has_fit_beyond_array
 
 
 def watch_for(
-    study: Study, chip: DistinctChip, workloads: Sequence[Workload], records: int
+    study: Study, chip: DistinctChip, workloads: Sequence[Workload], records: int, has_rates: bool
 ) -> Watch:
     npu, _, seats = chip
     in_use_bytes = sum(held_bytes(each)["dram"] for each in seats) if npu.dram.scrub else 0
     upkeep = upkeep_for(workloads, in_use_bytes)
-    if not (npu.fit or npu.has_fit_beyond_array or (npu.has_ecc and workloads[0].memory_work)):
+    if not (has_rates or (npu.has_ecc and workloads[0].memory_work)):
         return Watch(records, upkeep)
     meter = ExposureMeter(workloads, records)
     return Watch(meter.room(len(workloads) * study.scheduler.window), upkeep, meter)

@@ -127,3 +127,15 @@ def test_a_request_whose_prompt_has_begun_isnt_dropped(tmp_path):
     stream = language(tmp_path, arrivals=SLOW, **late)
     found = first(on(stream, system={"npus": 2}, requests=3))
     assert (found["completed"], found["dropped"], found["deadline_misses"]) == (3, 0, 3)
+
+
+@pytest.mark.parametrize("rated", [0, 1])
+def test_a_kind_of_chip_without_rates_is_named_as_unknown(rated, tmp_path):
+    chips = [CHIP | {"name": "reads"}, CHIP | {"name": "decodes"}]
+    chips[rated] |= {"fit": 10}
+    stream = language(tmp_path, arrivals=SLOW, prompt_chips={"npus": 1, "npu": chips[0]})
+    study = {"npu": chips[1], "system": {"npus": 2}, "streams": [stream], "requests": 2}
+    unknown = npusim.run(study).summary["safety"]["unknown"]
+    assert "array" in unknown["rates"] and "load" not in unknown
+    with pytest.raises(npusim.InputError, match="all drawn from `npu`"):
+        npusim.run(study | {"system": {"npus": 2, "fleet": 100}})
