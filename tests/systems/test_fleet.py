@@ -155,10 +155,9 @@ def test_a_fleets_memories_give_the_wrong_answers_of_its_chips(classifier):
     assert summary["fleet"]["streams"][0]["sdc_per_day_protected"] is None
 
 
-def test_ft2_spares_a_fleet_of_split_models_some_sdcs(tmp_path, monkeypatch):
-    monkeypatch.setenv("NPUSIM_CACHE", str(tmp_path / "cache"))
+def test_ft2_spares_a_fleet_of_split_models_some_sdcs(tmp_path):
     folder = save_tiny("llama", tmp_path / "llama")
-    accuracy = {"data": folder / "prompts.txt", "trials": 24}
+    accuracy = {"data": folder / "prompts.txt", "trials": 80}
     stream = {"model": folder, "seq": 8, "new_tokens": 6, "accuracy": accuracy}
     stream |= {"protections": "ft2", "parallel": {"tensor": 2}}
     fleet = fleet_of(stream, {"faults": {"rate": 1e-15, "bits": "exponent"}})
