@@ -41,8 +41,21 @@ def linked(seed, networks):
     if draw.random() < 0.05:
         study["system"] = study.get("system", {}) | {"fleet": 1000}
     is_slow = any("model" in study["npu"][part] for part in ("array", "vector", "dram"))
+    if is_slow and draw.random() < 0.8:  # a further run for the rates takes a component a minute
+        study = _without_rates(study)
     ends = [{"requests": 2 if is_slow else 6}, {"requests": 12, "duration": "150 us"}]
     return study | draw.choice(ends)
+
+
+def _without_rates(study):
+    def unrated(keys):
+        if isinstance(keys, list):
+            return list(map(unrated, keys))
+        if not isinstance(keys, dict):
+            return keys
+        return {key: unrated(each) for key, each in keys.items() if key not in ("fit", "fleet")}
+
+    return unrated(study)
 
 
 def check_laws(study):
@@ -54,6 +67,7 @@ def check_laws(study):
     assert (rows["end_s"] <= summary["makespan_s"] * _ROUNDING).all()
     _check_requests(study, summary, rows)
     _check_amounts(study, result)
+    study = _without_rates(study)  # which change no time
     _check_same_times(rows, npusim.run(study | {"stepping": True, "recorded_tasks": 5}).requests)
     if len(rows):
         end_s = round(rows["end_s"].median() * 1.01, 9)

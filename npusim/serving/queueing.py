@@ -28,8 +28,8 @@ class QueueSource(PassSource):
     @property
     def waiting(self) -> int:
         """Requests that have arrived, and have no place in a batch."""
-        present = self._arrived - self._left
-        return max(0, present - sum(map(self._places, self._slots)))
+        present = self._arrived - self._left  # none before it has started, and has slots
+        return present and max(0, present - sum(map(self._places, self._slots)))
 
     def receive(self, request: int, began_ps: int, now_ps: int) -> None:
         """From another source, which has just ended it."""

@@ -66,7 +66,7 @@ def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
         if span_s >= most_s:
             break
         span_s = min(most_s, span_s * min(_MOST_GROWTH, 2 * shortfall) or first_s)
-        length = {"duration": span_s, "requests": None, "recorded_tasks": 0}
+        length = {"duration": span_s, "requests": None, "recorded_tasks": 0, "stepping": False}
         sustained = [_sustained(*each, span_s) for each in zip(tenants, sends, strict=True)]
         try:
             run = simulate(study.model_copy(update=length), sustained)

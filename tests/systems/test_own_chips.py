@@ -139,3 +139,10 @@ def test_a_kind_of_chip_without_rates_is_named_as_unknown(rated, tmp_path):
     assert "array" in unknown["rates"] and "load" not in unknown
     with pytest.raises(npusim.InputError, match="all drawn from `npu`"):
         npusim.run(study | {"system": {"npus": 2, "fleet": 100}})
+
+
+def test_a_queue_limit_holds_from_the_start_with_a_pipeline_to_decode(tmp_path):
+    keys = {"arrivals": {"kind": "offline"}, "queue_limit": 1, "parallel": {"pipeline": 2}}
+    stream = language(tmp_path, prompt_chips={"npus": 1}, **keys)
+    found = first(on(stream, system={"npus": 3}, requests=5))
+    assert (found["completed"], found["dropped"]) == (2, 3)  # one is read, and one waits
