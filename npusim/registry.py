@@ -49,6 +49,7 @@ _BUILT_IN = {
     },
 }
 _registered: dict[str, dict[str, type["Plugin"]]] = {family: {} for family in _BUILT_IN}
+_imported = cache(resolve_name)
 
 
 class Plugin(Spec):
@@ -104,7 +105,7 @@ def find(family: str, kind: str) -> Any:
     home = _BUILT_IN[family].get(kind) or _installed(family).get(kind)
     if home is None:
         raise InputError(unknown_name(family.removesuffix("s"), kind, kinds(family)))
-    return resolve_name(home)
+    return _imported(home)
 
 
 def build(family: str, given: Any) -> Any:

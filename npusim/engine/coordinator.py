@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from npusim.engine.state import NEVER
 from npusim.progress import progress
 
-_STEPS_BETWEEN_REPORTS = 16
+_STEPS_BETWEEN_REPORTS = 32
 
 
 class Wait(NamedTuple):
@@ -94,8 +94,9 @@ class Coordinator:
 
     def is_over(self) -> bool:
         """For a party to ask after its sources have acted."""
-        self._steps += 1
-        if self._steps % (_STEPS_BETWEEN_REPORTS * len(self._waits)) == 0:
+        self._steps -= 1
+        if self._steps < 0:
+            self._steps = _STEPS_BETWEEN_REPORTS * len(self._waits)
             self._report(max(self._share_done(), self.now_ps / self.end_ps))
         if self._until and self.now_ps < self.end_ps and self._until():
             self._end()

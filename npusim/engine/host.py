@@ -23,6 +23,7 @@ from npusim.errors import check_limit
 from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
 MAX_PLANNED_TASKS = 2_000_000
+_MAX_TIME_PS = to_ps(MAX_TIME_S)
 # A stream with arrivals is sure of an eighth of its partition's time. Such shares come to half.
 _PATIENCE = 8
 
@@ -167,16 +168,17 @@ class Host:
         if self.skips and not clock.may_end_early:
             self._accounts = accounts_of(ledger)
         completions, keeps_order, is_over = ledger.books["completions"], True, False
+        first, *others = sources
+        preempts, has_chores = self._scheduler.preempts, len(sources) > len(self._streams)
         while True:
             if is_over:
                 yield Wait(NEVER, True)
             else:
                 if 2 * len(sources) > _PATIENCE and len(self._senders) < len(sources):
                     self._count_senders()
-                wake_ps = min([source.wakes_at_ps for source in sources])
+                wake_ps = min([x.wakes_at_ps for x in sources]) if others else first.wakes_at_ps
                 is_last = wake_ps == NEVER or (
-                    len(sources) > len(self._streams)
-                    and all(each.wakes_at_ps == NEVER for each in self._streams)
+                    has_chores and all(each.wakes_at_ps == NEVER for each in self._streams)
                 )
                 yield from self._follow(clock, min(wake_ps, clock.end_ps), is_last, keeps_order)
             submitted = queues.submissions
@@ -186,7 +188,7 @@ class Host:
             if self._lulls and not is_over:
                 until_ps = clock.lull_end_ps(self._streams_wake_ps)
                 clock.now_ps = self._lulls.pass_over(clock.now_ps, ended, until_ps)
-            keeps_order = not self._scheduler.preempts or queues.submissions == submitted
+            keeps_order = not preempts or queues.submissions == submitted
 
     def finish(self, makespan_ps: int) -> History:
         del self._queues.wake  # or the run's tables would wait for the garbage collector
@@ -207,12 +209,14 @@ class Host:
                 stop_ps, is_woken = yield from self._step(clock, machine)
             else:
                 stop_ps, is_woken = planned_end_ps(timeline, is_last), False
-            check_limit("simulated seconds", stop_ps / PS_PER_S, MAX_TIME_S)
+            if stop_ps > _MAX_TIME_PS:
+                check_limit("simulated seconds", stop_ps / PS_PER_S, MAX_TIME_S)
             if (stop_ps == NONE or stop_ps >= clock.next_ps) and not is_woken:
                 is_woken = yield Wait(limit_ps, True) if stop_ps == NONE else Wait(stop_ps)
                 stop_ps = clock.now_ps
             # Nothing that another chip sends can change the turns that were skipped.
-            ending = settle(timeline, ledger, max(stop_ps, self._skipped_to_ps))
+            settled_ps = stop_ps if stop_ps > self._skipped_to_ps else self._skipped_to_ps
+            ending = settle(timeline, ledger, settled_ps)
             clock.now_ps, keeps_order = stop_ps, True
             if self._listener:
                 self._listener(ledger)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.compiler.buffers import divide
+from npusim.compiler.buffers import Budget, divide
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
 from npusim.engine.host import History, Host, run_together
@@ -31,9 +31,12 @@ _MEMO_PASSES = 16384
 
 
 def workload_alone(lowering: Lowering, largest_pass: Sequence[Group], stream: str = "") -> Workload:
-    """Compiled with all of the buffers to itself."""
-    (budget,) = divide(lowering.target.npu.buffer, [lowering.need(largest_pass)], False)
-    return Workload(lowering, budget, stream)
+    return Workload(lowering, budget_alone(lowering, largest_pass), stream)
+
+
+def budget_alone(lowering: Lowering, largest_pass: Sequence[Group]) -> Budget:
+    """All of the buffers."""
+    return divide(lowering.target.npu.buffer, [lowering.need(largest_pass)], False)[0]
 
 
 def time_layers(workload: Workload, group: Group) -> list[tuple[Layer, int]]:

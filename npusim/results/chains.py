@@ -19,6 +19,8 @@ _FIGURES = {
 
 def unsteady_chains(run: Run, overloads: Sequence[str | None]) -> list[str | None]:
     """For each stream, why the chain that leads to it has no steady latency, or None."""
+    if not any(each.after for each in run.streams):
+        return [None] * len(run.streams)
     named = {each.name: each for each in run.streams}
     causes = {name: f"{name} is overloaded" for name, x in zip(named, overloads, strict=True) if x}
     links: dict[str, dict[str, None]] = {}

@@ -15,7 +15,7 @@ _PASSES_AHEAD = 2
 class QueueSource(PassSource):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._queue, self._arrived = deque[int](), 0
+        self._queue, self._arrived, self._queued = deque[int](), 0, 0
         self.waiting_later: Callable[[], float] = float
         """Its requests that wait for other chips, which count against its `queue_limit`."""
 
@@ -46,18 +46,22 @@ class QueueSource(PassSource):
             for slot in self._slots:  # batches that haven't begun are formed again, larger
                 if slot.passes and len(slot.passes[-1][0].members) < self._size:
                     self._withdraw(slot, keep=self._begun(slot))
-        drop_ps = self._drop_late(now_ps) if self.terms.drop_ps < NEVER else NEVER
+        wake_ps = self._last_wake_ps
+        if self.terms.drop_ps < NEVER:
+            wake_ps = min(wake_ps, self._drop_late(now_ps))
         self._fill(now_ps)
         for slot in self._slots if self._slack and queue else ():  # those left found no seat
             self._renew_deadlines(slot)
-        self._set_queued(len(queue))
-        self.wakes_at_ps = min(self._last_wake_ps, drop_ps)
+        if len(queue) != self._queued:
+            self._queued = len(queue)
+            self._set_queued(len(queue))
         # Behind a whole batch an arrival changes nothing, so a long queue costs no time.
         is_watching = len(queue) < self._size or self.queue_limit is not None
         if is_watching and self._arrived < len(self._arrival_ps):
-            self.wakes_at_ps = min(self.wakes_at_ps, self._arrival_ps[self._arrived])
+            wake_ps = min(wake_ps, self._arrival_ps[self._arrived])
         if queue and not self._is_due(now_ps):
-            self.wakes_at_ps = min(self.wakes_at_ps, self._arrival_ps[queue[0]] + self._wait_ps)
+            wake_ps = min(wake_ps, self._arrival_ps[queue[0]] + self._wait_ps)
+        self.wakes_at_ps = wake_ps
 
     def _fill(self, now_ps: int) -> None:
         """A new batch waits for whichever slot is free first, so only one can plan it ahead."""

@@ -38,6 +38,8 @@ MAX_SLOTS = 64
 
 Span = Annotated[Seconds, Field(ge=1e-9)]
 
+_NO_BATCHING = Batching(kind="dynamic", size=1)
+
 
 @dataclass
 class Supply:
@@ -153,7 +155,8 @@ class Service(Spec):
 
     @property
     def _batching(self) -> Batching:
-        batching = self.batching or Batching(kind="dynamic", size=1)
+        if not (batching := self.batching):
+            return _NO_BATCHING
         size = batching.size if self.is_open_loop else min(batching.size, self.concurrency)
         return batching.model_copy(update={"size": size})
 

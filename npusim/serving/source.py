@@ -76,6 +76,8 @@ class Source(ABC):
         """The most passes that it has under way."""
         self._size, self._left = self.batching.size, 0
         """The second counts requests that have ended or were dropped."""
+        self._allowed_ps = self.terms.due_ps(0)
+        self._whole_slack = Slack(self._allowed_ps, self._allowed_ps)
 
     def share_done(self) -> float:
         """For progress, and where the run ends with its last request."""
@@ -127,7 +129,7 @@ class Source(ABC):
     ) -> Job:
         """With deadlines that count from its own arrival."""
         (program, cost_ps), terms = self.composer.priced(one), self.terms
-        allowed_ps = terms.due_ps(0)
+        allowed_ps, given = self._allowed_ps, one.tokens_given
         return Job(
             program,
             cost_ps,
@@ -136,10 +138,10 @@ class Source(ABC):
             bool(one.finished),  # closes, since a continuous batch may never empty
             wakes,
             arrival_ps,
-            terms.due_ps(one.tokens_given, answered_ps),
+            terms.due_ps(given, answered_ps) if given else allowed_ps,
             terms.priority,
             terms.weight / self.slots,
-            Slack(allowed_ps, allowed_ps),
+            self._whole_slack,
             has_seats or not self.arrivals or allowed_ps == NEVER,
         )
 

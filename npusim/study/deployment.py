@@ -12,7 +12,7 @@ from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
 from npusim.compiler.workload import Workload
-from npusim.engine.standalone import Baseline, workload_alone
+from npusim.engine.standalone import Baseline, budget_alone
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
@@ -118,7 +118,7 @@ class Tenant:
         chunk_tokens = self.stream.chunk_tokens
 
         def alone() -> Baseline:
-            budgets = {x: workload_alone(x, largest).budget for x in dict.fromkeys(stages)}
+            budgets = {x: budget_alone(x, largest) for x in dict.fromkeys(stages)}
             keys = [(each, budgets[each], self.name, None) for each in stages]
             return Baseline([self._once(partial(Workload, *x), x) for x in keys], chunk_tokens)
 
@@ -164,7 +164,8 @@ class Tenant:
     @property
     def is_profiled(self) -> bool:
         """Whether a fault profile names any of its layers, on whichever die."""
-        return any(all_flaws_on(layer, self.target) for layer in self.layers)
+        has_faults = bool(self.target.npu.faults)
+        return has_faults and any(all_flaws_on(layer, self.target) for layer in self.layers)
 
 
 def npus_in_use(tenants: Sequence[Tenant]) -> int:

@@ -14,20 +14,18 @@ def spare_dram_bytes(tenants: Sequence[Tenant]) -> float:
     if not (npu.dram.capacity or npu.weights_memory.capacity):
         return float("inf")
     weight_bytes, kv_bytes = map(sum, zip(*(each.held_bytes() for each in tenants), strict=True))
-    weights, cache = (
-        f"{at_least(weight_bytes, 'B')} of weights",
-        f"{at_least(kv_bytes, 'B')} of KV cache",
-    )
+    weights, cache = {"weights": weight_bytes}, {"KV cache": kv_bytes}
     if not npu.flash:
-        return _spare_bytes(npu.dram, "DRAM", weight_bytes + kv_bytes, f"{weights} and {cache}")
-    _spare_bytes(npu.flash, "flash", weight_bytes, weights)
-    return _spare_bytes(npu.dram, "DRAM", kv_bytes, cache)
+        return _spare_bytes(npu.dram, "DRAM", weights | cache)
+    _spare_bytes(npu.flash, "flash", weights)
+    return _spare_bytes(npu.dram, "DRAM", cache)
 
 
-def _spare_bytes(memory: OffChipMemory, name: str, held_bytes: int, held: str) -> float:
+def _spare_bytes(memory: OffChipMemory, name: str, held_bytes: dict[str, int]) -> float:
     room_bytes = (memory.capacity or float("inf")) * memory.data_share
-    spare_bytes = room_bytes - held_bytes
+    spare_bytes = room_bytes - sum(held_bytes.values())
     if spare_bytes < 0:
+        held = " and ".join(f"{at_least(size, 'B')} of {what}" for what, size in held_bytes.items())
         raise InputError(
             f"{held} don't fit {name}, whose limit is {pretty(room_bytes, 'B')}; use "
             f"narrower `formats`, or raise npu.{name.lower()}.capacity",
