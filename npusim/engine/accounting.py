@@ -9,7 +9,7 @@ from npusim.compiler.program import ACCESS, COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.idle import CAUSES, account_common_part, account_own_part, account_rest
 from npusim.engine.resources import bytes_after, time_for_ps
 from npusim.engine.slots import advance, end_job, job_of, request_of
-from npusim.engine.state import NONE, RETRIES, WAKES_SOURCE, Timeline, table
+from npusim.engine.state import NEVER, NONE, RETRIES, WAKES_SOURCE, Timeline, table
 from npusim.hardware.npu import MOST_PARTS
 from npusim.jit import entry, kernel, signed
 
@@ -99,7 +99,7 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
             t.slots[index].owed_ps,
         )
     for here in range(len(t.partitions)):
-        ledger.asked_ps[here] = 0
+        ledger.asked_ps[here], t.partitions[here].firm_rows = 0, NEVER
         for part in range(len(t.parts)):
             ledger.freed_ps[here, part] = 0
     books.kept = running = waiting = ending = 0
@@ -121,6 +121,10 @@ def settle(t: Timeline, ledger: Ledger, now_ps: int) -> int:
         elif slot.prefetched_bytes == NONE:  # its request has just failed
             waste(ledger, signed(row.slot), row.loaded_bytes)
         else:
+            # A pass whose slot is still busy may be fetched early, but that claims no place.
+            if row.serial > slot.serial:
+                pool = t.partitions[slot.partition]
+                pool.firm_rows = min(pool.firm_rows, books.kept)
             ledger.kept[waiting] = row.slot
             waiting += 1
             if row.loaded_bytes:

@@ -196,6 +196,7 @@ def book(t: Timeline, index: int, start_ps: int, left_ps: np.ndarray) -> None:
     task_row, job = slot.task, job_of(t, t.slots, index)
     if not plan.is_fork:
         t.rows[at].position, t.rows[at].due_ps = slot.position, arrival_ps(slot) + job.deadline_ps
+        t.rows[at].serial = slot.serial
     wakes = advance(t, t.slots, index, task, end_ps) and job.wakes != 0
     if not plan.is_fork:
         row = t.rows[at]

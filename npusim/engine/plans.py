@@ -23,6 +23,7 @@ def open_plan(t: Timeline, ledger: Ledger, limit_ps: int, keeps_order: bool) -> 
         here.fetched_ps = here.host_ps = plan.now_ps
         here.matrix_start_ps = here.pinned_bytes = here.is_full = here.rows = here.turn_ps = 0
         here.first_release = here.stop_release = index * plan.window
+        here.has_newcomer = False
         for part in range(MOST_PARTS):
             here.free_ps[part] = min(here.free_ps[part], plan.now_ps)
         _forgive_idle_slots(ledger.slots[here.first_slot : here.stop_slot], plan.now_ps)
@@ -31,6 +32,7 @@ def open_plan(t: Timeline, ledger: Ledger, limit_ps: int, keeps_order: bool) -> 
         if slot.task == NONE:
             waste(ledger, index, slot.prefetched_bytes)
             slot.prefetched_bytes = slot.owed_ps = 0
+        slot.known = t.slots[index].submitted
         t.slots[index] = slot
         t.partitions[slot.partition].pinned_bytes += slot.prefetched_bytes + slot.holding_bytes
     for row in t.rows[:running]:
@@ -62,18 +64,23 @@ def _forgive_idle_slots(slots: np.ndarray, now_ps: int) -> None:
 
 @kernel
 def _replay_kept(t: Timeline, ledger: Ledger) -> None:
-    """Retries first, since they hold their weights; then what was fetched, in its old order."""
+    """Retries first, since they hold their weights; then what was fetched, in its old order.
+
+    Small fetches can run a whole window ahead, so only the firm rows go before a newcomer.
+    """
     plan, at = t.plan[0], 0
     while at < len(t.slots) + ledger.books[0].kept:
         is_kept = at >= len(t.slots)
         index = signed(ledger.kept[at - len(t.slots)]) if is_kept else at
         slot = t.slots[index]
         here = t.partitions[slot.partition]
-        is_due = is_kept or slot.retry_row != NONE
+        yields = here.has_newcomer and at - len(t.slots) >= here.firm_rows
+        is_due = not yields if is_kept else slot.retry_row != NONE
         has_room = here.rows < plan.window and here.fetched_ps < plan.horizon_ps
         is_replayed = is_due and has_room and is_ready(t, index)
         if is_replayed:
             reissue(t, index, AT_ONCE, 0)
+        here.has_newcomer |= slot.task != NONE and slot.serial >= slot.known
         at += is_kept or not is_replayed
 
 

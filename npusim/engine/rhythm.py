@@ -1,6 +1,6 @@
 """When a background source's jobs come, and sums over those that have run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 
@@ -46,29 +46,29 @@ def _steps_until(start: int, step: int, modulus: int, most: int) -> int | None:
 
 @dataclass
 class Spacing:
-    """Of the jobs that have ended. A gap runs from one job's start to the next one's."""
+    """Of the jobs that have ended. A gap runs to a job's start from the last one's, or from 0."""
 
     jobs: int = 0
-    first_start_ps: int = 0
     last_start_ps: int = 0
     longest_wait_ps: int = 0
     """From any moment, until the end of the first job to start after it."""
     doubled_wait_ps2: int = 0
     """Twice that wait, integrated over the gaps."""
 
-    @property
-    def mean_wait_ps(self) -> float:
-        return self.doubled_wait_ps2 / (2 * (self.last_start_ps - self.first_start_ps))
-
     def add(self, last_start_ps: int, length_ps: int, jobs: int = 1) -> None:
         """Several jobs must divide the time since the one before them evenly."""
-        if not self.jobs:
-            self.first_start_ps = last_start_ps
-        else:
-            gap_ps = (last_start_ps - self.last_start_ps) // jobs
-            self.longest_wait_ps = max(self.longest_wait_ps, gap_ps + length_ps)
-            self.doubled_wait_ps2 += jobs * gap_ps * (gap_ps + 2 * length_ps)
+        gap_ps = (last_start_ps - self.last_start_ps) // jobs
+        self.longest_wait_ps = max(self.longest_wait_ps, gap_ps + length_ps)
+        self.doubled_wait_ps2 += jobs * gap_ps * (gap_ps + 2 * length_ps)
         self.jobs, self.last_start_ps = self.jobs + jobs, last_start_ps
+
+    def waits_ps(self, rhythm: Rhythm, length_ps: int, end_ps: int) -> tuple[float, int]:
+        """The mean and the longest wait in a run, if the next job ends as soon as it can."""
+        start_ps = max(rhythm.arrival_ps(self.jobs), end_ps - length_ps, self.last_start_ps)
+        (closed := replace(self)).add(start_ps, length_ps)
+        beyond_ps = max(0, start_ps - end_ps)
+        doubled_ps2 = closed.doubled_wait_ps2 - beyond_ps * (beyond_ps + 2 * length_ps)
+        return doubled_ps2 / (2 * max(1, start_ps - beyond_ps)), closed.longest_wait_ps
 
     def repeat(self, noted: Self, times: int) -> None:
         """What has been added since it was as `noted` happens so many times more."""

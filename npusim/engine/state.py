@@ -48,6 +48,8 @@ PARTITION = table(
     "free_bytes",  # at `fetched_ps`
     "pinned_bytes",  # those whose last user isn't planned yet
     "is_full",  # its window is, and it has more work
+    "firm_rows",  # how many of the ledger's `kept` stay ahead of a newcomer
+    "has_newcomer",  # a slot has come to a job that the last plan didn't know of
     free_ps=MOST_PARTS,  # when its last planned op leaves each part
     indices=("first_slot", "stop_slot", "first_release", "stop_release", "rows", "middle_row"),
     # When its planned ops would end with its fair share of the common parts, and one over that.
@@ -59,6 +61,7 @@ SLOT = table(
     "serial",  # jobs finished
     "missed",  # those that ended after their `latest_ps`
     "submitted",  # jobs given
+    "known",  # how many of those the last plan had
     *("compute_bound", "largest_fetch_ps", "arrival_ps"),  # its job's, at hand
     "pause",  # the position at which the host looks for turns of a loop to skip, or NONE
     "retry_row",  # counted from the job's first row, or NONE
@@ -113,6 +116,7 @@ ROW = table(
     # The plan.
     "arrival_ps",
     "due_ps",  # of its job
+    "serial",  # of its job
     "held_ps",  # its fetch may not begin before then, nor before what it `follows`
     # The trace.
     "gate_ps",  # when both of those had come

@@ -64,6 +64,10 @@ class Upkeep:
             self.spacing.add(start_ps, end_ps - start_ps)
         self._submit_due(now_ps)
 
+    def waits_ps(self, end_ps: int) -> tuple[float, int]:
+        """From a moment of the run to the end of the first job to start after it: mean, longest."""
+        return self.spacing.waits_ps(self.rhythm, int(self.program.demand.serial_ps), end_ps)
+
     def _submit_due(self, now_ps: int) -> None:
         due, arrival_ps = self.rhythm.due(now_ps), self.rhythm.arrival_ps
         while self._submitted < due and self._queues.waiting(self._slot) < JOBS_IN_SLOT:

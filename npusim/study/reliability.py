@@ -102,7 +102,7 @@ def _upkeep(
     ]
     for name, die in (("broken_pes", die_of), ("found_pes", known_die)):
         figures[name] = round(sum(count * broken_pes(die(target)) for target, count in dies))
-    return figures | _times_to_detect(upkeep)
+    return figures | _times_to_detect([each for _, each in chore], run.makespan_ps)
 
 
 def _lag(upkeep: Upkeep, makespan_ps: int) -> float:
@@ -110,14 +110,13 @@ def _lag(upkeep: Upkeep, makespan_ps: int) -> float:
     return max(1, (upkeep.rhythm.due(makespan_ps) - 1) / max(1, upkeep.spacing.jobs))
 
 
-def _times_to_detect(upkeep: Upkeep) -> dict[str, float | None]:
-    """A PE that breaks at any moment is found at the end of the first test to start after it."""
-    if upkeep.spacing.jobs < 2:
-        return dict.fromkeys(("time_to_detect_mean_s", "time_to_detect_max_s"))
-    return {
-        "time_to_detect_mean_s": upkeep.spacing.mean_wait_ps / PS_PER_S,
-        "time_to_detect_max_s": upkeep.spacing.longest_wait_ps / PS_PER_S,
-    }
+def _times_to_detect(tests: Sequence[Upkeep], makespan_ps: int) -> dict[str, float | None]:
+    """A broken PE is found at the end of the first test to start after it. The worst chip's."""
+    names = "time_to_detect_mean_s", "time_to_detect_max_s"
+    if tests[0].rhythm.due(makespan_ps) < 2:  # too short a run to tell
+        return dict.fromkeys(names)
+    waits_ps = zip(*(each.waits_ps(makespan_ps) for each in tests), strict=True)
+    return {name: max(own) / PS_PER_S for name, own in zip(names, waits_ps, strict=True)}
 
 
 def _safety(

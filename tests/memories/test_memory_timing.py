@@ -165,6 +165,28 @@ def test_a_self_test_keeps_its_period_and_does_not_prolong_the_run(scheduler):
     assert 0.45e-3 < test["time_to_detect_mean_s"] < 0.7e-3
 
 
+@pytest.mark.parametrize(
+    ("start_us", "task_us", "mean_us", "longest_us"),
+    [
+        # Tests are due at 50, 150, … µs. Each gap g adds g² / 2 to the integral of the waits.
+        (0, 1, 50, 100),
+        (0, 450, (450**2 + 5 * 100**2 + 100**2 - 50**2) / 2000, 450),
+        (260, 5000, (50**2 + 2 * 100**2 + 750**2) / 2000, 750),
+        (0, 5000, 500, 1000),
+    ],
+    ids=["on time", "a late first test", "none at the end", "none at all"],
+)
+def test_the_time_to_detect_covers_the_whole_run(start_us, task_us, mean_us, longest_us):
+    arrivals = {"kind": "offline", "count": 1, "start": f"{start_us} us"}
+    given = toy.study(toy.profiled("a", (task_us, 0), arrivals=arrivals), duration="1 ms")
+    if task_us < 1000:  # the run must go on
+        given["streams"].append(toy.profiled("b", (9, 0), arrivals=arrivals | {"start": "999 us"}))
+    quick = {"npu.clock": "100 GHz", "npu.self_test": {"period": "100 us", "patterns": 1}}
+    (test,) = npusim.run(given, quick).summary["upkeep"]
+    assert test["time_to_detect_mean_s"] == pytest.approx(mean_us * 1e-6, rel=1e-3)
+    assert test["time_to_detect_max_s"] == pytest.approx(longest_us * 1e-6, rel=1e-3)
+
+
 def test_retire_goes_by_what_the_self_test_finds():
     def run(patterns):
         faults = {"kind": "stuck-0", "bits": "sign", "permanent": True, "rate": {"count": 40}}
