@@ -199,6 +199,7 @@ def book(t: Timeline, index: int, start_ps: int, left_ps: np.ndarray) -> None:
         t.rows[at].serial = slot.serial
     wakes = advance(t, t.slots, index, task, end_ps) and job.wakes != 0
     if not plan.is_fork:
+        here.has_collectives |= t.parts[task.part[COMPUTE]].is_link * (slot.position > 0)
         row = t.rows[at]
         row.task, row.end_ps, row.ending = task_row, end_ps, WAKES_SOURCE if wakes else GOES_ON
         if slot.position == slot.pause and not wakes:

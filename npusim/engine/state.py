@@ -48,6 +48,7 @@ PARTITION = table(
     "free_bytes",  # at `fetched_ps`
     "pinned_bytes",  # those whose last user isn't planned yet
     "is_full",  # its window is, and it has more work
+    "has_collectives",  # a pass has gone on after a task on a link, unlike a pipeline's send
     "firm_rows",  # how many of the ledger's `kept` stay ahead of a newcomer
     "has_newcomer",  # a slot has come to a job that the last plan didn't know of
     free_ps=MOST_PARTS,  # when its last planned op leaves each part

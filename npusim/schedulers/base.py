@@ -25,7 +25,7 @@ class Scheduler(StatefulPlugin):
     interleaves: ClassVar[bool] = True
     """Whether requests overlap, and so must share the activation space."""
     preempts: ClassVar[bool] = False
-    """Whether an arrival may overtake tasks whose bytes are already fetched."""
+    """Whether an arrival may overtake the fetched tasks of passes under way."""
     weighs_slack: ClassVar[bool] = False
     """Whether it reads how long a language pass can wait, by all the requests that it affects."""
     ignores: ClassVar[tuple[str, ...]] = ()

@@ -69,10 +69,9 @@ def _choose(t: Timeline, field: _Field) -> int:
     index = starving(t, PATIENCE_ROUNDS) if view.computed_ps(t) > field.starving_ps else NONE
     if index != NONE:
         return index
-    if view.uses_links(t):
-        return between_collectives(t)
-    if field.compute_served_ps == NEVER or field.memory_served_ps == NEVER:
-        return whole_requests(t)
+    is_one_class = field.compute_served_ps == NEVER or field.memory_served_ps == NEVER
+    if is_one_class or view.has_collectives(t):
+        return between_collectives(t) if view.uses_links(t) else whole_requests(t)
     best_compute = best_memory = (NEVER, 0, NONE)
     all_idle_compute = all_idle_memory = True
     for index in view.own_slots(t):

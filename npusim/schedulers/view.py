@@ -50,9 +50,15 @@ def computed_ps(t: Timeline) -> int:
 
 @kernel
 def uses_links(t: Timeline) -> bool:
-    """Whether a collective has been planned."""
+    """Whether a collective or a pipeline's send has been planned."""
     last = len(t.parts) - 1
     return t.parts[last].is_link != 0 and free_ps(t, last) > 0
+
+
+@kernel
+def has_collectives(t: Timeline) -> bool:
+    """Whether a pass has been planned that waits for the links on its way."""
+    return _here(t).has_collectives != 0
 
 
 @kernel

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import simpy
+import toy
 from pytest import approx
 from small_systems import first, language, on
 
@@ -117,3 +118,18 @@ def test_a_request_that_fails_in_one_stage_fails_once_and_leaves_the_others_be(t
     assert 5 < first(result)["failed"] < 55
     alarms = result.tasks.query("alarm")["request"].unique()
     assert set(alarms) == set(result.requests.query("outcome == 'failed'")["request"])
+
+
+def test_layerweaver_weaves_the_stages_of_two_pipelines():
+    """Each stage of one computes for 80 µs, and of the other fetches for as long: both fit."""
+    streams = []
+    for name, layer in {"compute": (10, 0.1), "memory": (0.1, 10)}.items():
+        chained = [  # so that there is a tensor to send
+            each._replace(inputs=(at - 1,) if at else (), output_elements=1)
+            for at, each in enumerate(toy.profiled(name, *[layer] * 16)["model"].layers)
+        ]
+        streams.append(toy.stream(name, chained, parallel={"pipeline": 2}, concurrency=4))
+    study = {"npu": CHIP, "system": {"npus": 2}, "streams": streams, "duration": "10 ms"}
+    small = {"npu.buffer.weights": "30 kB", "npu.link.latency": "0.1 us"}
+    for each in npusim.run(study, small).summary["streams"]:
+        assert each["completed"] > 0.85 * 10_000 / 80
