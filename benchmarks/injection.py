@@ -27,8 +27,8 @@ from torch import nn
 import npusim
 from benchmarks.harness import Row, show
 from npusim.accuracy.models.scored.training import build
+from npusim.base.spec import validate
 from npusim.networks.zoo.trainable import RECIPES
-from npusim.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants
 

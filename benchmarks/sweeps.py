@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.harness import Row, show
-from npusim.documents import to_yaml
+from npusim.base.documents import to_yaml
 
 
 def _tens(first: object, last: object) -> dict[str, object]:

@@ -22,8 +22,8 @@ from benchmarks.harness import Row, show
 from benchmarks.injection import resnet50, study
 from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.models.scored.training import build
+from npusim.base.spec import validate
 from npusim.networks.zoo.trainable import RECIPES
-from npusim.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants
 

@@ -6,7 +6,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # see privacy.py
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # see base/privacy.py
 
 # Loaded on first use, so that `npusim --help` imports nothing heavy.
 _HOMES = {

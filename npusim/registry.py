@@ -12,8 +12,8 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import ConfigDict
 
-from npusim.errors import InputError, unknown_name
-from npusim.spec import Spec, validate
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.spec import Spec, validate
 
 _BUILT_IN = {
     "components": {"banked": "npusim.hardware.banked:Banked"},

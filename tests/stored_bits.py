@@ -6,8 +6,8 @@ from torch import nn
 import npusim
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.tasks.base import main_of
+from npusim.base.spec import validate
 from npusim.compiler.hooks import Requests
-from npusim.spec import validate
 from npusim.study.tenants import prepare_tenants
 
 FORMATS = {

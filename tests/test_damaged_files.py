@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npusim.accuracy.data.prompts import read_prompts
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
+from npusim.base.storage import bundled
 from npusim.explore.calibration.measurements import read_measurements
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.hub.reader import LanguageModelReader
 from npusim.serving.request_trace import read_requests
-from npusim.spec import validate
-from npusim.storage import bundled
 from npusim.study.loading import open_study
 from npusim.study.schema import Study
 

@@ -10,10 +10,10 @@ import pytest
 import typer.main
 
 import npusim
+from npusim.base.documents import parse_document
+from npusim.base.spec import validate
 from npusim.cli.app import build_app
-from npusim.documents import parse_document
 from npusim.report.export.text import advice_text, summary_text
-from npusim.spec import validate
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

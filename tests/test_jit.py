@@ -11,10 +11,11 @@ import pytest
 import toy
 
 import npusim
-from npusim import jit, registry, storage
+from npusim import registry
+from npusim.base import jit, storage
 
 HELPER = """
-from npusim.jit import kernel
+from npusim.base.jit import kernel
 STEP = {step}
 @kernel
 def twice(x):
@@ -22,7 +23,7 @@ def twice(x):
 """
 PROGRAM = """
 from helper import STEP, twice
-from npusim.jit import entry, njit
+from npusim.base.jit import entry, njit
 @entry
 def first(x):
     return twice(x) + STEP

@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas
 import pytest
 
-from npusim.versions import LIBRARIES
+from npusim.base.versions import LIBRARIES
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = ["torch", "transformers", "onnx", "ai_edge_litert", "dask", "optuna", "sklearn", "pymoo"]

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from npusim import tables
-from npusim.errors import InputError
+from npusim.base import tables
+from npusim.base.errors import InputError
+from npusim.base.tables import read_table
 from npusim.hardware.fault_maps import read_map
-from npusim.tables import read_table
 
 
 @pytest.fixture(scope="module")

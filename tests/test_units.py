@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npusim.units import exact, parse, pretty
+from npusim.base.units import exact, parse, pretty
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,14 @@ import npusim
 from npusim.accuracy.data.prompts import read_prompts
 from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.data.texts import open_sounds, open_texts
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.explore.calibration.measurements import read_measurements
 from npusim.hardware.fault_maps import read_map
 from npusim.hardware.fault_sites import listed_sites, read_cells
 from npusim.hardware.presets import resolve_npu
 from npusim.hardware.voltage import Voltage
 from npusim.serving.request_trace import read_lengths, read_requests
-from npusim.spec import validate
 
 READERS = {
     "layers": lambda path: npusim.layers(path).to_dict(),

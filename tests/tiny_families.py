@@ -1,6 +1,6 @@
 """Small sizes for each family of language models, and a stream of one as it would run."""
 
-from npusim.spec import validate
+from npusim.base.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants
 

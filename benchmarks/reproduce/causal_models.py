@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.formats import Formats
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.torch.values import KnownValues, tensors_in

@@ -12,13 +12,13 @@ import numpy as np
 
 from benchmarks.reproduce.silicon_sets import SETS, as_measured
 from benchmarks.reproduce.systems import llama_times
-from npusim.documents import to_yaml
+from npusim.base.documents import to_yaml
+from npusim.base.storage import bundled, write_text
 from npusim.explore.calibration.fit import fit, nested, settings_of
 from npusim.explore.calibration.measurements import Measurement
 from npusim.explore.calibration.peaks import weigh
 from npusim.hardware.npu import Npu
 from npusim.hardware.presets import published_preset, with_changes
-from npusim.storage import bundled, write_text
 
 _ANY_CHIP = ("launch", "call.start", "dram.efficiency", "array.efficiency")
 _KERNELS = ("call.operand_efficiency", "vector.latency", "vector.reduction", "vector.costs.norm")

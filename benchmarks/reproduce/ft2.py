@@ -19,7 +19,7 @@ from benchmarks.language_setup import PROMPTS, SMOLLM2, Setup
 from npusim.accuracy.data.prompts import Prompt, read_prompts
 from npusim.accuracy.models.language.under_test import NOT_BLOCK_LINEAR
 from npusim.accuracy.statistics import wilson
-from npusim.storage import write_text
+from npusim.base.storage import write_text
 
 SQUAD = PROMPTS / "xquad.en.json"
 LINEAR_ROLES = ("q", "k", "v", "o", "gate", "up", "down")

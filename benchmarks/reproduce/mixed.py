@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 
 import npusim
-from npusim.progress import with_progress
+from npusim.base.progress import with_progress
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from linked_studies import check_laws, linked

@@ -10,10 +10,10 @@ import numpy as np
 
 import npusim
 from benchmarks.serving import SERVICE_S, azure_study, cpu_seconds, one_task_study
+from npusim.base.spec import validate
 from npusim.networks.model import Lengths
 from npusim.serving import tokens
 from npusim.serving.lengths import interpolated_times_ps, request_lengths
-from npusim.spec import validate
 from npusim.study.tenants import prepare_tenants
 
 REQUESTS = 1_000_000

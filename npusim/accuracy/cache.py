@@ -9,8 +9,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from npusim.storage import atomic_file, cache_folder, caching
-from npusim.versions import digest
+from npusim.base.storage import atomic_file, cache_folder, caching
+from npusim.base.versions import digest
 
 if TYPE_CHECKING:
     from pandas import DataFrame

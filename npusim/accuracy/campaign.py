@@ -31,15 +31,15 @@ from npusim.accuracy.upset_harm import (
     samples_to_meet,
     upsets_to_try,
 )
+from npusim.base.errors import InputError, require, under_key
+from npusim.base.progress import progress
 from npusim.compiler.odds import check_none_timed, die_of
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_chosen, numbered
-from npusim.errors import InputError, require, under_key
 from npusim.hardware.die import Flaw
 from npusim.networks.language.decoder import SpeechDecoder
 from npusim.networks.model import Model, Reader
 from npusim.networks.readers.torch.reader import TorchReader
-from npusim.progress import progress
 
 if TYPE_CHECKING:
     from pandas import DataFrame

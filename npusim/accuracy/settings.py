@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from npusim.errors import InputError, unknown_name
-from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list, resolve_path
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.spec import Count, Fraction, Positive, Spec, Whole, as_list, resolve_path
 
 MAX_SAMPLES = 10_000_000
 MAX_TRIALS = 10_000_000

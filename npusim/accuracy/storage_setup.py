@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from npusim.accuracy.inject.upsets import UPSET_SITES
 from npusim.accuracy.settings import Accuracy
+from npusim.base.errors import InputError, check_limit
 from npusim.compiler.plan import Target
 from npusim.compiler.stored import Storage
-from npusim.errors import InputError, check_limit
 from npusim.hardware.formats import is_microscaled
 from npusim.networks.model import Model
 

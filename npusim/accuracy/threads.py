@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")

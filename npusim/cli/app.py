@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from npusim import __version__, cli
+from npusim.base.errors import InputError
 from npusim.cli.options import PluginOption
-from npusim.errors import InputError
 
 _FIRST_IN_HELP = ("run", "layers", "report", "list", "sweep", "search", "plan")
 
@@ -40,7 +40,7 @@ def _with_plugins(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(*, plugins: list[Path] | None, **options: Any) -> None:
-        from npusim.plugin_files import blamed, load_plugins
+        from npusim.base.plugin_files import blamed, load_plugins
 
         load_plugins(plugins or [])
         try:

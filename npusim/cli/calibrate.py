@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from npusim.base.errors import InputError
 from npusim.cli.options import JsonOption, NpuOption, SetOption, settings_of
-from npusim.errors import InputError
 
 
 def command(
@@ -25,10 +25,10 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace an older fit.")] = False,
 ) -> None:
     """Fit an NPU to measured times."""
+    from npusim.base.storage import atomic_file, atomic_files, refuse_foreign
     from npusim.explore.calibration.run import calibrate
     from npusim.hardware.presets import FIT_HEADING
     from npusim.results.folder import refuse_existing, to_json
-    from npusim.storage import atomic_file, atomic_files, refuse_foreign
 
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise InputError("--out must name a .yaml file", out)

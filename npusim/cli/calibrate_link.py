@@ -27,7 +27,7 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Replace an older fit.")] = False,
 ) -> None:
     """Fit the links between chips to measured collectives."""
-    from npusim.documents import to_yaml
+    from npusim.base.documents import to_yaml
     from npusim.explore.calibration.links import calibrate_link
     from npusim.results.folder import refuse_existing, to_json
 

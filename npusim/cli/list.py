@@ -29,7 +29,7 @@ def command() -> None:
 
 
 def _describe_npu(npu: Any) -> str:
-    from npusim.units import pretty
+    from npusim.base.units import pretty
 
     array = npu.array
     return (

@@ -33,7 +33,7 @@ def _run(arguments: list[str] | None) -> None:
 
 def _explain(error: BaseException) -> None:
     """Exits with a line of text, unless the error is a bug."""
-    from npusim.errors import InputError
+    from npusim.base.errors import InputError
 
     if isinstance(error, InputError | OSError | MemoryError):
         cause = "out of memory" if isinstance(error, MemoryError) else error

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 # The file that marks each other kind of folder, and what draws its page.
 _OTHER_FOLDERS = {

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from npusim.base.errors import InputError
 from npusim.cli.options import OutOption, SetOption, StudyArgument, settings_of
-from npusim.errors import InputError
 
 JobsOption = Annotated[
     int | None,

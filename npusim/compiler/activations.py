@@ -6,6 +6,8 @@ from math import ceil
 
 import numpy as np
 
+from npusim.base.errors import check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler import packed
 from npusim.compiler.buffers import Budget
 from npusim.compiler.lifetimes import Tensors, lifetimes
@@ -15,10 +17,8 @@ from npusim.compiler.plan import LayerPlan, Target
 from npusim.compiler.program import MAX_LAYER_BYTES
 from npusim.compiler.spills import SPILLS, Memories, Rereads, Space, Workspace, choose_schedule
 from npusim.compiler.stripes import CASCADE, LAYER, READ, Rooms, propose, stripe_costs, unstriped
-from npusim.errors import check_limit
 from npusim.hardware.formats import element_bytes, size_bytes
 from npusim.networks.layer import Layer, Repeat
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 # Schedules are proposed for these shares of the peak, beside one for the space at hand. More
 # space then still has the schedules that suited less.

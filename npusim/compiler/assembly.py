@@ -4,15 +4,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from npusim.base.errors import check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.lowering import Lowered
 from npusim.compiler.packed import STEP, PackedPass
 from npusim.compiler.pipeline import LOAD, running_order
 from npusim.compiler.program import LOOP, TASK, Demand, Program
 from npusim.compiler.tiling import SHAPE, TOTAL, Cutting, Tiled, tile_layers
-from npusim.errors import check_limit
 from npusim.networks.layer import Repeat
 from npusim.networks.model import Group
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 MAX_TASKS_PER_PASS = 50_000_000
 _SHORT_TASKS = 16_384

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from math import ceil
 from typing import NamedTuple
 
+from npusim.base.errors import InputError
 from npusim.compiler.pipeline import TOLERANCE
-from npusim.errors import InputError
 from npusim.hardware.memories import Buffer
 
 # Activations save more traffic per byte than weights do, but fetches need room to run ahead.

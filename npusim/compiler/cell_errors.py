@@ -13,13 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import njit
 from npusim.compiler.plan import Target
 from npusim.compiler.stored_tensor import StoredTensor
 from npusim.hardware.codes import CORRECTED, DETECTED, SILENT, Code
 from npusim.hardware.die import Flaw
 from npusim.hardware.fault_sites import FLIPS, BadCells, read_cells
 from npusim.hardware.faults import FaultProfile, bit_numbers
-from npusim.jit import njit
 from npusim.networks.layer import Layer
 
 StoredBits = Callable[[np.ndarray, np.ndarray], np.ndarray]

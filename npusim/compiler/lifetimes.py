@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.errors import check_limit
 from npusim.compiler.plan import LayerPlan
 from npusim.compiler.program import MAX_LAYER_BYTES, MOVE
-from npusim.errors import check_limit
 
 
 class Lifetimes(NamedTuple):

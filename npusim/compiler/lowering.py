@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from npusim.collector import collector_paused
+from npusim.base.collector import collector_paused
 from npusim.compiler.activations import Activations
 from npusim.compiler.attention import unfused
 from npusim.compiler.buffers import Budget, Need

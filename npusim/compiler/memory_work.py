@@ -9,6 +9,7 @@ from weakref import finalize
 
 import numpy as np
 
+from npusim.base.errors import InputError
 from npusim.compiler.buffers import Budget
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.memory_odds import MemoryOdds, ReadOdds
@@ -16,7 +17,6 @@ from npusim.compiler.plan import Purpose
 from npusim.compiler.program import COMPUTE, FETCH, SPILL, TASK, Demand, Program
 from npusim.compiler.stored import stored_tensors
 from npusim.compiler.stored_tensor import StoredTensor
-from npusim.errors import InputError
 from npusim.hardware.parts import VECTOR, carrier, parts_of
 from npusim.networks.layer import Network
 

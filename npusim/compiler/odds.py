@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.errors import InputError, under_key
 from npusim.compiler.chains import Quantity, hits_idle_rows, summed_classes
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import Guard, LayerPlan, Target
 from npusim.compiler.protection import check_chosen, is_chosen
-from npusim.errors import InputError, under_key
 from npusim.hardware.die import Die, Flaw, kept_with_flaws
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer

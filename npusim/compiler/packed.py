@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.errors import InputError, check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.plan import LayerPlan
 from npusim.compiler.program import MAX_LAYER_BYTES, MOVE, is_real_word, packing
-from npusim.errors import InputError, check_limit
 from npusim.networks.layer import Repeat
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 _NO_CHECK = -1.0  # as a hazard
 

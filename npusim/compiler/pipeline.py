@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.compiler.packed import fields
-from npusim.jit import kernel
 from npusim.networks.layer import Repeat
 
 TOLERANCE = 0.005

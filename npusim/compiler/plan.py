@@ -7,6 +7,7 @@ from math import ceil, inf, log1p
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from npusim.base.units import to_ps
 from npusim.compiler.placement import Placement, operand_formats, place, sparsity_of
 from npusim.compiler.stored_tensor import TensorPlaces
 from npusim.hardware import parts
@@ -14,7 +15,6 @@ from npusim.hardware.die import BadPe, Die, draw_die
 from npusim.hardware.formats import FORMATS, Formats, size_bytes, with_own_weights
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer, VectorKind
-from npusim.units import to_ps
 
 Attention = Literal["fused", "unfused"]
 

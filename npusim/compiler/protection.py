@@ -9,14 +9,14 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 import numpy as np
 from pydantic import BeforeValidator
 
+from npusim.base.errors import InputError, under_key, unknown_name
+from npusim.base.spec import as_list
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
-from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.registry import Plugin
-from npusim.spec import as_list
 
 
 class Precedence(IntEnum):

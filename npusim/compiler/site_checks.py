@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from npusim.base.errors import InputError, under_key, unknown_name
 from npusim.compiler.protection import is_chosen
 from npusim.compiler.stored import Storage
 from npusim.compiler.stored_tensor import StoredTensor
-from npusim.errors import InputError, under_key, unknown_name
 from npusim.hardware.fault_sites import BitSite, read_cells
 from npusim.hardware.faults import FaultProfile, bit_numbers
 from npusim.hardware.npu import Npu

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel
+from npusim.base.units import PS_PER_S, to_ps
 from npusim.compiler.packed import fields
 from npusim.compiler.pipeline import MOST_TILES_IN_ROOM, fetched_bytes, pass_ps
 from npusim.compiler.stripes import overflow, striped_ps, traffic_cost
 from npusim.hardware.formats import FORMATS
 from npusim.hardware.npu import Npu
 from npusim.hardware.parts import paces_beside_array
-from npusim.jit import entry, kernel
-from npusim.units import PS_PER_S, to_ps
 
 SPILLS = np.dtype(
     fields(float, "spill_bytes", "compute_ps", "inner", "outer", "spilled", "passes", "most_bytes")

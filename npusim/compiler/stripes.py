@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
+from npusim.base.jit import entry, kernel
+from npusim.base.units import to_ps
 from npusim.compiler.plan import Engine, LayerPlan
 from npusim.hardware.npu import Npu
-from npusim.jit import entry, kernel
-from npusim.units import to_ps
 
 LONGEST_CASCADE = 16
 # Traffic that hides behind compute still costs energy, so it settles ties in time.

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel, signed
+from npusim.base.units import to_ps
 from npusim.compiler.buffers import Budget
 from npusim.compiler.packed import fields
 from npusim.compiler.pipeline import FetchPool, choose_tiles, fetched_bytes
@@ -15,8 +17,6 @@ from npusim.compiler.plan import Purpose
 from npusim.compiler.program import ACCESS, COMPUTE, FETCH, MAX_LAYER_BYTES, OPS, SPILL, Demand
 from npusim.hardware.npu import MOST_PARTS, Npu
 from npusim.hardware.parts import MATRIX, VECTOR, carrier, paces_beside_array, parts_of
-from npusim.jit import entry, kernel, signed
-from npusim.units import to_ps
 
 SHAPE = np.dtype(fields(np.int64, "steps", "tiles", "rows", "before", "after"), align=True)
 TOTAL = np.dtype(

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel, signed
 from npusim.compiler.plan import Purpose
 from npusim.compiler.program import ACCESS, COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.idle import CAUSES, account_common_part, account_own_part, account_rest
@@ -11,7 +12,6 @@ from npusim.engine.resources import bytes_after, time_for_ps
 from npusim.engine.slots import advance, end_job, job_of, request_of
 from npusim.engine.state import NEVER, NONE, RETRIES, WAKES_SOURCE, Timeline, table
 from npusim.hardware.npu import MOST_PARTS
-from npusim.jit import entry, kernel, signed
 
 BOOKS = table("kept", "completions", "records", "fetch_records", "is_cut")
 """`is_cut`: tasks were skipped before the records were full, so those are of no use."""

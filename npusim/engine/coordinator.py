@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Sequence
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple, Protocol
 
+from npusim.base.progress import progress
 from npusim.engine.state import NEVER
-from npusim.progress import progress
 
 _STEPS_BETWEEN_REPORTS = 32
 

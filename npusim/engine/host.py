@@ -8,7 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from npusim.collector import collector_paused
+from npusim.base.collector import collector_paused
+from npusim.base.errors import check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S, to_ps
 from npusim.compiler.workload import Workload
 from npusim.engine import model
 from npusim.engine.accounting import Ledger, new_ledger, settle, settle_running
@@ -19,8 +21,6 @@ from npusim.engine.plans import open_plan, planned_end_ps
 from npusim.engine.queues import Queues
 from npusim.engine.service_times import ServiceTimes
 from npusim.engine.state import NEVER, NONE, PAUSES, RETRIES
-from npusim.errors import check_limit
-from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
 MAX_PLANNED_TASKS = 2_000_000
 _MAX_TIME_PS = to_ps(MAX_TIME_S)

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import kernel, signed
 from npusim.compiler.program import COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.slots import job_of
 from npusim.engine.state import NONE, Timeline
 from npusim.hardware.npu import MOST_PARTS
 from npusim.hardware.parts import MATRIX, VECTOR, Part
-from npusim.jit import kernel, signed
 
 # To each of the last two, a part's row is added.
 BUSY, NO_WORK, HELD_BACK, BUFFER_FULL, WAITS_FOR = range(5)

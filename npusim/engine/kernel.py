@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel, signed
 from npusim.compiler.program import COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.resources import (
     ONLY_ASKING,
@@ -35,7 +36,6 @@ from npusim.engine.state import (
 )
 from npusim.hardware.npu import MOST_PARTS
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry, kernel, signed
 
 
 @kernel

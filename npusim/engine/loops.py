@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel
 from npusim.compiler.program import is_real_word
 from npusim.engine.accounting import TOTAL, Ledger
 from npusim.engine.slots import job_of
 from npusim.engine.state import NONE, Timeline
-from npusim.jit import entry, kernel
 
 
 class Accounts(NamedTuple):

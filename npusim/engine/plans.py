@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel, signed
 from npusim.engine.accounting import Ledger, waste
 from npusim.engine.kernel import book, has_work, is_ready, plan_until, reissue
 from npusim.engine.slots import find_task
 from npusim.engine.state import AT_ONCE, NEVER, NONE, Timeline
 from npusim.hardware.npu import MOST_PARTS
-from npusim.jit import entry, kernel, signed
 
 
 @entry

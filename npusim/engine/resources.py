@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.compiler.program import FETCH
 from npusim.engine.state import NEVER, Timeline
-from npusim.jit import kernel
 
 _ONE: Any = np.uint32(1)  # keeps an index unsigned
 ONLY_ASKING = -2

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel
 from npusim.compiler.program import COMPUTE, FETCH, OPS, SPILL
 from npusim.engine.queues import Queues
 from npusim.engine.resources import behind_ps, time_for_ps
 from npusim.engine.state import AFTER_ALL, AFTER_MATRIX_START, NEVER, NONE, Timeline, table
 from npusim.hardware.npu import MOST_PARTS
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry, kernel
 
 
 @dataclass(slots=True)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import simpy
 
+from npusim.base.errors import InputError, check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.program import FETCH, Program
 from npusim.engine.queues import Queues
 from npusim.engine.runs import TaskRun
 from npusim.engine.state import NEVER
 from npusim.engine.stated_costs import StatedCosts, stock_energy_j
-from npusim.errors import InputError, check_limit
 from npusim.hardware.component import OP_KINDS, Component, Cost, Op, checked_amount
 from npusim.hardware.npu import MOST_PARTS
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 _MEMO_PROGRAMS = 256
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.compiler.program import COMPUTE, FETCH, SPILL
 from npusim.engine.state import NONE, Timeline
 from npusim.hardware.parts import MATRIX
-from npusim.jit import kernel
 
 
 @kernel

@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import check_limit
+from npusim.base.jit import entry, kernel
+from npusim.base.progress import with_progress
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.buffers import Budget, divide
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
@@ -16,14 +20,10 @@ from npusim.engine.queues import Job, Queues
 from npusim.engine.resources import pass_time
 from npusim.engine.slots import find_task, mix
 from npusim.engine.state import AT_ONCE, DEFAULT_WINDOW, JOBS_IN_SLOT, NEVER, NONE, Timeline
-from npusim.errors import check_limit
 from npusim.hardware.npu import MOST_PARTS
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry, kernel
 from npusim.networks.layer import Layer
 from npusim.networks.model import Group
-from npusim.progress import with_progress
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 # With more releases and spans than this ahead, comparing two turns costs more than taking one.
 _MOST_COMPARED = 512

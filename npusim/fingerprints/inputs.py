@@ -9,11 +9,11 @@ from itertools import islice
 from os.path import commonpath, normpath, relpath
 from pathlib import Path
 
-from npusim import plugin_files
-from npusim.errors import InputError
+from npusim.base import plugin_files
+from npusim.base.errors import InputError
+from npusim.base.versions import content_digest, digest
 from npusim.fingerprints.objects import with_imports
 from npusim.networks.readers.onnx.external import external_files
-from npusim.versions import content_digest, digest
 
 # A larger input is known by its files' sizes and times, and reaches a cluster by a shared disk.
 MAX_CARRIED_BYTES = 200_000_000

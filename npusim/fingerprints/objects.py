@@ -16,8 +16,8 @@ from uuid import uuid4
 import numpy as np
 
 import npusim
-from npusim.plugin_files import MODULE_PREFIX, is_in_a_library
-from npusim.versions import digest, files_digest
+from npusim.base.plugin_files import MODULE_PREFIX, is_in_a_library
+from npusim.base.versions import digest, files_digest
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, complex})
 # These are known by their versions, and are too large to read.

@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from npusim import plugin_files, registry
+from npusim import registry
+from npusim.base import plugin_files
+from npusim.base.spec import Spec
+from npusim.base.versions import digest, simulator_digest
 from npusim.fingerprints.inputs import Input
 from npusim.fingerprints.objects import PLAIN, is_ours, object_digest
 from npusim.hardware.cores import Cores
-from npusim.spec import Spec
-from npusim.versions import digest, simulator_digest
 
 
 class Fingerprints:

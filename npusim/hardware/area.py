@@ -5,9 +5,9 @@ from typing import Annotated, Protocol
 
 from pydantic import Field
 
+from npusim.base.spec import Spec
 from npusim.hardware.engines import Array, Vector
 from npusim.hardware.memories import Buffer, Dram, Memory
-from npusim.spec import Spec
 
 _Size = Annotated[float, Field(ge=0, le=1e12, strict=True)]
 _UM2_PER_MM2 = 1e6

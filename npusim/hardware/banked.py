@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, written
+from npusim.base.units import Bytes, Seconds, to_ps
 from npusim.hardware.component import Component, Op
-from npusim.spec import Count, written
-from npusim.units import Bytes, Seconds, to_ps
 
 _Delay = Annotated[Seconds, Field(le=1)]
 

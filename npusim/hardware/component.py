@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BeforeValidator, SerializeAsAny
 
 from npusim import registry
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 OP_KINDS = ("fetch", "compute", "spill", "access")
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PrivateAttr, SerializerFunctionWrapHandler, model_serializer
 
-from npusim.errors import InputError, check_limit, under_key, unknown_name
+from npusim.base.errors import InputError, check_limit, under_key, unknown_name
+from npusim.base.spec import Spec, validate
+from npusim.base.units import Hertz
 from npusim.hardware.engines import Array, Vector
 from npusim.hardware.memories import Buffer, other_layout
-from npusim.spec import Spec, validate
-from npusim.units import Hertz
 
 MAX_CORES = 64
 CORE_SITES = ("pe", "vector", "buffer")

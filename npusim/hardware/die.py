@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
 from npusim.hardware.cores import CorePlace
 from npusim.hardware.engines import Array
 from npusim.hardware.fault_rates import DieShape

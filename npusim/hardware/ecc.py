@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictBool
 
-from npusim.spec import Count, Spec, Whole
+from npusim.base.spec import Count, Spec, Whole
 
 MAX_INTERLEAVE = 64
 MAX_REFETCHES = 100

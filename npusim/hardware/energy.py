@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from npusim.base.spec import Spec, written
+from npusim.base.units import Joules, Watts
 from npusim.hardware.formats import FORMATS, FormatName
-from npusim.spec import Spec, written
-from npusim.units import Joules, Watts
 
 # Far above any real price, and low enough that totals stay finite.
 _Price = Annotated[Joules, Field(le=1e6)]

@@ -8,15 +8,15 @@ from pydantic import (
     model_validator,
 )
 
-from npusim.errors import check_limit
+from npusim.base.errors import check_limit
+from npusim.base.spec import Count, Positive, Spec, Whole, written
+from npusim.base.units import Seconds
 from npusim.hardware.component import AnyComponent
 from npusim.hardware.formats import FORMATS, FormatName
 from npusim.hardware.memories import (
     OrUnlimited,
     Share,
 )
-from npusim.spec import Count, Positive, Spec, Whole, written
-from npusim.units import Seconds
 
 MAX_PES = 2**24
 Dataflow = Literal["ws", "is", "os"]

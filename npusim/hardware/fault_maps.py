@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from npusim.errors import InputError
-from npusim.numerals import is_number
-from npusim.tables import Row, Sheet, about
-from npusim.unread_columns import refuse_scaled_rates
+from npusim.base.errors import InputError
+from npusim.base.numerals import is_number
+from npusim.base.tables import Row, Sheet, about
+from npusim.base.unread_columns import refuse_scaled_rates
 
 _SPARE_CELLS = 100_000  # so that a map for another die is mostly named with its shape
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from npusim.errors import InputError
-from npusim.spec import Count, Fraction, InputPath, Positive, Spec, Whole
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, Fraction, InputPath, Positive, Spec, Whole
 
 if TYPE_CHECKING:
     import numpy as np

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
 
-from npusim.errors import InputError
-from npusim.spec import Spec, Whole, as_list, resolve_path, validate
+from npusim.base.errors import InputError
+from npusim.base.spec import Spec, Whole, as_list, resolve_path, validate
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from npusim.tables import Columns
+    from npusim.base.tables import Columns
 
 MAX_SITES = 100_000
 MAX_ADDRESS = 10**15
@@ -50,8 +50,8 @@ def listed_sites(given: Any) -> Any:
     """A file's rows are read at once, so that a saved study holds them."""
     if not isinstance(given, str | PathLike):
         return as_list(given)
-    from npusim.tables import read_table
-    from npusim.unread_columns import refuse_unread
+    from npusim.base.tables import read_table
+    from npusim.base.unread_columns import refuse_unread
 
     aliases = {"prompt": "sample"}
     table = read_table(resolve_path(fspath(given)), ("layer", "element", "bit"), aliases=aliases)
@@ -88,8 +88,8 @@ def read_cells(path: Path) -> BadCells:
 def _read_cells(path: Path, _edited: int) -> BadCells:
     import numpy as np
 
-    from npusim.tables import read_table
-    from npusim.unread_columns import refuse_unread
+    from npusim.base.tables import read_table
+    from npusim.base.unread_columns import refuse_unread
 
     aliases = dict.fromkeys(("addr", "byte", "byte address"), "address")
     aliases |= dict.fromkeys(("stuck", "stuck at", "stuck value", "stuck at value"), "value")

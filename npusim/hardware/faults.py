@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.spec import Count, InputPath, Spec, Whole, as_list, written
 from npusim.hardware.fault_rates import Rate
 from npusim.hardware.fault_sites import MAX_SITES, BitSite, TensorKind, listed_sites, read_cells
 from npusim.hardware.formats import FORMATS, FormatName
-from npusim.spec import Count, InputPath, Spec, Whole, as_list, written
 
 FaultKind = Literal["flip", "stuck-0", "stuck-1", "truncate", "zero", "dead"]
 Site = Literal["pe", "vector", "buffer", "dram", "flash"]

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, PlainSerializer, field_validator
 
-from npusim.spec import Count, Spec
+from npusim.base.spec import Count, Spec
 
 FormatName = Literal[
     "fp32",

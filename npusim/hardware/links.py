@@ -6,11 +6,11 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, Fraction, Spec, as_list, written
+from npusim.base.units import Joules, Seconds
 from npusim.hardware.component import AnyComponent
 from npusim.hardware.memories import Bandwidth, Share
-from npusim.spec import Count, Fraction, Spec, as_list, written
-from npusim.units import Joules, Seconds
 
 MAX_NPUS = 65_536
 CollectiveKind = Literal["all-reduce", "all-gather", "all-to-all", "send"]

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WrapSerializer, field_validator, model_validator
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
+from npusim.base.spec import Fraction, Positive, Spec, written
+from npusim.base.units import PS_PER_S, PS_PER_US, Bytes, BytesPerSecond, Seconds, to_ps
 from npusim.hardware.banked import Banked
 from npusim.hardware.component import AnyComponent, Component
 from npusim.hardware.ecc import EccOrNone
 from npusim.hardware.energy import DramKind
 from npusim.hardware.faults import MAX_BURST
 from npusim.hardware.self_test import Period
-from npusim.spec import Fraction, Positive, Spec, written
-from npusim.units import PS_PER_S, PS_PER_US, Bytes, BytesPerSecond, Seconds, to_ps
 
 MAX_LATENCY_US = 10_000
 

@@ -12,7 +12,9 @@ from pydantic import (
     model_validator,
 )
 
-from npusim.errors import InputError, check_limit, under_key, unknown_name
+from npusim.base.errors import InputError, check_limit, under_key, unknown_name
+from npusim.base.spec import Positive, Spec, as_list, written
+from npusim.base.units import MAX_TIME_S, PS_PER_S, Seconds
 from npusim.hardware.area import Area
 from npusim.hardware.component import added_area_mm2
 from npusim.hardware.cores import (
@@ -45,8 +47,6 @@ from npusim.hardware.memories import (
 from npusim.hardware.overheads import without_overheads
 from npusim.hardware.self_test import Period, SelfTest
 from npusim.hardware.voltage import Domain, Voltage
-from npusim.spec import Positive, Spec, as_list, written
-from npusim.units import MAX_TIME_S, PS_PER_S, Seconds
 
 MOST_PARTS = 6
 """Rows in the table of parts that an NPU becomes."""

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator
 
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
+from npusim.base.spec import Count, Spec, Whole, validate
 from npusim.hardware.die import draw_die
 from npusim.hardware.npu import Npu
-from npusim.spec import Count, Spec, Whole, validate
 
 
 class Healthiest(Spec):

@@ -3,9 +3,9 @@
 from math import inf
 from typing import NamedTuple
 
+from npusim.base.units import PS_PER_S, to_ps
 from npusim.hardware.component import Component
 from npusim.hardware.npu import Npu
-from npusim.units import PS_PER_S, to_ps
 
 MATRIX, VECTOR = 0, 1
 

@@ -6,15 +6,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from npusim.documents import MAX_BYTES, merged, read_document
-from npusim.errors import InputError, under_key, unknown_name
+from npusim.base.documents import MAX_BYTES, merged, read_document
+from npusim.base.errors import InputError, under_key, unknown_name
+from npusim.base.spec import resolve_path, validate
+from npusim.base.storage import bundled, read_text
+from npusim.base.units import parse
 from npusim.hardware.banked import Banked
 from npusim.hardware.energy import Energy
 from npusim.hardware.memories import other_layout
 from npusim.hardware.npu import Npu
-from npusim.spec import resolve_path, validate
-from npusim.storage import bundled, read_text
-from npusim.units import parse
 
 FIT_HEADING = "# An NPU fitted by npusim"
 _MAX_BASES = 16

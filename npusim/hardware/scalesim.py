@@ -4,11 +4,11 @@ import re
 from configparser import ConfigParser, Error
 from pathlib import Path
 
-from npusim.documents import MAX_BYTES
-from npusim.errors import InputError, unknown_name
+from npusim.base.documents import MAX_BYTES
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.spec import validate
+from npusim.base.storage import read_text
 from npusim.hardware.npu import Npu
-from npusim.spec import validate
-from npusim.storage import read_text
 
 _NOT_MODELLED = {
     "IfmapCustomLayout": "SRAM layouts",

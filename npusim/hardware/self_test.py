@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from npusim.spec import Count, Spec
-from npusim.units import Seconds
+from npusim.base.spec import Count, Spec
+from npusim.base.units import Seconds
 
 MAX_PATTERNS = 65_536
 Period = Annotated[Seconds, Field(ge=1e-7)]

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import Fraction, Spec, as_list, resolve_path, validate
+from npusim.base.units import Hertz, Volts, exact
 from npusim.hardware.fault_rates import Rate
 from npusim.hardware.faults import SITES, FaultProfile
-from npusim.spec import Fraction, Spec, as_list, resolve_path, validate
-from npusim.units import Hertz, Volts, exact
 
 MAX_OPERATING_POINTS = 10_000
 Supply = Annotated[Volts, Field(gt=0, le=100), AfterValidator(lambda v: round(v, 9))]
@@ -139,9 +139,9 @@ class Voltage(Spec):
 
 def _read_points(path: Path) -> list[OperatingPoint]:
     """A unit stands in each cell, or in the header as in `clock_mhz`. A bare supply is in volts."""
-    from npusim.numerals import is_number
-    from npusim.tables import column_key, read_table
-    from npusim.unread_columns import refuse_scaled_rates
+    from npusim.base.numerals import is_number
+    from npusim.base.tables import column_key, read_table
+    from npusim.base.unread_columns import refuse_scaled_rates
 
     meanings = {
         column_key(spelling + unit): (name, _RATE_SPELLINGS.get(unit, unit))

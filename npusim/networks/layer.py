@@ -5,7 +5,7 @@ from functools import cached_property
 from operator import attrgetter, mul
 from typing import Literal, NamedTuple
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
 from npusim.hardware.formats import FormatName, LayerFormats
 from npusim.hardware.links import Collective
 

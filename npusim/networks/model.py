@@ -10,10 +10,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 from pydantic import BeforeValidator, PlainSerializer
 
 from npusim import registry
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.spec import resolve_path
 from npusim.hardware.formats import Formats
 from npusim.networks.layer import Network
-from npusim.spec import resolve_path
 
 
 class Group(NamedTuple):

@@ -4,12 +4,12 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from npusim.base.spec import Positive
+from npusim.base.units import to_ps
 from npusim.compiler.plan import LayerPlan, Purpose, Target
 from npusim.compiler.protection import Precedence, Protection
 from npusim.hardware.formats import size_bytes
 from npusim.networks.operators import operations
-from npusim.spec import Positive
-from npusim.units import to_ps
 
 FIND_RANGE = operations("reduce", 2)
 """Lane operations for each element: a minimum and a maximum."""

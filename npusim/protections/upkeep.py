@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import InputError
+from npusim.base.units import PS_PER_S, at_least, to_ps
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Purpose, Target
 from npusim.compiler.workload import Workload
 from npusim.engine.queues import Job, Queues
 from npusim.engine.rhythm import Rhythm, Spacing
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
-from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.hardware.npu import Call
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, OnePassModel
-from npusim.units import PS_PER_S, at_least, to_ps
 
 SELF_TEST = "self-test"
 _MOST_BUSY = 0.5

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.pages.page import Block
 from npusim.report.style import Figure, styled
 from npusim.results.result import ResultData

@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from npusim.accuracy.metrics import is_share
+from npusim.base.units import Seconds, unit_at
 from npusim.hardware.npu import Npu
 from npusim.report.words import is_missing, number
 from npusim.results.labels import label_of, unit_of
 from npusim.schedulers.base import Scheduler
 from npusim.serving.service import Service
-from npusim.units import Seconds, unit_at
 
 # For the keys of a study that don't read well when they are spelled out.
 _WORDS = {

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.results.pareto import on_front
 
 _BINS = 12

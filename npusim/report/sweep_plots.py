@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import colors
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.fitting import Inlay
 from npusim.report.plotting.sweep_axes import (
     MOST_MARKED,

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
+from npusim.base.units import pretty
 from npusim.results.labels import label_of
-from npusim.units import pretty
 
 MISSING = "–"
 PART_LABELS = {"dram": "DRAM", "flash": "flash"}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.units import PS_PER_S
 from npusim.compiler.plan import Purpose
 from npusim.hardware.npu import Npu
 from npusim.hardware.parts import carrier
 from npusim.results.run import Chip, Run
-from npusim.units import PS_PER_S
 
 Total = dict[str, Any]
 """Some fields are lists, with an entry for each part."""

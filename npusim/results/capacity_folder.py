@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import refuse_foreign, write_text
 from npusim.results.csv_files import read_csv, write_csv
 from npusim.results.folder import (
     commands_of,
@@ -13,7 +14,6 @@ from npusim.results.folder import (
     to_json,
 )
 from npusim.results.marks import check_version
-from npusim.storage import refuse_foreign, write_text
 
 if TYPE_CHECKING:
     from pandas import DataFrame

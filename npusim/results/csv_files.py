@@ -11,9 +11,9 @@ from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError
-from npusim.progress import progress
-from npusim.storage import atomic_file
+from npusim.base.errors import InputError
+from npusim.base.progress import progress
+from npusim.base.storage import atomic_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.accuracy.inject.faults import live_ps
+from npusim.base.units import PS_PER_S
 from npusim.compiler.memory_work import ORIGIN_ROWS, PassContents
 from npusim.compiler.plan import Purpose
 from npusim.compiler.workload import Workload
 from npusim.engine.accounting import FETCH_RECORD, Ledger
 from npusim.hardware.formats import size_bytes
 from npusim.hardware.parts import MATRIX, VECTOR
-from npusim.units import PS_PER_S
 
 RECORDS_AT_ONCE = 2**16
 _VECTOR_WORK = {Purpose.VOTE: "vote", Purpose.CHECK: "check", Purpose.REORDER: "activations"}

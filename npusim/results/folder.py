@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from npusim import __version__
-from npusim.documents import json_errors, read_document
-from npusim.drafts import clear_abandoned, is_scratch
-from npusim.errors import InputError
-from npusim.storage import atomic_file, atomic_files, read_text, refuse_foreign
+from npusim.base.documents import json_errors, read_document
+from npusim.base.drafts import clear_abandoned, is_scratch
+from npusim.base.errors import InputError
+from npusim.base.storage import atomic_file, atomic_files, read_text, refuse_foreign
 
 FORMAT_VERSION = 1
 MANIFEST, STUDY, SUMMARY = "manifest.json", "study.yaml", "summary.json"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.units import PS_PER_S
 from npusim.engine.state import NEVER
 from npusim.serving.served import Served
-from npusim.units import PS_PER_S
 
 Figures = dict[str, Any]
 

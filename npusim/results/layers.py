@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.progress import progress
+from npusim.base.units import PS_PER_S, PS_PER_US
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import Engine, LayerPlan, Target
@@ -16,8 +18,6 @@ from npusim.hardware.npu import Npu
 from npusim.hardware.parts import Part
 from npusim.networks.layer import Layer, Network
 from npusim.networks.model import Group, OnePassModel
-from npusim.progress import progress
-from npusim.units import PS_PER_S, PS_PER_US
 
 
 def emptied(npu: Npu) -> Npu:

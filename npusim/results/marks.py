@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from npusim import __version__
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import write_text
 from npusim.results.folder import read_json, to_json
-from npusim.storage import write_text
 
 
 def write_marked(path: Path, kind: str, version: int, data: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.results import folder as run_folder
 from npusim.results.marks import read_marked, write_marked
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.units import PS_PER_S
 from npusim.engine.state import NEVER
 from npusim.results.latencies import expected_token_ps, latency_figures
 from npusim.results.run import Run
 from npusim.schedulers.bound import usage_ps
 from npusim.serving.served import Served
-from npusim.units import PS_PER_S
 
 # More than this lost, and the 99th percentile of all requests doesn't exist.
 _MOST_DROPPED = 0.01

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.units import PS_PER_S
 from npusim.compiler.placement import operand_formats
 from npusim.engine.idle import BUSY, NO_WORK, cause_names
 from npusim.hardware.npu import Npu
 from npusim.hardware.partitions import partition_label
 from npusim.results.run import Chip
-from npusim.units import PS_PER_S
 
 _CAUSES = ("no work", "scheduler", "other engine", "fetch", "spill", "buffer full")
 

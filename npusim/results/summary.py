@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.progress import with_progress
+from npusim.base.units import PS_PER_S
 from npusim.compiler.lowering import is_decoding
 from npusim.compiler.odds import expected_hits
 from npusim.hardware.parts import MATRIX
 from npusim.networks.model import Lengths
-from npusim.progress import with_progress
 from npusim.results.amounts import dynamic_energy_j, own_power_w, traffic_bytes
 from npusim.results.chains import end_to_end_figures, unsteady_chains
 from npusim.results.latencies import latency_figures
@@ -18,7 +19,6 @@ from npusim.results.shares import partition_figures, time_shares
 from npusim.results.system import layout_figures, system_figures, system_notes
 from npusim.schedulers.bound import upper_bound
 from npusim.serving.served import promises
-from npusim.units import PS_PER_S
 
 _FEW_REQUESTS = 10
 _LEAST_PS_PER_TASK = 100

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import is_signed, refuse_foreign
 from npusim.results.folder import (
     REPORT,
     REPORT_SIGNATURE,
@@ -13,7 +14,6 @@ from npusim.results.folder import (
     refuse_other_commands,
 )
 from npusim.results.marks import read_marked, write_marked
-from npusim.storage import is_signed, refuse_foreign
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from npusim.base.units import PS_PER_S
 from npusim.compiler.plan import Purpose
 from npusim.hardware.partitions import partition_label
 from npusim.results.amounts import purposes
 from npusim.results.run import OUTCOMES, Chip, Run
 from npusim.results.serving import is_late, queue_over_time
 from npusim.serving.source import in_stream
-from npusim.units import PS_PER_S
 
 
 def requests_table(run: Run) -> pd.DataFrame:

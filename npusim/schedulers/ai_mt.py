@@ -2,6 +2,8 @@
 
 from typing import ClassVar
 
+from npusim.base.jit import entry, kernel
+from npusim.base.spec import Fraction
 from npusim.compiler.program import COMPUTE, FETCH
 from npusim.engine.kernel import is_ready, issue, wants_more
 from npusim.engine.queues import Queues
@@ -13,7 +15,6 @@ from npusim.engine.state import (
     Timeline,
 )
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.picks import (
@@ -23,7 +24,6 @@ from npusim.schedulers.picks import (
     starving,
     trailing_task,
 )
-from npusim.spec import Fraction
 
 
 class AiMt(Scheduler):

@@ -5,13 +5,13 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, written
+from npusim.base.units import Seconds
 from npusim.engine.queues import Queues
 from npusim.engine.state import DEFAULT_WINDOW
-from npusim.errors import InputError
 from npusim.registry import StatefulPlugin
 from npusim.schedulers.snapshot import Request, Snapshot, next_turn, place_of
-from npusim.spec import Count, written
-from npusim.units import Seconds
 
 
 class Scheduler(StatefulPlugin):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.engine.kernel import copy_state, is_ready, issue
 from npusim.engine.slots import mix, next_task
 from npusim.engine.state import (
@@ -19,7 +20,6 @@ from npusim.engine.state import (
     Timeline,
     table,
 )
-from npusim.jit import kernel
 from npusim.schedulers import view
 from npusim.schedulers.beam_cost import is_ahead, matrix_price, prospects, worth
 from npusim.schedulers.picks import trails

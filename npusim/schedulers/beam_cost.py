@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.compiler.program import COMPUTE, FETCH, SPILL
 from npusim.engine.kernel import is_ready, predict
 from npusim.engine.slots import job_of, next_task
 from npusim.engine.state import NONE, Timeline
 from npusim.hardware.parts import MATRIX
-from npusim.jit import kernel
 from npusim.schedulers import view
 
 # Work is worth a little more than its price, or the search would put hard layers off for ever.

@@ -2,13 +2,13 @@
 
 from typing import ClassVar
 
+from npusim.base.jit import entry
 from npusim.engine.kernel import issue, wants_more
 from npusim.engine.queues import Queues
 from npusim.engine.state import (
     AFTER_MATRIX_START,
     Timeline,
 )
-from npusim.jit import entry
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.picks import (
     whole_requests,

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from npusim.base.jit import entry
 from npusim.engine.kernel import issue, wants_more
 from npusim.engine.queues import Queues
 from npusim.engine.state import (
@@ -9,7 +10,6 @@ from npusim.engine.state import (
     AT_ONCE,
     Timeline,
 )
-from npusim.jit import entry
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.picks import (
     whole_requests,

@@ -7,11 +7,11 @@ of them has to spare, so slack is spent only where it buys throughput.
 
 import numpy as np
 
+from npusim.base.jit import entry, kernel
 from npusim.compiler.program import COMPUTE, FETCH, SPILL
 from npusim.engine.kernel import is_ready, issue, predict, wants_more
 from npusim.engine.slots import job_of, next_task
 from npusim.engine.state import AT_ONCE, NEVER, NONE, Timeline
-from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.picks import (
     PATIENCE_ROUNDS,

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, NamedTuple
 
+from npusim.base.jit import entry, kernel
 from npusim.compiler.program import COMPUTE, FETCH
 from npusim.engine.kernel import is_ready, issue, plan_in_order, predict, wants_more
 from npusim.engine.queues import Queues
@@ -13,7 +14,6 @@ from npusim.engine.state import (
     Timeline,
 )
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.picks import (

@@ -5,6 +5,8 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
+from npusim.base.jit import entry, kernel
+from npusim.base.spec import Count
 from npusim.engine.kernel import issue, plan_in_order, wants_more
 from npusim.engine.queues import Queues
 from npusim.engine.state import (
@@ -13,7 +15,6 @@ from npusim.engine.state import (
     NONE,
     Timeline,
 )
-from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.beam import MOST_TASKS_IN_STEP, Beam, new_beam, search
@@ -25,7 +26,6 @@ from npusim.schedulers.picks import (
     trails,
 )
 from npusim.schedulers.urgency import STANDING
-from npusim.spec import Count
 
 
 class Lookahead(Scheduler):

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from npusim.base.jit import kernel
 from npusim.compiler.program import COMPUTE
 from npusim.engine.kernel import is_ready
 from npusim.engine.slots import arrival_ps, job_of, next_task
 from npusim.engine.state import NEVER, NONE, Timeline
 from npusim.hardware.parts import MATRIX
-from npusim.jit import kernel
 from npusim.schedulers.view import computed_ps, is_on_link, own_slots
 
 # A pass that has waited this many rounds of every running pass goes before all others.

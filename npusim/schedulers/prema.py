@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from npusim.base.jit import entry, kernel
 from npusim.engine.kernel import is_ready, issue, wants_more
 from npusim.engine.queues import Queues
 from npusim.engine.slots import arrival_ps, job_of
@@ -11,7 +12,6 @@ from npusim.engine.state import (
     NONE,
     Timeline,
 )
-from npusim.jit import entry, kernel
 from npusim.schedulers import view
 from npusim.schedulers.base import Scheduler
 from npusim.schedulers.picks import (

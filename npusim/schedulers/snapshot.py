@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.errors import InputError, check_limit
+from npusim.base.jit import entry
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.program import COMPUTE
 from npusim.engine.kernel import copy_state, is_ready, issue, predict, wants_more
 from npusim.engine.queues import Queues
 from npusim.engine.slots import arrival_ps, job_of
 from npusim.engine.state import AT_ONCE, NEVER, NONE, RELEASE, SPAN, Timeline
-from npusim.errors import InputError, check_limit
 from npusim.hardware.parts import MATRIX
-from npusim.jit import entry
 from npusim.schedulers import view
 from npusim.schedulers.picks import queued
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 _TASKS_IN_FORK = 128
 

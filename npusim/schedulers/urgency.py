@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.jit import kernel
 from npusim.engine.slots import arrival_ps, job_of
 from npusim.engine.state import NEVER, NONE, Timeline, table
-from npusim.jit import kernel
 from npusim.schedulers import view
 
 STANDING = table(

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from npusim.base.jit import kernel, signed
 from npusim.compiler.program import COMPUTE, FETCH
 from npusim.engine.kernel import already_fetched
 from npusim.engine.slots import next_task
 from npusim.engine.state import Timeline
 from npusim.hardware.parts import MATRIX, VECTOR
-from npusim.jit import kernel, signed
 
 
 @kernel

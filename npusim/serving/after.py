@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
-from npusim.spec import Positive, Spec, as_list
+from npusim.base.spec import Positive, Spec, as_list
 
 _DRAWN_AT_ONCE = 4096
 

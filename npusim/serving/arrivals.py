@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import BeforeValidator, Field, SerializeAsAny
 
+from npusim.base.errors import InputError, check_limit, unknown_name
+from npusim.base.spec import Count, InputPath, Positive, Spec, validate
+from npusim.base.units import MAX_TIME_S, PS_PER_S, PerSecond, Seconds, to_ps
 from npusim.engine.state import NEVER
-from npusim.errors import InputError, check_limit, unknown_name
 from npusim.serving.request_trace import Recorded, read_requests
-from npusim.spec import Count, InputPath, Positive, Spec, validate
-from npusim.units import MAX_TIME_S, PS_PER_S, PerSecond, Seconds, to_ps
 
 MAX_REQUESTS = 20_000_000
 _DRAWN_AT_ONCE = 8192

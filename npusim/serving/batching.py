@@ -10,14 +10,14 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from pydantic import Field, model_validator
 
+from npusim.base.progress import with_progress
+from npusim.base.spec import Count, Spec
+from npusim.base.units import Seconds
 from npusim.compiler.program import NO_DEMAND, Demand, Program
 from npusim.compiler.workload import Workload
 from npusim.engine.standalone import Baseline, Standalone
 from npusim.engine.state import NEVER
 from npusim.networks.model import Group
-from npusim.progress import with_progress
-from npusim.spec import Count, Spec
-from npusim.units import Seconds
 
 MAX_BATCH = 1_000_000
 _CONTINUOUS_TOKENS = 2048

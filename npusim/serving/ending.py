@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from npusim.base.units import MAX_TIME_S, PS_PER_S, to_ps
 from npusim.engine.state import NEVER
 from npusim.serving.arrivals import MAX_REQUESTS, Handed, Process, is_finite
 from npusim.serving.batching import AlikeComposer
 from npusim.serving.queueing import QueueSource
 from npusim.serving.source import MAX_TASKS, Source
-from npusim.units import MAX_TIME_S, PS_PER_S, to_ps
 
 # Each pair is for requests of one pass, and for generations. In a closed loop, the requests cut
 # off at the end then change STP by about 1%. With arrivals, twenty lie past the 99th percentile.

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, Spec, Whole
+from npusim.base.units import Bytes
 from npusim.networks.model import Model
-from npusim.spec import Count, Spec, Whole
-from npusim.units import Bytes
 
 _MEMO_LENGTHS = 16384
 

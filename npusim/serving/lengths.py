@@ -7,12 +7,12 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field, model_validator
 
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, InputPath, Spec
 from npusim.engine.standalone import Baseline
-from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths, Model
 from npusim.serving.arrivals import Trace
 from npusim.serving.request_trace import Recorded, read_lengths
-from npusim.spec import Count, InputPath, Spec
 
 # Up to this many passes in all, every distinct request is simulated whole.
 _EXACT_PASSES = 4096

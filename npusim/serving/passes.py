@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from npusim.base.units import to_ps
 from npusim.engine.queues import Job, Slack
 from npusim.engine.state import NEVER, NONE
 from npusim.serving.batching import Carried, Pass
 from npusim.serving.slack import SlackFinder
 from npusim.serving.source import REFILL, Outcomes, Source
-from npusim.units import to_ps
 
 _ENDED = ("request", "start_ps", "first_ps", "end_ps", "retries", "failed", "blocked_ps", "batch")
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.errors import InputError
-from npusim.numerals import day_orders, is_number, parse_dates
+from npusim.base.errors import InputError
+from npusim.base.numerals import day_orders, is_number, parse_dates
+from npusim.base.tables import Columns, Sheet, column_key, read_table
+from npusim.base.totals import refuse_totals
+from npusim.base.units import MAX_TIME_S, PS_PER_S, PS_PER_US
+from npusim.base.unread_columns import Unsaid, refuse_unread
 from npusim.serving.trace_forms import TIME_UNITS, Clock, JsonSheet, clock_of
-from npusim.tables import Columns, Sheet, column_key, read_table
-from npusim.totals import refuse_totals
-from npusim.units import MAX_TIME_S, PS_PER_S, PS_PER_US
-from npusim.unread_columns import Unsaid, refuse_unread
 
 SECONDS_IN = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
 _TIME_NAMES = ("timestamp", "time", "arrival", "arrival_time", "arrived_at", "datetime")

@@ -8,12 +8,14 @@ from typing import Annotated, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from npusim.base.errors import InputError, check_limit
+from npusim.base.spec import Count, Positive, Spec, Whole
+from npusim.base.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, at_least, at_most, to_ps
 from npusim.compiler.buffers import Need
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
 from npusim.engine.standalone import Baseline
 from npusim.engine.state import NEVER
-from npusim.errors import InputError, check_limit
 from npusim.hardware.formats import element_bytes
 from npusim.networks.model import Group, Model
 from npusim.serving.after import Afters
@@ -29,8 +31,6 @@ from npusim.serving.source import MAX_TASKS, Source
 from npusim.serving.speculation import Speculation
 from npusim.serving.tokens import TokenComposer
 from npusim.serving.whole_requests import WholeRequestSource
-from npusim.spec import Count, Positive, Spec, Whole
-from npusim.units import MAX_TIME_S, PS_PER_S, Bytes, Seconds, at_least, at_most, to_ps
 
 MAX_CONCURRENCY = 1_000_000
 MAX_SLOTS = 64

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from npusim.base.errors import check_limit
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.compiler.program import Demand
 from npusim.engine.accounting import COMPLETION
 from npusim.engine.queues import Job, Queues, Slack
 from npusim.engine.state import JOBS_IN_SLOT, NEVER
-from npusim.errors import check_limit
 from npusim.serving.arrivals import MAX_REQUESTS, Arrivals
 from npusim.serving.batching import Batching, Composer, Pass
 from npusim.serving.served import Served, Terms
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 MAX_TASKS = 10**11
 MAX_PLANNED_S = 2 * MAX_TIME_S

@@ -5,8 +5,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from npusim.base.spec import Count, Fraction, Spec, written
 from npusim.networks.model import ModelSource
-from npusim.spec import Count, Fraction, Spec, written
 
 
 class DraftLayout(Spec):

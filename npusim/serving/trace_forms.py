@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from npusim.documents import json_values
-from npusim.errors import InputError
-from npusim.tables import Columns, Row, Sheet, column_key
+from npusim.base.documents import json_values
+from npusim.base.errors import InputError
+from npusim.base.tables import Columns, Row, Sheet, column_key
 
 TIME_UNITS = {
     "s": "s sec secs seconds",

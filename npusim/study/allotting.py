@@ -7,8 +7,8 @@ stream's prompt chips.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from npusim.base.errors import InputError, under_key
 from npusim.compiler.plan import Target
-from npusim.errors import InputError, under_key
 from npusim.hardware.npu import Npu
 from npusim.networks.model import Model
 from npusim.study.deployment import Tenant

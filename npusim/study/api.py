@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.results.layers import layer_rows
-from npusim.spec import validate
 from npusim.study.loading import StudySource, key_of, open_study
 from npusim.study.result import Result
 from npusim.study.runner import run_study

@@ -5,8 +5,8 @@ from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
 
+from npusim.base.errors import InputError, unknown_name
 from npusim.engine.state import NEVER
-from npusim.errors import InputError, unknown_name
 from npusim.networks.model import Lengths
 from npusim.serving.after import Selection
 from npusim.serving.served import Terms

@@ -7,8 +7,8 @@ import numpy as np
 
 from npusim.accuracy.metrics import floor_key
 from npusim.accuracy.statistics import rate_with_interval
-from npusim.errors import InputError
-from npusim.progress import progress
+from npusim.base.errors import InputError
+from npusim.base.progress import progress
 from npusim.results.frames import frame
 from npusim.study.result import Result
 from npusim.study.schema import Study

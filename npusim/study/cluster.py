@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from npusim.accuracy.campaign import CampaignWork, named_sets
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.models.base import Assessment, Experiment, Piece, Scoring
+from npusim.base.errors import InputError
 from npusim.engine.standalone import time_layers
-from npusim.errors import InputError
 from npusim.fingerprints.specs import Fingerprints
 from npusim.study.schema import Study
 from npusim.study.simulation import assess

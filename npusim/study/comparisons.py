@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from npusim import registry
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.results.summary import summarise
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Study

@@ -14,18 +14,18 @@ from itertools import combinations, product
 from math import exp, inf, log, prod
 from typing import NamedTuple
 
+from npusim.base.errors import InputError
+from npusim.base.units import PS_PER_S
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.program import COMPUTE
 from npusim.engine.standalone import alone_ps, workload_alone
 from npusim.engine.state import NEVER
-from npusim.errors import InputError
 from npusim.hardware.partitions import unit_count
 from npusim.networks.model import Lengths
 from npusim.serving.arrivals import offered_per_s
 from npusim.study.chains import in_chain_order
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
-from npusim.units import PS_PER_S
 
 _MOST_TRIED, _MOST_SWAPPED, _MOST_ROUNDS = 1024, 16, 4
 _SILENT_COST, _REFUSAL_COST = 1e-6, 1e6

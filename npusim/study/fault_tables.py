@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from npusim.base.progress import with_progress
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.odds import die_of
 from npusim.hardware.die import Die
 from npusim.hardware.npu import Npu
 from npusim.networks.model import Lengths
-from npusim.progress import with_progress
 from npusim.protections.faws.tables import faws_tables
 from npusim.protections.redundancy.base import Redundancy
 from npusim.results.frames import by_stream, frame

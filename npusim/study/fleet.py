@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim.accuracy.hit_harm import come_singly
+from npusim.base.units import PS_PER_S
 from npusim.engine.standalone import alone_ps, time_layers
 from npusim.hardware.die import draw_die
 from npusim.hardware.population import evened, picks_pes
@@ -22,7 +23,6 @@ from npusim.study.over_dies import bad_cell_hazard, mean_over_dies
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady
 from npusim.systems.dies import dies_differ
-from npusim.units import PS_PER_S
 
 Figures = dict[str, Any]
 _S_PER_DAY = 86_400

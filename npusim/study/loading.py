@@ -7,10 +7,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from npusim.documents import Document, parse_document, read_document
-from npusim.errors import InputError, Key, check_limit, under_key, unknown_name
-from npusim.spec import Spec, as_list
-from npusim.storage import bundled
+from npusim.base.documents import Document, parse_document, read_document
+from npusim.base.errors import InputError, Key, check_limit, under_key, unknown_name
+from npusim.base.spec import Spec, as_list
+from npusim.base.storage import bundled
 from npusim.study.schema import DEFAULT_NPU, Stream, Study
 
 FIRST_EXAMPLE = "weave"

@@ -7,11 +7,12 @@ from math import prod
 
 import numpy as np
 
+from npusim.base.errors import InputError
+from npusim.base.progress import with_progress
 from npusim.compiler.chains import pes_reached
 from npusim.compiler.lowering import Lowering, is_decoding
 from npusim.compiler.odds import reaching
 from npusim.engine.standalone import workload_alone
-from npusim.errors import InputError
 from npusim.hardware.die import Flaw, die_shape, hazards_of
 from npusim.hardware.faults import FaultProfile
 from npusim.hardware.npu import Npu
@@ -24,7 +25,6 @@ from npusim.hardware.population import (
     systems_with_bad_pes,
     without_bad_pes,
 )
-from npusim.progress import with_progress
 from npusim.study.deployment import Tenant, npus_in_use
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from npusim.accuracy.upset_harm import HARM
+from npusim.base.units import PS_PER_S
 from npusim.compiler.odds import die_of
 from npusim.compiler.plan import Purpose
 from npusim.compiler.protection import is_chosen
@@ -22,7 +23,6 @@ from npusim.results.safety import FIT_SECONDS, SafetyAnalysis, Tenancy, safety_s
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady, steady_load
-from npusim.units import PS_PER_S
 
 Tables = dict[str, Callable[[], Any]]
 _SLACK = 1.1

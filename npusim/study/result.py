@@ -4,12 +4,12 @@ from pathlib import Path
 from types import MethodType
 from typing import Any
 
-from npusim.documents import to_yaml
-from npusim.errors import unknown_name
+from npusim.base.documents import to_yaml
+from npusim.base.errors import unknown_name
+from npusim.base.storage import refuse_foreign, write_text
 from npusim.results import folder as layout
 from npusim.results.csv_files import write_csv
 from npusim.results.result import ResultData
-from npusim.storage import refuse_foreign, write_text
 
 # A folder's own trace is for a first look. `save_trace` writes every recorded task.
 _TASKS_IN_FOLDER_TRACE = 10_000

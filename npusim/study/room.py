@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.units import at_least, pretty
 from npusim.hardware.memories import OffChipMemory
 from npusim.study.deployment import Tenant
-from npusim.units import at_least, pretty
 
 
 def spare_dram_bytes(tenants: Sequence[Tenant]) -> float:

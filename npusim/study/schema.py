@@ -15,9 +15,11 @@ from pydantic import (
 
 from npusim import registry
 from npusim.accuracy.settings import Accuracy
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, Fraction, Spec, Whole, as_list, written
+from npusim.base.units import Seconds
 from npusim.compiler.plan import Attention
 from npusim.compiler.protection import Protection
-from npusim.errors import InputError
 from npusim.hardware.formats import Formats, Sparsity
 from npusim.hardware.npu import Npu
 from npusim.hardware.partitions import Units
@@ -26,10 +28,8 @@ from npusim.networks.model import ModelSource, Reader
 from npusim.schedulers.base import Scheduler
 from npusim.serving.arrivals import MAX_REQUESTS
 from npusim.serving.served import promises
-from npusim.spec import Count, Fraction, Spec, Whole, as_list, written
 from npusim.systems.layout import System
 from npusim.systems.service import ParallelService
-from npusim.units import Seconds
 
 DEFAULT_NPU = "memory-centric"
 MAX_STREAMS = 256

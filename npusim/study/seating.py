@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.errors import InputError, check_limit, under_key
+from npusim.base.units import at_least, pretty
 from npusim.compiler.buffers import Budget, Need, divide
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.workload import Workload
 from npusim.engine.state import NEVER
-from npusim.errors import InputError, check_limit, under_key
 from npusim.hardware.npu import Npu
 from npusim.networks.model import Group
 from npusim.serving.arrivals import Offline, Process
@@ -20,7 +21,6 @@ from npusim.study.room import spare_dram_bytes
 from npusim.study.schema import Study
 from npusim.systems.alike import Spot, alike
 from npusim.systems.dies import dies_are_drawn, marks_of
-from npusim.units import at_least, pretty
 
 MAX_AT_ONCE = 1024
 """Over all streams. A scheduler looks at each of them for every task."""

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from npusim.accuracy.campaign import Assessment
+from npusim.base.errors import under_key
 from npusim.compiler.workload import Workload
 from npusim.engine.accounting import Ledger
 from npusim.engine.host import History, Host, run_together
 from npusim.engine.standalone import time_layers
-from npusim.errors import under_key
 from npusim.results.run import Chip, Run
 from npusim.serving.ending import ending
 from npusim.serving.handover import Handover, after_prompt

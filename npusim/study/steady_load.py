@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.units import MAX_TIME_S, PS_PER_S
 from npusim.results.run import Run
 from npusim.results.serving import depth_of, overloads
 from npusim.serving.arrivals import Constant, Process, Trace, is_finite, offered_per_s
@@ -21,7 +22,6 @@ from npusim.study.chains import in_chain_order
 from npusim.study.deployment import Tenant
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.units import MAX_TIME_S, PS_PER_S
 
 _ENOUGH_REQUESTS, _ENOUGH_GENERATIONS, _ENOUGH_BATCHES = 20, 5, 10
 _MARGIN, _MOST_RUNS, _MOST_GROWTH, _MOST_REQUESTS = 2.5, 3, 16, 20_000

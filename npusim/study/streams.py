@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from npusim.errors import check_limit, under_key
+from npusim.base.errors import check_limit, under_key
 from npusim.results.run import Resident, Spread, StreamRun
 from npusim.serving.arrivals import MAX_REQUESTS
 from npusim.serving.merging import Dealt, after_prompts, end_to_end, over_replicas

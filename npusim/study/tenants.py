@@ -8,13 +8,13 @@ from itertools import count
 from typing import Any
 
 from npusim.accuracy.campaign import open_campaign, reader_from_data
+from npusim.base.errors import InputError, under_key
 from npusim.compiler.odds import check_fault_layers, check_faults
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, check_protections
 from npusim.compiler.site_checks import check_sites
 from npusim.compiler.stored import Storage
 from npusim.engine.standalone import run_alone
-from npusim.errors import InputError, under_key
 from npusim.hardware.formats import Formats
 from npusim.hardware.npu import Npu
 from npusim.hardware.partitions import divide_units

@@ -7,17 +7,17 @@ from math import ceil
 from statistics import fmean, geometric_mean
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import Spec, validate
+from npusim.base.units import PS_PER_S, pretty, unit_at
 from npusim.hardware.cores import Core
 from npusim.hardware.npu import Npu
 from npusim.hardware.parts import has_components, parts_of
 from npusim.results.run import Run
 from npusim.results.summary import summarise
-from npusim.spec import Spec, validate
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant, check_tenants
-from npusim.units import PS_PER_S, pretty, unit_at
 
 MORE = 1.25
 _RESOURCES = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from npusim.base.errors import InputError
 from npusim.compiler.workload import Workload
-from npusim.errors import InputError
 from npusim.hardware.npu import Npu
 from npusim.protections.upkeep import Upkeep, upkeep_for
 from npusim.results.exposure import ExposureMeter

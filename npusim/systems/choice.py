@@ -6,12 +6,12 @@ from functools import cached_property
 from itertools import islice, product
 from math import inf
 
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Target
-from npusim.errors import InputError
 from npusim.hardware.links import MAX_NPUS, Link
 from npusim.networks.model import Model
-from npusim.spec import validate
 from npusim.systems.estimate import Ranking
 from npusim.systems.layout import Layout
 from npusim.systems.service import ParallelService

@@ -6,11 +6,11 @@ from functools import lru_cache
 from itertools import zip_longest
 from math import expm1, prod
 
+from npusim.base.errors import check_limit
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.odds import die_of
 from npusim.compiler.plan import Guard, LayerPlan, Target
 from npusim.compiler.protection import Protection
-from npusim.errors import check_limit
 from npusim.hardware.die import die_shape
 from npusim.hardware.npu import Npu
 from npusim.networks.layer import Layer

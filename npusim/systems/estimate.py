@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.units import PS_PER_S
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Target
 from npusim.compiler.workload import Workload
@@ -15,7 +16,6 @@ from npusim.serving.arrivals import Offline, Process, Trace
 from npusim.systems.layout import Layout
 from npusim.systems.service import ParallelService
 from npusim.systems.shards import Shards
-from npusim.units import PS_PER_S
 
 _FULLEST_LOAD = 0.9
 

@@ -9,7 +9,7 @@ from math import ceil, floor, sqrt
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.experts import popularity, shared_out, touched
 from npusim.networks.language.decoder import Decoder

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from npusim.documents import merged, read_document
-from npusim.errors import InputError, under_key
+from npusim.base.documents import merged, read_document
+from npusim.base.errors import InputError, under_key
+from npusim.base.spec import Count, Spec, resolve_path, validate
 from npusim.hardware.links import Chips, Link
 from npusim.hardware.npu import Npu
 from npusim.hardware.presets import resolve_npu
 from npusim.serving.batching import Batching
-from npusim.spec import Count, Spec, resolve_path, validate
 
 AUTO = "auto"
 

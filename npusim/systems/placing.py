@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from npusim.base.errors import InputError, under_key
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
-from npusim.errors import InputError, under_key
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.speculation import Speculating
 from npusim.networks.model import Lengths, Model

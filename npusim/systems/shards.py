@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import TypeVar, cast
 
+from npusim.base.errors import InputError, under_key
 from npusim.compiler.plan import Target
-from npusim.errors import InputError, under_key
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.speculation import Speculating

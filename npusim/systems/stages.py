@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.links import Collective
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.template import Entry, Template

@@ -8,7 +8,7 @@ transformer that is Megatron's layout, with two all-reduces in each block.
 from dataclasses import replace
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.links import Collective, Dimension
 from npusim.networks.language.template import Cohort, Core, Entry, Span, Template
 from npusim.networks.layer import Layer

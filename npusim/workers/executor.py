@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from typing import Any
 
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
+from npusim.base.progress import announce
 from npusim.fingerprints.specs import Fingerprints
-from npusim.progress import announce
 from npusim.workers.shipping import MakeRunner, Packer, Runner, run_packed
 
 _CONNECT_S, _COUNT_EVERY_S = 10, 0.5

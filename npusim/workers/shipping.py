@@ -18,15 +18,16 @@ from uuid import uuid4
 
 import cloudpickle
 
-from npusim import plugin_files, registry
+from npusim import registry
 from npusim.accuracy.data.listed import listed_files
 from npusim.accuracy.settings import Accuracy
-from npusim.errors import InputError
+from npusim.base import plugin_files
+from npusim.base.errors import InputError
+from npusim.base.spec import Spec
+from npusim.base.versions import source_digest
 from npusim.fingerprints.inputs import Carried
 from npusim.fingerprints.objects import is_importable, is_ours
 from npusim.fingerprints.specs import Fingerprints
-from npusim.spec import Spec
-from npusim.versions import source_digest
 
 
 class Runner(Protocol):

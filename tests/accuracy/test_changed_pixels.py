@@ -7,8 +7,8 @@ from npusim.accuracy.inject import changed_pixels
 from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.packed import PackedLinear
 from npusim.accuracy.inject.products import Convolution
+from npusim.base.spec import validate
 from npusim.compiler.hooks import STORED, Flips, Requests
-from npusim.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import prepare_tenants
 

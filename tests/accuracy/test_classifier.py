@@ -12,14 +12,14 @@ from npusim.accuracy.inject.stand_ins import max_pool
 from npusim.accuracy.models.scored.training import build
 from npusim.accuracy.models.traced import faulty_pass, runner
 from npusim.accuracy.tasks.classes import Top1
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.compiler.hooks import STORED, Flips, Requests
 from npusim.compiler.odds import die_of
 from npusim.compiler.placement import place
-from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.torch.reader import TorchReader
 from npusim.networks.zoo.trainable import RECIPES, TrainableReader
-from npusim.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import prepare_tenants
 

@@ -15,7 +15,7 @@ from npusim.accuracy.data import finding as data
 from npusim.accuracy.data.finding import open_data
 from npusim.accuracy.data.samples import InputForm
 from npusim.accuracy.models.scored import training
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 4), dtype=np.uint8)
 LABELS = np.array([0, 0, 1, 1, 2, 2], np.uint8)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from npusim.accuracy.inject.faults import FaultSampler, live_share
+from npusim.base.errors import InputError
 from npusim.compiler.plan import Target
-from npusim.errors import InputError
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.layer import Layer
 

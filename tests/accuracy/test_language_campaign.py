@@ -8,8 +8,8 @@ from tiny_language_models import save_tiny
 import npusim
 from npusim.accuracy.models.language import generator, under_test
 from npusim.accuracy.models.language.weights import Parts
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import Numerics
-from npusim.errors import InputError
 from npusim.report.pages.page import render_page
 from npusim.report.sections import language
 

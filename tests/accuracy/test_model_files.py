@@ -15,7 +15,7 @@ from tflite_files import File, filled, grid
 from torch import nn
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.presets import resolve_npu
 
 PICTURES = np.random.default_rng(0).integers(0, 256, (12, 6, 6, 3), np.uint8)

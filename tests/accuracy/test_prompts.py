@@ -3,7 +3,7 @@ import json
 import pytest
 
 from npusim.accuracy.data.prompts import Prompt, read_prompts
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 
 def test_the_reference_sets_are_read_whole(shared_data):

@@ -19,7 +19,7 @@ from torchmetrics import functional as metrics
 import npusim
 from npusim.accuracy.statistics import jackknife
 from npusim.accuracy.tasks.boxes import MeanAveragePrecision
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 RANDOM = torch.Generator().manual_seed(0)
 IMAGES, TARGETS = torch.randn(24, 2, 6, 6, generator=RANDOM), torch.randn(24, 8, generator=RANDOM)

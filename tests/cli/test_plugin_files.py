@@ -8,7 +8,8 @@ import pytest
 from sweep_studies import PLUGIN_FILE, TRACE
 
 import npusim
-from npusim import plugin_files, registry
+from npusim import registry
+from npusim.base import plugin_files
 from npusim.cli.app import build_app
 from npusim.cli.main import main
 

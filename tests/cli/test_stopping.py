@@ -12,7 +12,7 @@ import pytest
 from sweep_studies import TRACE, python, sweep, wait_for
 
 import npusim
-from npusim import storage
+from npusim.base import storage
 from npusim.cli.main import main
 
 resource = pytest.importorskip("resource", reason="needs POSIX limits and signals")

@@ -7,7 +7,7 @@ import pytest
 import toy
 
 import npusim
-from npusim.documents import merged
+from npusim.base.documents import merged
 
 EDGE = {
     "clock": "1 GHz",

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import npusim
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.engine.state import NEVER
-from npusim.errors import InputError
 from npusim.serving.arrivals import Bursty, Constant, Offline, Poisson
 from npusim.serving.request_trace import read_lengths, read_requests
 from npusim.serving.service import Service
-from npusim.spec import validate
 
 SEED = np.random.SeedSequence(1)
 START = datetime(2023, 11, 30, 23, 59, 58, 250000)

@@ -7,9 +7,9 @@ from pytest import approx
 from small_systems import CHIP, chain, language
 
 import npusim
+from npusim.base.units import parse
 from npusim.report.pages.page import render_page
 from npusim.report.sections.energy import energy
-from npusim.units import parse
 
 FULL = CHIP | {
     "buffer": {

@@ -8,12 +8,12 @@ import pytest
 import toy
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.networks.model import Group, Lengths
 from npusim.serving import lengths, tokens
 from npusim.serving.batching import Batching
 from npusim.serving.tokens import TokenComposer
-from npusim.spec import validate
 from npusim.study.tenants import prepare_tenants
 
 MODEL, KV_BYTES_PER_TOKEN = "qwen2-1.5b", 2 * 28 * 2 * 128 * 2

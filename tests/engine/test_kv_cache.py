@@ -8,13 +8,13 @@ import pytest
 import toy
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.serving.batching import Batching
 from npusim.serving.kv_cache import KvCache
 from npusim.serving.lengths import RequestLengths
 from npusim.serving.speculation import Speculation
 from npusim.serving.tokens import TokenComposer
-from npusim.spec import validate
 from npusim.study.tenants import prepare_tenants
 
 TOKEN_BYTES = 2 * 28 * 2 * 128 * 2

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.language.speculation import Speculating
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.serving.speculation import Speculation

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.cli.main import main
-from npusim.errors import InputError
 from npusim.explore.calibration.measurements import read_measurements
 from npusim.hardware.presets import resolve_npu
 

@@ -10,8 +10,8 @@ from scipy.optimize import brentq
 from small_systems import CHIP, language
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.cli.main import main
-from npusim.errors import InputError
 
 
 def one_task(name="a", **keys):

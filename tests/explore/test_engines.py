@@ -12,9 +12,9 @@ import pytest
 from sweep_studies import PLUGIN_FILE, TRACE, logged, python, runs, split_onnx, sweep, wait_for
 
 import npusim
+from npusim.base.spec import validate
 from npusim.explore.execution.evaluation import PointRun, PointRunner
 from npusim.explore.execution.identity import Identities
-from npusim.spec import validate
 from npusim.workers.shipping import Packer, run_packed
 
 psutil = pytest.importorskip("psutil")

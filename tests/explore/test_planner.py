@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import npusim
 from npusim.accuracy.inject import injector
+from npusim.base.spec import validate
 from npusim.cli.main import main
 from npusim.explore.planner.assignment import Chooser
 from npusim.explore.planner.harm import AccuracyHarm
-from npusim.spec import validate
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants
 

@@ -9,15 +9,15 @@ import pytest
 from sweep_studies import TRACE, logged, runs, split_onnx, sweep
 
 import npusim
-from npusim import versions
 from npusim.accuracy.cache import Journal
 from npusim.accuracy.data.listed import listed_files
+from npusim.base import versions
+from npusim.base.spec import validate
 from npusim.explore.execution import identity
 from npusim.explore.execution.store import locked
 from npusim.fingerprints.inputs import Input
 from npusim.fingerprints.objects import object_digest
 from npusim.networks.readers.hub.config import find_config
-from npusim.spec import validate
 
 
 def numbers(log):
@@ -76,7 +76,7 @@ def test_an_edited_plug_in_file_starts_a_campaign_again(tmp_path, monkeypatch):
     (plugin := tmp_path / "mine.py").write_text("import my_limits")
     (beside := tmp_path / "my_limits.py").write_text("LIMIT = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("npusim.plugin_files.loaded", {plugin: set()})
+    monkeypatch.setattr("npusim.base.plugin_files.loaded", {plugin: set()})
     Journal("study", tuple).keep("piece", pd.DataFrame({"wrong": [1]}))
     assert Journal("study", tuple).finished("piece") is not None
     beside.write_text("LIMIT = 2")

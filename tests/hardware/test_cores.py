@@ -7,7 +7,7 @@ from mixed_studies import Slowed, with_settings
 from small_systems import language
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.bottleneck import bottleneck
 
 BIG = {"array": {"units": 2, "rows": 16, "cols": 16}, "buffer": {"shared": "200 kB"}}

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.die import Flaw, draw_die, kept_with_flaws
 from npusim.hardware.fault_maps import read_map
 from npusim.hardware.faults import Damage, FaultProfile

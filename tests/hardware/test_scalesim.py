@@ -8,8 +8,8 @@ from collections import defaultdict
 import pytest
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.compiler.plan import Target
-from npusim.errors import InputError
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.model import Group, Lengths, reader_for
 

@@ -7,7 +7,7 @@ import pytest
 from mixed_studies import mix, with_settings
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.study.loading import parse_settings
 
 QUANTITY = r"([\d.]+ \w+)"

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 import npusim
 from npusim import registry
-from npusim.spec import validate
+from npusim.base.spec import validate
 
 VALUES = [2, 7, 0.5, "3 us", "1 ms", "3 kB", "1 MB", "1 GB/s", "300 MHz", "5 pJ", "1 mW", "9000/s"]
 VALUES += ["0.7 V", "2:4", [2], [4, 1], ["c1"], ["kv"], [0.5, 0.5], ["dram"], "other"]

@@ -9,7 +9,7 @@ from tiny_language_models import save_tiny
 from torch import nn
 
 import npusim
-from npusim.documents import merged
+from npusim.base.documents import merged
 from npusim.results.asil import level_met
 
 RATES = {

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.layer import Window
 from npusim.networks.model import Group, Lengths
 from npusim.networks.zoo.built_in import BuiltInReader

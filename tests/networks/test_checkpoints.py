@@ -16,8 +16,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.compiler.placement import operand_formats
-from npusim.errors import InputError
 from npusim.networks.model import Group
 
 LLAMA = {"model_type": "llama", **SMALL, "num_hidden_layers": 12}

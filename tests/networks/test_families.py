@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import npusim
 from benchmarks.reproduce.causal_models import built, counted, ours
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.reader import LanguageModelReader

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder
 

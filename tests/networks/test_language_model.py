@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from tiny_language_models import CONFIGS, tiny_config
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import bundled
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.hub.reader import LanguageModelReader
-from npusim.storage import bundled
 
 TALK_BILLIONS = {
     "opt-6.7b": 6.66,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.hub.reader import LanguageModelReader

@@ -12,7 +12,7 @@ from onnxruntime import InferenceSession
 from ruamel.yaml import YAML
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.layer import Window
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.onnx.reader import OnnxReader

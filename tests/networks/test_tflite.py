@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 from tflite_files import File, filled, grid
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.layer import Window
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.tflite.reader import TfliteReader

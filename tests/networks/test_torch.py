@@ -7,12 +7,12 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.onnx.reader import OnnxReader
 from npusim.networks.readers.torch.reader import TorchReader
 from npusim.networks.zoo.built_in import BuiltInReader
-from npusim.spec import validate
 
 
 class Wired(nn.Module):

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.model import Group, Lengths, reader_for
 from npusim.networks.readers.csv.reader import TraceReader
 

@@ -9,9 +9,9 @@ from random_placements import random_case
 from torch import nn
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.compiler.odds import die_of
 from npusim.compiler.region import Seating
-from npusim.errors import InputError
 from npusim.networks.model import Group, Lengths
 from npusim.networks.zoo.built_in import BuiltInReader
 from npusim.networks.zoo.trainable import TrainableReader

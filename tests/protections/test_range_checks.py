@@ -12,9 +12,9 @@ from npusim.accuracy.inject.datapath import Datapath, hooks_of
 from npusim.accuracy.inject.precision import Precision
 from npusim.accuracy.inject.products import Convolution, Dense
 from npusim.accuracy.models.language.limits import row_ranges
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import STORED, Flips, Requests
 from npusim.compiler.plan import Engine, Purpose, Target
-from npusim.errors import InputError
 from npusim.hardware.presets import resolve_npu
 from npusim.networks.layer import Layer
 from npusim.registry import build

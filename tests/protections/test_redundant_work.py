@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from one_layer import gemm, plan_of, small_npu, target_of, trace, worst_plan_of
 
 import npusim
+from npusim.base.errors import InputError
 from npusim.compiler.plan import Engine, Purpose
-from npusim.errors import InputError
 from npusim.protections.redundancy.replicas import Replicas
 from npusim.registry import build
 

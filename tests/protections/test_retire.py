@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 
 @pytest.fixture

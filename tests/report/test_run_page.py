@@ -9,7 +9,7 @@ import pytest
 from browser import needs_chromium, problems_in
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.bottleneck import bottleneck
 from npusim.report.pages.page import Details, Listing, Note, Table, Tiles, render_page
 from npusim.report.plotting.occupancy import buffer_fill, busy_shares, mean_levels, recorded_chips

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.results.csv_files import read_csv, write_csv
 
 TEXT = st.text("=+-@'\t\r\n ,\";a1.é模", max_size=5)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.results.folder import FORMAT_VERSION
 from npusim.study.result import Result
 

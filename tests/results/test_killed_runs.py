@@ -7,8 +7,8 @@ from subprocess import PIPE
 import pytest
 from sweep_studies import python
 
-from npusim import storage
-from npusim.drafts import clear_abandoned
+from npusim.base import storage
+from npusim.base.drafts import clear_abandoned
 from npusim.results import folder as results
 
 # Writes results of its own name, and stops for good after so many renames.

@@ -1,7 +1,7 @@
 import pytest
 
 import npusim
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.study import runner
 
 QUICK = {"chips": 4, "streams.0.accuracy.samples": 100, "streams.0.accuracy.search_samples": 32}

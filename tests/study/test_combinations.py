@@ -14,7 +14,7 @@ from random_studies import random_study, with_extras, write_files
 
 import npusim
 from npusim import registry
-from npusim.spec import validate
+from npusim.base.spec import validate
 
 NETWORKS = ["built-in", "trainable", "gemms", "profiled", "language", "onnx", "torch"]
 PROTECTIONS = [None, *registry.kinds("protections")]

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import npusim
-from npusim import units
+from npusim.base import units
+from npusim.base.spec import validate
 from npusim.hardware.presets import preset_names, resolve_npu
-from npusim.spec import validate
 from npusim.study.loading import examples, open_study
 
 ONE = "streams:\n  - model: ncf\n"

@@ -9,10 +9,10 @@ from pytest import approx
 from small_systems import first, language, on
 
 import npusim
+from npusim.base.spec import validate
 from npusim.explore.calibration.links import calibrate_link
 from npusim.hardware.links import Collective, Dimension, Link
 from npusim.hardware.presets import resolve_npu
-from npusim.spec import validate
 
 SILICON = Path(__file__).parents[2].parent / "shared" / "data" / "silicon"
 PROMPT_BYTES = 16 * 64 * 2

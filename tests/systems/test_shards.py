@@ -6,10 +6,10 @@ from pytest import approx
 from small_systems import CHIP, chain, first, language, on
 
 import npusim
+from npusim.base.spec import validate
 from npusim.networks.experts import popularity
 from npusim.networks.layer import Routing
 from npusim.networks.model import Group
-from npusim.spec import validate
 from npusim.study.tenants import check_tenants
 from npusim.systems.experts import busiest_load
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from npusim.accuracy.data.pictures import PictureSamples, class_numbers, open_picture
 from npusim.accuracy.data.samples import Batch, Data, InputForm
-from npusim.documents import json_errors
-from npusim.errors import InputError
-from npusim.storage import read_text
+from npusim.base.documents import json_errors
+from npusim.base.errors import InputError
+from npusim.base.storage import read_text
 
 MAX_COCO_BYTES = 1_000_000_000
 

@@ -26,8 +26,8 @@ from npusim.accuracy.data.samples import (
 from npusim.accuracy.data.splits import SCORED, split_of, words_of
 from npusim.accuracy.data.texts import ProcessedSamples, given_texts, open_sounds, open_texts
 from npusim.accuracy.settings import DATA_NAMES
-from npusim.errors import InputError, check_limit, require, unknown_name
-from npusim.storage import cache_folder
+from npusim.base.errors import InputError, check_limit, require, unknown_name
+from npusim.base.storage import cache_folder
 
 MAX_DATA_BYTES = 16 * 10**9
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from npusim.accuracy.data.samples import Batch, Data, InputForm, Resizing, Samples
 from npusim.accuracy.data.splits import SCORED, split_of
-from npusim.errors import InputError, require, unknown_name
+from npusim.base.errors import InputError, require, unknown_name
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 

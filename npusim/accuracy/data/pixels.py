@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from npusim.accuracy.settings import Pixels
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 TO_ONE = Pixels(range=(0, 1))
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from npusim.documents import json_values
-from npusim.errors import InputError
-from npusim.storage import read_text
-from npusim.tables import column_key, read_table
-from npusim.totals import refuse_totals_of_texts
-from npusim.unread_columns import refuse_unread
+from npusim.base.documents import json_values
+from npusim.base.errors import InputError
+from npusim.base.storage import read_text
+from npusim.base.tables import column_key, read_table
+from npusim.base.totals import refuse_totals_of_texts
+from npusim.base.unread_columns import refuse_unread
 
 MAX_PROMPT_FILE_BYTES = 100_000_000
 

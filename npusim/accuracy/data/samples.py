@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from npusim.accuracy.data.pixels import PixelScale
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 
 Inputs = dict[str | int, torch.Tensor]
 """A module's arguments, by place or by name, each with a row for each sample."""

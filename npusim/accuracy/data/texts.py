@@ -10,11 +10,11 @@ import numpy as np
 
 from npusim.accuracy.data.pictures import class_numbers
 from npusim.accuracy.data.samples import Batch, Data, InputForm, Inputs, Samples
-from npusim.errors import InputError, require
-from npusim.storage import read_text
-from npusim.tables import MAX_BYTES, Columns, read_table
-from npusim.totals import refuse_totals_of_texts
-from npusim.unread_columns import Unsaid, refuse_unread
+from npusim.base.errors import InputError, require
+from npusim.base.storage import read_text
+from npusim.base.tables import MAX_BYTES, Columns, read_table
+from npusim.base.totals import refuse_totals_of_texts
+from npusim.base.unread_columns import Unsaid, refuse_unread
 
 SOUND_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3")
 _LABEL = dict.fromkeys(("labels", "target", "class", "sentiment", "category"), "label")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from npusim.accuracy.data.samples import Batch, Data, Inputs, Samples
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 

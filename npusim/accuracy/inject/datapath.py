@@ -13,12 +13,12 @@ from npusim.accuracy.inject.precision import Computed, Likeness, Precision
 from npusim.accuracy.inject.products import Product
 from npusim.accuracy.inject.rows import differs, rows_of
 from npusim.accuracy.inject.stored_faults import StoredFaults
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import NO_ERRORS, STORED, Errors, Flips, LayerRun, Numerics, Requests
 from npusim.compiler.odds import all_flaws_on, reaching
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, in_order
-from npusim.errors import InputError
 from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS
 from npusim.networks.layer import Layer

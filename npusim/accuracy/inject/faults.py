@@ -8,14 +8,14 @@ import numpy as np
 
 from npusim.accuracy.inject.upsets import UPSET_SITES, Upset
 from npusim.accuracy.settings import FaultModel
+from npusim.base.errors import InputError
+from npusim.base.units import PS_PER_S
 from npusim.compiler.hooks import STORED
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import is_chosen
-from npusim.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.layer import Layer
-from npusim.units import PS_PER_S
 
 LayerTimes = Sequence[tuple[Layer, int]]
 """For one unprotected pass, each layer on the array and the picoseconds that the array spends

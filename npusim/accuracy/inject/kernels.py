@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.jit import njit
+from npusim.base.jit import njit
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _E4M3, _FP8_LARGEST = 4, 448.0  # its exponent bits tell it from the other formats

@@ -15,9 +15,9 @@ from npusim.accuracy.inject.bits import flip_bits, largest_integer, stored_words
 from npusim.accuracy.inject.kernels import Operands
 from npusim.accuracy.inject.precision import Computed
 from npusim.accuracy.inject.products import Batched, Product
+from npusim.base.jit import njit
 from npusim.compiler.cell_errors import run_starts
 from npusim.hardware.formats import FORMATS, FormatName
-from npusim.jit import njit
 
 
 class WrongBits(NamedTuple):

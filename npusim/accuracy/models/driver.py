@@ -12,9 +12,9 @@ from npusim.accuracy.metrics import UNPROTECTED, Figures
 from npusim.accuracy.models.base import Assessment, Experiment, Piece, Quality, Rows, Scoring
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.statistics import rate_with_interval, wilson
+from npusim.base.errors import InputError
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Evaluator, Protection
-from npusim.errors import InputError
 from npusim.networks.layer import Layer
 
 COUNTED_EVENTS = ("hits", "retries", "failed", "corrections", "refetches")

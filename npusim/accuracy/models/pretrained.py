@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
+from npusim.base.privacy import hub_offline, without_hub_telemetry
 from npusim.networks.readers.hub.config import (
     check_hub_answers,
     find_config,
@@ -20,7 +21,6 @@ from npusim.networks.readers.hub.config import (
     is_hub_name,
 )
 from npusim.networks.readers.torch.hub import with_backbone
-from npusim.privacy import hub_offline, without_hub_telemetry
 
 Fetch = Callable[[str], Path | None]
 """Gives a file of the model by its name, or None if the model has none."""

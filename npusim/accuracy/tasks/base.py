@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npusim.accuracy.data.samples import Inputs
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 Outputs = dict[str, Any]
 """By name, the main one first. Each is a tensor with a row for each request or, where its shape

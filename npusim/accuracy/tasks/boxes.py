@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npusim.accuracy.data.samples import Inputs, as_array
 from npusim.accuracy.tasks.base import Outputs, Task, main_of
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 
 Detector = Callable[[Mapping[str, Tensor], tuple[int, int]], Mapping[str, Tensor]]
 """From one request's outputs and its picture's height and width, to `boxes`, `scores`, `labels`."""

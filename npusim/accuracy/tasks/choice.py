@@ -11,7 +11,7 @@ from npusim.accuracy.tasks.base import Outputs, Task, as_given, main_of
 from npusim.accuracy.tasks.boxes import Detector, MeanAveragePrecision, is_detector
 from npusim.accuracy.tasks.classes import MeanIou, Top1, Top5, is_classifier
 from npusim.accuracy.tasks.values import MeanSquaredError, Perplexity, WordErrorRate
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 _PLAIN: dict[str, type[Task]] = {
     each.name: each for each in (Top1, Top5, MeanIou, MeanSquaredError, Perplexity)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npusim.accuracy.data.samples import Inputs, as_labels
 from npusim.accuracy.tasks.base import Outputs, Task, main_of
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 
 NO_ANSWER, SPOILED = -1, -2
 _VOID = 255

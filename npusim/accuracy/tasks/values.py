@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from npusim.accuracy.data.samples import Inputs
 from npusim.accuracy.tasks.base import OUTPUT_TOLERANCE, Outputs, Task, have_moved, main_of
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 
 
 class _MeanOfSums(Task):

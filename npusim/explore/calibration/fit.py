@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from npusim.documents import merged
+from npusim.base.documents import merged
+from npusim.base.progress import progress
 from npusim.explore.calibration.measurements import Measurement
 from npusim.hardware.npu import Npu
 from npusim.hardware.overheads import OVERHEADS, Measure
 from npusim.hardware.presets import with_changes
-from npusim.progress import progress
 
 PARAMETERS: dict[str, Measure] = OVERHEADS | {"array.load_rate": "rate"}
 _ROWS_OF_A_FILE = 160

@@ -8,15 +8,15 @@ from typing import Any, get_args
 
 import numpy as np
 
-from npusim.documents import to_yaml
-from npusim.errors import InputError, under_key, unknown_name
+from npusim.base.documents import to_yaml
+from npusim.base.errors import InputError, under_key, unknown_name
+from npusim.base.spec import resolve_path, validate
+from npusim.base.storage import refuse_foreign, write_text
+from npusim.base.tables import Columns, column_key, read_table
+from npusim.base.totals import refuse_totals
+from npusim.base.units import pretty
+from npusim.base.unread_columns import refuse_unread
 from npusim.hardware.links import MAX_NPUS, Collective, CollectiveKind, Link
-from npusim.spec import resolve_path, validate
-from npusim.storage import refuse_foreign, write_text
-from npusim.tables import Columns, column_key, read_table
-from npusim.totals import refuse_totals
-from npusim.units import pretty
-from npusim.unread_columns import refuse_unread
 
 HEADING = "# A link fitted by npusim"
 LEAST_ROWS = 4

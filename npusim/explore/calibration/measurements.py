@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.progress import with_progress
+from npusim.base.spec import paths_relative_to
+from npusim.base.tables import Columns, Sheet, read_table
+from npusim.base.totals import refuse_totals
+from npusim.base.units import MAX_TIME_S, PS_PER_US
+from npusim.base.unread_columns import NUMBER_FORMATS, refuse_unread
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.placement import operand_formats
 from npusim.compiler.plan import Target
 from npusim.engine.standalone import alone_ps, workload_alone
-from npusim.errors import InputError, unknown_name
 from npusim.hardware.formats import size_bytes
 from npusim.hardware.npu import Npu
 from npusim.networks.graph.builder import Builder
@@ -21,14 +27,8 @@ from npusim.networks.model import Group, Model, OnePassModel
 from npusim.networks.operators import COSTS
 from npusim.networks.readers.csv.reader import ALIASES, gemm_sizes
 from npusim.networks.readers.csv.rows import product_layer
-from npusim.progress import with_progress
 from npusim.results.layers import emptied
-from npusim.spec import paths_relative_to
 from npusim.study.api import lone_tenant
-from npusim.tables import Columns, Sheet, read_table
-from npusim.totals import refuse_totals
-from npusim.units import MAX_TIME_S, PS_PER_US
-from npusim.unread_columns import NUMBER_FORMATS, refuse_unread
 
 MAX_MEASUREMENTS = 100_000
 _LAYOUTS = ("m", "n", "k"), ("operator", "shape"), ("model",)

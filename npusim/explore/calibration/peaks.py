@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.base.progress import with_progress
 from npusim.explore.calibration.measurements import Measurement
 from npusim.hardware.npu import Npu
-from npusim.progress import with_progress
 
 _TIMER_ERROR = 1.05
 _MOST_SET_ASIDE = 0.25

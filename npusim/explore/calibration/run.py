@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npusim import __version__
-from npusim.documents import to_yaml
-from npusim.errors import InputError, under_key
+from npusim.base.documents import to_yaml
+from npusim.base.errors import InputError, under_key
+from npusim.base.progress import with_progress
+from npusim.base.storage import refuse_foreign, write_text
 from npusim.explore.calibration.fit import fit, settings_of
 from npusim.explore.calibration.measurements import Measurement, read_measurements
 from npusim.explore.calibration.peaks import weigh
 from npusim.hardware.npu import Npu
 from npusim.hardware.presets import FIT_HEADING, resolve_npu
-from npusim.progress import with_progress
-from npusim.storage import refuse_foreign, write_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -6,14 +6,14 @@ from functools import partial
 from math import ceil
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import validate
 from npusim.explore.capacity.run import LoadGoal, find_capacity
 from npusim.networks.model import Model
 from npusim.results.summary import summarise
 from npusim.serving.arrivals import MAX_REQUESTS, Offline, Trace
 from npusim.serving.batching import MAX_BATCH, Batching
 from npusim.serving.lengths import LengthsFile, request_lengths
-from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Stream, Study
 from npusim.study.simulation import simulate

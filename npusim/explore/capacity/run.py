@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from npusim import registry
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
+from npusim.base.progress import progress
+from npusim.base.spec import Positive, Spec, as_list, validate
+from npusim.base.storage import atomic_files
 from npusim.explore.capacity.traffic import Traffic, traffic_of
-from npusim.progress import progress
 from npusim.results import capacity_folder
 from npusim.results.frames import frame
 from npusim.schedulers.base import Scheduler
-from npusim.spec import Positive, Spec, as_list, validate
-from npusim.storage import atomic_files
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Study
 from npusim.study.tenants import Tenant, prepare_tenants

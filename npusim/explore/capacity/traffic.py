@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import InputError, under_key
+from npusim.base.spec import validate
+from npusim.base.units import PS_PER_S
 from npusim.engine.state import NEVER
-from npusim.errors import InputError, under_key
 from npusim.results.summary import summarise
 from npusim.schedulers.base import Scheduler
 from npusim.serving.arrivals import Bursty, Offline, Poisson, Process, Trace
 from npusim.serving.lengths import request_lengths, standalone_times_ps
 from npusim.serving.service import MAX_SLOTS
-from npusim.spec import validate
 from npusim.study.chains import in_chain_order
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant, on_cores_for_their_load, with_service
-from npusim.units import PS_PER_S
 
 DEFAULT_SLOWDOWN = 5
 _REQUESTS, _GENERATIONS, _EACH_REPLICA, _MOST_IN_ALL = 10_000, 200, 100, 200_000

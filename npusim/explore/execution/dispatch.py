@@ -10,7 +10,7 @@ from typing import Any
 
 from loky import cpu_count
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
 from npusim.explore.execution.evaluation import Outcome, PointRun, PointRunner, Recent, failure
 from npusim.explore.execution.identity import Identities
 from npusim.explore.execution.store import Store, open_store

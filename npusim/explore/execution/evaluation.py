@@ -8,12 +8,12 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from npusim.accuracy.campaign import Assessment
+from npusim.base.errors import InputError, under_key
+from npusim.base.plugin_files import blamed, files_read_by_users
 from npusim.compiler.protection import Protection, in_order
-from npusim.errors import InputError, under_key
 from npusim.explore.execution.identity import Names, hub_revision
 from npusim.fingerprints.inputs import Input
 from npusim.networks.model import Model
-from npusim.plugin_files import blamed, files_read_by_users
 from npusim.results.flat import summary_row
 from npusim.study.result import Result
 from npusim.study.runner import Assessed, run_study

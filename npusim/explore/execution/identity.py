@@ -5,16 +5,16 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from npusim import plugin_files
 from npusim.accuracy.data.listed import listed_files
 from npusim.accuracy.settings import Accuracy
-from npusim.errors import InputError
+from npusim.base import plugin_files
+from npusim.base.errors import InputError
+from npusim.base.spec import Spec
+from npusim.base.versions import digest
 from npusim.fingerprints.specs import Fingerprints
 from npusim.networks.readers.hub.config import find_config, is_hub_name
 from npusim.serving.service import Service
-from npusim.spec import Spec
 from npusim.study.schema import Stream, Study
-from npusim.versions import digest
 
 # The keys of the NPU that a protection which `ignores_timing` doesn't read. Any other may read any
 # key: ABFT's blocks, for one, follow the buffer.

@@ -11,10 +11,10 @@ from zlib import crc32
 
 from filelock import FileLock, Timeout
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.progress import announce
 from npusim.explore.execution.evaluation import ERROR, Row
 from npusim.fingerprints.inputs import Input
-from npusim.progress import announce
 from npusim.results.sweep_folder import STORE_FILES
 
 _LOCK = ".points.sqlite.lock"

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from npusim.accuracy.campaign import Assessment
+from npusim.base.errors import InputError
+from npusim.base.progress import with_progress
 from npusim.compiler.protection import Protection, retirements
-from npusim.errors import InputError
 from npusim.explore.planner.goal import NOTHING, Plan, cost_of, lengthened
 from npusim.explore.planner.memories import memory_choices
 from npusim.explore.planner.protection_plan import ProtectionPlan
 from npusim.hardware.npu import Npu
-from npusim.progress import with_progress
 from npusim.results.asil import ASIL_TARGETS, is_within, standing
 from npusim.study.runner import gather
 from npusim.study.schema import Study

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from npusim import registry
+from npusim.base.errors import InputError
+from npusim.base.spec import Count, Fraction, Positive, Spec, Whole, as_list, written
+from npusim.base.units import PS_PER_S
 from npusim.compiler.protection import Protection, numbered
-from npusim.errors import InputError
-from npusim.spec import Count, Fraction, Positive, Spec, Whole, as_list, written
 from npusim.study.schema import Study
-from npusim.units import PS_PER_S
 
 MAX_OPTIONS = 32
 MAX_INFERENCES = 10_000_000

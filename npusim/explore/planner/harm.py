@@ -13,10 +13,10 @@ from npusim.accuracy.campaign import Campaign
 from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.models.base import Quality
 from npusim.accuracy.statistics import wilson
+from npusim.base.errors import InputError
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.protection import Protection
 from npusim.engine.standalone import time_layers
-from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.study.deployment import Tenant
 

@@ -5,14 +5,14 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
-from npusim.documents import merged
-from npusim.errors import under_key
+from npusim.base.documents import merged
+from npusim.base.errors import under_key
+from npusim.base.units import exact, pretty
 from npusim.explore.planner.goal import NOTHING, Plan
 from npusim.hardware.memories import Memory
 from npusim.hardware.npu import Npu
 from npusim.hardware.presets import with_changes
 from npusim.report.words import PART_LABELS
-from npusim.units import exact, pretty
 
 _SCRUBS_IN_UPTIME = 60
 

@@ -5,10 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim.documents import to_yaml
+from npusim.base.documents import to_yaml
+from npusim.base.storage import atomic_files, write_text
 from npusim.results import plan_folder
 from npusim.results.folder import STUDY
-from npusim.storage import atomic_files, write_text
 from npusim.study.runner import resolved
 from npusim.study.schema import Study
 

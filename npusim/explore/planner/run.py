@@ -11,23 +11,23 @@ import numpy as np
 
 from npusim.accuracy.campaign import open_campaign
 from npusim.accuracy.settings import Accuracy
+from npusim.base.errors import InputError, check_limit, under_key
+from npusim.base.progress import progress, with_progress
+from npusim.base.spec import validate
+from npusim.base.units import to_ps
 from npusim.compiler.protection import Protection, check_protections, in_order, retirements
-from npusim.errors import InputError, check_limit, under_key
 from npusim.explore.planner.assignment import Assignment, Chooser
 from npusim.explore.planner.for_safety import SafetyPlanner
 from npusim.explore.planner.goal import MAX_PLANNED_LAYERS, NOTHING, Plan, cost_of, lengthened
 from npusim.explore.planner.memories import memory_choices
 from npusim.explore.planner.protection_plan import ProtectionPlan
 from npusim.explore.sweep.designs import plain_study, section_of
-from npusim.progress import progress, with_progress
 from npusim.protections.ranger.work import Ranger
 from npusim.results.summary import summarise
-from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 from npusim.study.tenants import Tenant, check_tenants, protect, read_models
-from npusim.units import to_ps
 
 if TYPE_CHECKING:
     from npusim.explore.planner.harm import HarmEstimator

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from npusim import registry
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.explore.search.goals import Search
 from npusim.explore.sweep.designs import Designs
 from npusim.explore.sweep.point_table import is_text_column

@@ -5,10 +5,10 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from npusim import units
-from npusim.errors import InputError, Key, under_key
+from npusim.base import units
+from npusim.base.errors import InputError, Key, under_key
+from npusim.base.spec import Count, Spec, Whole, as_list
 from npusim.results.labels import unit_of
-from npusim.spec import Count, Spec, Whole, as_list
 
 MAX_SEARCH_POINTS = 10_000
 MAX_OBJECTIVES = 8

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.errors import require
+from npusim.base.errors import require
 from npusim.explore.search.surrogate import most_promising, predict
 from npusim.explore.sweep.space import Axis, Place, Sample, grid_size, places
 from npusim.results.pareto import on_front

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npusim.documents import Document
-from npusim.errors import InputError, require, under_key
+from npusim.base.documents import Document
+from npusim.base.errors import InputError, require, under_key
+from npusim.base.spec import validate
 from npusim.explore.execution.dispatch import check_workers
 from npusim.explore.execution.evaluation import ERROR, Row
 from npusim.explore.search.figure_names import FigureNames
@@ -22,7 +23,6 @@ from npusim.explore.sweep.run import Exploration, Folder, point_at
 from npusim.explore.sweep.space import Sample, grid_size, varied_keys
 from npusim.results.pareto import on_front
 from npusim.results.sweep_folder import FRONT
-from npusim.spec import validate
 from npusim.study.loading import StudySource, open_study
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from npusim.documents import Document
-from npusim.errors import InputError, Key, unknown_name
+from npusim.base.documents import Document
+from npusim.base.errors import InputError, Key, unknown_name
+from npusim.base.spec import paths_relative_to, validate
 from npusim.explore.sweep.space import Axis, Place, Values, label_of, read_axes
-from npusim.spec import paths_relative_to, validate
 from npusim.study.loading import key_by_place, key_of, open_study
 from npusim.study.schema import Study
 from npusim.study.tenants import check_tenants

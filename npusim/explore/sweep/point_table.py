@@ -10,10 +10,10 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from npusim.accuracy.statistics import CONFIDENCE
+from npusim.base.storage import atomic_file
 from npusim.explore.execution.evaluation import ERROR, Row
 from npusim.explore.execution.store import Store
 from npusim.results.csv_files import guarded
-from npusim.storage import atomic_file
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -8,8 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from npusim.documents import Document
-from npusim.errors import InputError, check_limit, under_key
+from npusim.base.documents import Document
+from npusim.base.errors import InputError, check_limit, under_key
+from npusim.base.progress import progress
+from npusim.base.spec import validate
+from npusim.base.storage import atomic_files
 from npusim.explore.execution.dispatch import Dispatcher, Point, check_workers, dispatching
 from npusim.explore.execution.store import locked
 from npusim.explore.sweep.designs import Designs, section_of
@@ -23,11 +26,8 @@ from npusim.explore.sweep.space import (
     places,
     varied_keys,
 )
-from npusim.progress import progress
 from npusim.results import sweep_folder
 from npusim.results.folder import commands_of
-from npusim.spec import validate
-from npusim.storage import atomic_files
 from npusim.study.loading import StudySource, open_study
 
 if TYPE_CHECKING:

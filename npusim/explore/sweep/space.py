@@ -12,9 +12,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from npusim import units
-from npusim.errors import InputError, Key, check_limit, under_key
-from npusim.spec import Count, Spec, Whole, validate
+from npusim.base import units
+from npusim.base.errors import InputError, Key, check_limit, under_key
+from npusim.base.spec import Count, Spec, Whole, validate
 
 MAX_POINTS = 10_000_000
 MAX_KEYS = 64

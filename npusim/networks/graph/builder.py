@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
 from npusim.hardware.formats import FORMATS, FormatName, Formats, element_bytes
 from npusim.networks.graph.fusion import Fused, Node, fuse
 from npusim.networks.graph.sharing import Uses, with_reuse

@@ -4,11 +4,11 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
+from npusim.base.units import to_ps
 from npusim.networks.graph.builder import Builder, Shape, Tensor
 from npusim.networks.layer import Layer
 from npusim.networks.operators import vector_layer
-from npusim.units import to_ps
 
 MAX_RECURRENT_STEPS = 100_000
 

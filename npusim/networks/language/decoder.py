@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
 from npusim.hardware.formats import Formats
 from npusim.networks.language.shape import Shape
 from npusim.networks.language.template import Cohort, Core, Frame, Per, Span, Template

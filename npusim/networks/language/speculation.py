@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.template import Core
 from npusim.networks.layer import Layer, Network, Repeat

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.units import Seconds
 from npusim.networks.model import Reader
-from npusim.units import Seconds
 
 
 class GraphReader(Reader):

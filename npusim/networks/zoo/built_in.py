@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.networks.graph.fusion import Fused
 from npusim.networks.model import Lengths, Model, Reader
 from npusim.networks.zoo import sequence, vision

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.networks.graph.builder import Builder
 from npusim.networks.graph.fusion import Fused
 from npusim.networks.model import Lengths, Model, Reader

@@ -12,7 +12,7 @@ from pymoo.operators.crossover.ox import OrderCrossover
 from pymoo.operators.sampling.rnd import PermutationRandomSampling
 from pymoo.optimize import minimize
 
-from npusim.progress import progress
+from npusim.base.progress import progress
 
 _CROSSOVER, _MUTATION = 0.6, 0.2
 

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 
+from npusim.base.errors import InputError
+from npusim.base.spec import Spec, Whole, validate
+from npusim.base.storage import read_text, write_text
 from npusim.compiler.odds import die_of
 from npusim.compiler.placement import Placement, ceil_div
 from npusim.compiler.plan import Target
 from npusim.compiler.region import Seating
-from npusim.errors import InputError
-from npusim.spec import Spec, Whole, validate
-from npusim.storage import read_text, write_text
 
 FORMAT_VERSION = 2
 """Version 1 has no `weights`."""

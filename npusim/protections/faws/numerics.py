@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.placement import Placement, place
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Evaluator
 from npusim.compiler.region import Seating
-from npusim.errors import InputError
 from npusim.networks.layer import Layer
 from npusim.protections.faws.mapping import fits
 from npusim.protections.faws.matching import match

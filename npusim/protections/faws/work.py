@@ -7,12 +7,13 @@ from typing import Annotated, ClassVar, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
+from npusim.base.errors import InputError, require
+from npusim.base.spec import Count, resolve_path
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
 from npusim.compiler.protection import Evaluator, Precedence, Protection, is_chosen
 from npusim.compiler.region import Seating
-from npusim.errors import InputError, require
 from npusim.hardware.formats import size_bytes
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
@@ -20,7 +21,6 @@ from npusim.protections.faws.mapping import check_replaceable, load_mapping, sav
 from npusim.protections.faws.numerics import Seats
 from npusim.protections.faws.order import foldable_layers
 from npusim.protections.self_test import known_flaws_on
-from npusim.spec import Count, resolve_path
 
 MAX_POPULATION = 10_000
 MAX_GENERATIONS = 100_000

@@ -2,10 +2,10 @@
 
 from typing import ClassVar
 
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import LayerPlan, Target
 from npusim.compiler.protection import Evaluator
-from npusim.errors import InputError
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model

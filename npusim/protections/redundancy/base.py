@@ -7,10 +7,12 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, PrivateAttr
 
+from npusim.base.errors import InputError
+from npusim.base.spec import Whole
+from npusim.base.units import at_least, at_most, to_ps
 from npusim.compiler.placement import ceil_div
 from npusim.compiler.plan import Guard, LayerPlan, Purpose, Step, Target
 from npusim.compiler.protection import Evaluator, Protection
-from npusim.errors import InputError
 from npusim.hardware.die import Flaw
 from npusim.hardware.formats import FORMATS, size_bytes
 from npusim.networks.layer import Layer
@@ -18,8 +20,6 @@ from npusim.networks.model import Model
 from npusim.protections.redundancy.execution import Checker
 from npusim.protections.redundancy.typical import typical_visibility
 from npusim.protections.redundancy.visibility import Probe, Visible
-from npusim.spec import Whole
-from npusim.units import at_least, at_most, to_ps
 
 MAX_RETRIES = 100
 NEGLIGIBLE = 1e-12

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
+from npusim.base.errors import InputError
 from npusim.compiler.placement import Placement
 from npusim.compiler.region import Axis, Region
-from npusim.errors import InputError
 
 Arrangement = Literal["temporal", "spatial", "same"]
 _SHIFTS_PER_THIRD = 4

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar
 import numpy as np
 from pydantic import Field
 
+from npusim.base.spec import Positive
 from npusim.compiler.odds import flaws_on
 from npusim.compiler.placement import Placement, ceil_div
 from npusim.compiler.plan import LayerPlan, Purpose, Step, Target
@@ -21,7 +22,6 @@ from npusim.protections.redundancy.base import (
 from npusim.protections.redundancy.replicas import Arrangement, Replicas
 from npusim.protections.redundancy.vote_odds import Attempt, vote_odds
 from npusim.protections.redundancy.voter import Voter
-from npusim.spec import Positive
 
 _COMPARE = operations("elementwise", 1)
 _COMPARE_WITHIN = 2 * _COMPARE + operations("multiply_add", 1)  # the gap, its bound, the test

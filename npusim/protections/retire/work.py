@@ -6,17 +6,17 @@ from typing import ClassVar
 import numpy as np
 from pydantic import PrivateAttr
 
+from npusim.base.errors import InputError
+from npusim.base.spec import Fraction, Whole
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.placement import Placement
 from npusim.compiler.plan import LayerPlan, Purpose, Target
 from npusim.compiler.protection import Evaluator, Precedence, Protection
 from npusim.compiler.region import Region
-from npusim.errors import InputError
 from npusim.hardware.die import Die
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.protections.self_test import known_die
-from npusim.spec import Fraction, Whole
 
 
 class Retire(Protection):

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import atomic_file
 from npusim.report.plotting.occupancy import Recorded, buffer_fill, part_spans, recorded_chips
 from npusim.results.result import ResultData
-from npusim.storage import atomic_file
 
 _DETAILS = {"request": "%d", "pass": "%d", "purpose": '"%s"', "attempt": "%d", "bytes": "%r"}
 _NS_PER_S, _NS_PER_US = 1e9, 1e3

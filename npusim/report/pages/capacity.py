@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from npusim.base.storage import write_text
 from npusim.report.export.capacity_text import WHAT_LOAD_IS, headline, limit_rows
 from npusim.report.pages.page import Block, Note, Table, render_page
 from npusim.report.style import (
@@ -20,7 +21,6 @@ from npusim.report.style import (
 )
 from npusim.results import capacity_folder
 from npusim.results.labels import LABELS, deadline_of
-from npusim.storage import write_text
 
 _MOST_STREAMS, _MOST_ACROSS = 6, 3
 _TAILS = ("latency_p99_s", "time_to_first_token_p99_s", "time_per_token_p99_s")

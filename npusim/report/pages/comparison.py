@@ -7,7 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
+from npusim.base.storage import write_text
 from npusim.report.columns import (
     CHIPS_DIFFER,
     cell_text,
@@ -24,7 +25,6 @@ from npusim.results.flat import flattened, summary_row
 from npusim.results.folder import read_run
 from npusim.results.labels import deadline_of
 from npusim.results.sweep_folder import DESCRIPTION
-from npusim.storage import write_text
 
 MAX_RUNS = 32
 _MOST_PANELS = 12

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from npusim.base.storage import write_text
 from npusim.report.export.plan_text import MEASURES, alternative_rows, verdict
 from npusim.report.pages.page import Block, Note, Table, render_page
 from npusim.report.safety_words import NO_CERTIFICATE, OUTDATED
@@ -11,7 +12,6 @@ from npusim.report.style import GREY, Figure, label, legend, line, quantity_axis
 from npusim.report.words import count
 from npusim.results.folder import REPORT
 from npusim.results.plan_folder import read_summary
-from npusim.storage import write_text
 
 
 def write_plan_report(folder: Path) -> Path:

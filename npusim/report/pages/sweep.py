@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from npusim.documents import to_yaml
+from npusim.base.documents import to_yaml
+from npusim.base.storage import refuse_foreign, write_text
 from npusim.report import sweep_plots as plots
 from npusim.report.columns import (
     CHIPS_DIFFER,
@@ -23,7 +24,6 @@ from npusim.report.sweep_analysis import front_of, importance, is_grid
 from npusim.report.words import count, number
 from npusim.results.folder import REPORT, REPORT_SIGNATURE
 from npusim.results.sweep_folder import read_points
-from npusim.storage import refuse_foreign, write_text
 
 _MOST_FIGURES = 6
 _MOST_MAPS = 3

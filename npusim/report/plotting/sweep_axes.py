@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib import ticker
 from matplotlib.font_manager import FontProperties
 
+from npusim.base.units import exact
 from npusim.report.columns import cell_text, measures_of, title_of, unit_of_column, units_of
 from npusim.report.fitting import width_in
 from npusim.report.style import label, labels, quantity_axis
 from npusim.report.sweep_analysis import is_numeric, is_wide, levels_of
-from npusim.units import exact
 
 MOST_TICKS = 10
 MOST_MARKED = 30

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.patches import Patch
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.plotting.streams import stream_series

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import colors, ticker
 
 from npusim.accuracy.metrics import is_share
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Table, Tiles
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots

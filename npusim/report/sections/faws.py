@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from matplotlib import ticker
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.style import GREY, INK, Figure, label, legend, line, quantity_axis, subplots

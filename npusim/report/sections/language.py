@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from npusim.accuracy.statistics import wilson
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Note, Table
 from npusim.report.style import GREY, Figure, fill, label, legend, quantity_axis, subplots

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.units import parse
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Table
 from npusim.report.plotting.streams import MOST_SHOWN, stream_series
@@ -24,7 +25,6 @@ from npusim.report.style import (
 from npusim.report.words import cells
 from npusim.results.labels import LABELS
 from npusim.results.result import ResultData
-from npusim.units import parse
 
 _MOST_STEPS = 400
 _ALIKE, _WIDE_RANGE = 1.02, 20

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.units import parse
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Table
 from npusim.report.plotting.streams import MOST_SHOWN, stream_series
@@ -24,7 +25,6 @@ from npusim.report.style import (
 )
 from npusim.report.words import PART_LABELS, number
 from npusim.results.result import ResultData
-from npusim.units import parse
 
 _MOST_VECTOR_MARKS = 1500
 _MOST_PANELS = 4

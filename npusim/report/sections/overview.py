@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from npusim.documents import merged, to_yaml
+from npusim.base.documents import merged, to_yaml
+from npusim.base.units import parse
 from npusim.hardware.memories import other_layout
 from npusim.report.advice import advice, buffer_helps
 from npusim.report.bottleneck import bottleneck
@@ -14,7 +15,6 @@ from npusim.report.pages.page import Block, Details, Listing, Note, Table, Tiles
 from npusim.report.system_words import fleet_sentences, system_sentences
 from npusim.report.words import PART_LABELS, count, number
 from npusim.results.result import ResultData
-from npusim.units import parse
 
 _MOST_NOTES = 4
 _MOST_STREAMS = 256

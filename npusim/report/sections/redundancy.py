@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.report.catalogue import plot, section
 from npusim.report.fitting import FittingLayout
 from npusim.report.pages.page import Block, Note, Table

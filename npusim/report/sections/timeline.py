@@ -9,7 +9,8 @@ import pandas as pd
 from matplotlib.patches import Patch, PathPatch
 from matplotlib.path import Path
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.units import parse
 from npusim.report.catalogue import plot, section
 from npusim.report.pages.page import Block, Details, Table
 from npusim.report.plotting.occupancy import (
@@ -25,7 +26,6 @@ from npusim.report.plotting.streams import Series, stream_series
 from npusim.report.style import GREY, INK, Figure, label, legend, name_rows, quantity_axis, subplots
 from npusim.report.words import count, number
 from npusim.results.result import ResultData
-from npusim.units import parse
 
 _LANE_HEIGHT, _IDLE = 0.76, "#f4f6f8"
 _MOST_BINS, _BINS_IN_ALL = 700, 2000

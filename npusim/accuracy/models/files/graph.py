@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.settings import Pixels
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 Name = str | int
 Arrays = dict[Name, np.ndarray]

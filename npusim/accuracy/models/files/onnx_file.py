@@ -17,7 +17,7 @@ from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.files import graph as parts
 from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Grid, Name, Port
 from npusim.accuracy.models.files.pixel_ranges import onnx_pixels
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.readers.onnx.file import cut_after, in_order, inlined, names_read, node_name
 from npusim.networks.readers.onnx.inputs import split_inputs
 

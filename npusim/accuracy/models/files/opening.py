@@ -12,7 +12,7 @@ from npusim.accuracy.models.files.graph import GraphModule, Port
 from npusim.accuracy.models.files.pixel_ranges import pixel_scale
 from npusim.accuracy.models.general.names import LayerNames
 from npusim.accuracy.models.general.runner import Runnable
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 from npusim.networks.model import Model
 
 

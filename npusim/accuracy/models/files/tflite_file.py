@@ -18,7 +18,7 @@ from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.files import graph as parts
 from npusim.accuracy.models.files.graph import Arrays, Graph, GraphNode, Grid, Name, Port
 from npusim.accuracy.models.files.pixel_ranges import tflite_pixels
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.readers.tflite.file import DAMAGE, Flatbuffer, integers, shape_of
 
 _NUMPY = {"FLOAT32": "f4", "FLOAT16": "f2", "INT32": "i4", "INT64": "i8", "INT16": "i2"}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npusim.accuracy.inject.products import Batched, Convolution, Dense, Product, grid_offsets
 from npusim.accuracy.models.general.names import LayerNames, Steps
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph.composites import Axes, einsum_axes, matmul_axes
 
 Operand = tuple[Tensor, Axes]

@@ -16,8 +16,8 @@ from npusim.accuracy.inject.rows import among, differs, rows_of
 from npusim.accuracy.models.general.copies import FaultyCopies
 from npusim.accuracy.models.general.names import LayerNames, ProductRun
 from npusim.accuracy.models.general.walk import ProductWalk, as_operator, aten
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import STORED, Errors, Flips, LayerRun, Requests
-from npusim.errors import InputError
 from npusim.networks.readers.torch.values import tensors_in
 from npusim.networks.readers.torch.walk import ModulePaths
 

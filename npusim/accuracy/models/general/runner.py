@@ -26,8 +26,8 @@ from npusim.accuracy.models.general.passes import (
 )
 from npusim.accuracy.models.general.walk import ProductWalk, named_outputs
 from npusim.accuracy.tasks.base import Outputs, stacked
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import Flips, Requests, Tally
-from npusim.errors import InputError
 from npusim.hardware.formats import Formats
 from npusim.networks.layer import Layer
 from npusim.networks.readers.torch.copying import copy_module

@@ -6,7 +6,7 @@ computed alone, in a batch, or in a parallel pass over a whole answer.
 
 import numpy as np
 
-from npusim.jit import njit
+from npusim.base.jit import njit
 
 
 class KvTensors:

@@ -15,11 +15,11 @@ from npusim.accuracy.models.language.decoding import Decoding
 from npusim.accuracy.models.language.limits import Limits, Sites
 from npusim.accuracy.models.language.transformer import Transformer
 from npusim.accuracy.models.language.weights import Parts, load_pretrained
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.spec import as_list
 from npusim.hardware.formats import FORMATS, FormatName, Formats, is_microscaled
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.shape import Shape
-from npusim.spec import as_list
 
 LONGEST_ANSWER = 1024
 """In tokens, of a model that ends its own answers, which under a fault it may never do."""

@@ -35,10 +35,10 @@ from npusim.accuracy.models.language.generator import (
 from npusim.accuracy.models.language.layer_names import BlockMap, DecoderNames
 from npusim.accuracy.models.language.runner import Backend, Runs, Trial, TrialResult
 from npusim.accuracy.models.language.weights import DTYPES, check_runnable, load_pretrained
+from npusim.base.errors import InputError
 from npusim.compiler.hooks import STORED, Flips, Numerics, Requests
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection
-from npusim.errors import InputError
 from npusim.hardware.formats import Formats
 from npusim.networks.language.decoder import Decoder, SpeechDecoder
 from npusim.networks.layer import Layer

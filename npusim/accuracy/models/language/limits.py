@@ -10,8 +10,8 @@ from torch import Tensor
 
 from npusim.accuracy.inject.ranges import RangeCheck, count_outside, restrict, site_name
 from npusim.accuracy.models.language.transformer import TokenRows
+from npusim.base.jit import njit
 from npusim.compiler.protection import Protection
-from npusim.jit import njit
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.model import Group
 

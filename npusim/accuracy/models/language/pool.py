@@ -7,8 +7,8 @@ from npusim.accuracy.data.prompts import Prompt
 from npusim.accuracy.metrics import UNPROTECTED
 from npusim.accuracy.models.language.decoding import Generation
 from npusim.accuracy.models.language.runner import Backend, Runs
-from npusim.errors import InputError
-from npusim.progress import progress
+from npusim.base.errors import InputError
+from npusim.base.progress import progress
 
 MAX_WRONG_IN_A_ROW = 200
 _KEPT_BYTES = 2_000_000_000

@@ -34,12 +34,12 @@ from npusim.accuracy.models.language.runner import Backend, OwnTransformer, Tria
 from npusim.accuracy.models.language.weights import PATHS, check_runnable
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.threads import torch_device
+from npusim.base.errors import InputError, under_key
+from npusim.base.progress import progress
 from npusim.compiler.hooks import Numerics
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, is_chosen
-from npusim.errors import InputError, under_key
 from npusim.networks.model import Lengths, Model
-from npusim.progress import progress
 
 DEFAULT_PROMPTS = 50
 TRIALS_PER_TURN = 20

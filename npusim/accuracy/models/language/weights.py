@@ -12,7 +12,7 @@ from npusim.accuracy.inject.kernels import Operands
 from npusim.accuracy.inject.packed import PackedLinear, has_onednn
 from npusim.accuracy.inject.products import Dense
 from npusim.accuracy.models.pretrained import load_model, load_tokenizer
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.hardware.formats import FORMATS, Formats
 from npusim.networks.language.decoder import Decoder
 from npusim.networks.language.shape import Shape

@@ -7,13 +7,13 @@ import numpy as np
 from pandas import DataFrame
 
 from npusim.accuracy.inject.faults import FaultBatch, FaultSampler
+from npusim.base.units import PS_PER_S
 from npusim.compiler.lowering import Lowering
 from npusim.compiler.plan import Engine, Purpose, Target
 from npusim.compiler.protection import Protection
 from npusim.engine.standalone import run_alone, workload_alone
 from npusim.networks.layer import Network
 from npusim.networks.model import Group, OnePassModel
-from npusim.units import PS_PER_S
 
 
 class DetectionDelays:

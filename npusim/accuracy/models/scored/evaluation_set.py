@@ -21,16 +21,16 @@ from npusim.accuracy.tasks.base import Outputs, Task, main_of
 from npusim.accuracy.tasks.choice import OwnMetric, likely_task, task_of
 from npusim.accuracy.tasks.classes import Top1
 from npusim.accuracy.threads import one_thread, side_by_side, torch_device
+from npusim.base.errors import InputError, under_key
+from npusim.base.progress import progress
 from npusim.compiler.odds import expected_hits
 from npusim.compiler.placement import place
 from npusim.compiler.plan import Target
-from npusim.errors import InputError, under_key
 from npusim.hardware.formats import Formats
 from npusim.networks.graph.builder import is_quantized
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model
 from npusim.networks.zoo.trainable import CLASSES
-from npusim.progress import progress
 
 DEFAULT_SAMPLES = 1000
 _CALIBRATION_MACS, _MOST_CALIBRATED = 2 * 10**10, 2048

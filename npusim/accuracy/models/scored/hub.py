@@ -13,7 +13,7 @@ from npusim.accuracy.data.samples import AudioProcessor, InputForm, Inputs
 from npusim.accuracy.data.tokens import TOKEN_INPUTS
 from npusim.accuracy.models.pretrained import load_model, load_processor, load_tokenizer
 from npusim.accuracy.tasks.boxes import Detector
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.readers.hub.config import HubConfig
 from npusim.networks.readers.torch.hub import model_class
 

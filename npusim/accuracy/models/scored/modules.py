@@ -24,7 +24,7 @@ from npusim.accuracy.models.scored import hub, quantized
 from npusim.accuracy.models.scored.training import trained
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.tasks.boxes import Detector
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
 from npusim.hardware.formats import Formats
 from npusim.networks.language.decoder import Decoder, SpeechDecoder
 from npusim.networks.model import Model

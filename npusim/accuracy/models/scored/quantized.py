@@ -20,7 +20,7 @@ from npusim.accuracy.data.samples import Inputs
 from npusim.accuracy.inject.grids import on_grid, on_own_grid
 from npusim.accuracy.inject.precision import LayerScales
 from npusim.accuracy.models.general.runner import called
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.readers.torch.quantized import is_packed_layer, plain, quantizes_inputs
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {

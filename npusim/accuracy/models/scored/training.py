@@ -16,11 +16,11 @@ from torch import nn
 from npusim.accuracy.cache import cached_bytes
 from npusim.accuracy.data.samples import Samples
 from npusim.accuracy.threads import one_thread
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.progress import progress
+from npusim.base.storage import cache_folder
+from npusim.base.versions import digest
 from npusim.networks.zoo.trainable import CLASSES, RECIPES, Recipe
-from npusim.progress import progress
-from npusim.storage import cache_folder
-from npusim.versions import digest
 
 FORMAT_VERSION = 2
 _TRAINING_SEED = 2022

@@ -27,11 +27,11 @@ from npusim.accuracy.models.scored.vulnerability import Vulnerability
 from npusim.accuracy.settings import Accuracy
 from npusim.accuracy.statistics import jackknife, rate_with_interval
 from npusim.accuracy.threads import one_thread, side_by_side
+from npusim.base.errors import InputError, check_limit, under_key
 from npusim.compiler.hooks import Numerics, Requests
 from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.plan import Target
 from npusim.compiler.protection import Protection, is_chosen
-from npusim.errors import InputError, check_limit, under_key
 from npusim.hardware.die import Flaw
 from npusim.networks.layer import Layer
 from npusim.networks.model import Model

@@ -8,17 +8,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
+from npusim.base.tables import MAX_WHOLE, Columns, Sheet, column_key, find_header, read_table
+from npusim.base.totals import refuse_totals
+from npusim.base.units import MAX_TIME_S, PS_PER_US
+from npusim.base.unread_columns import NUMBER_FORMATS, Unsaid, refuse_unread
 from npusim.networks.graph.fusion import Fused
 from npusim.networks.layer import MAX_LAYERS, MAX_MACS, Layer, Network
 from npusim.networks.model import Lengths, Model, OnePassModel, Reader
 from npusim.networks.readers.csv.rows import distinct, previous, product_layer, with_sparsity
 from npusim.networks.readers.csv.topology import is_topology, names_gemm, read_topology
 from npusim.networks.zoo.built_in import refuse_lengths
-from npusim.tables import MAX_WHOLE, Columns, Sheet, column_key, find_header, read_table
-from npusim.totals import refuse_totals
-from npusim.units import MAX_TIME_S, PS_PER_US
-from npusim.unread_columns import NUMBER_FORMATS, Unsaid, refuse_unread
 
 Layout = Literal["auto", "gemm", "profiled", "scalesim"]
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from npusim.base.numerals import is_number
+from npusim.base.tables import Columns
 from npusim.hardware.formats import parse_sparsity
 from npusim.networks.layer import Layer
-from npusim.numerals import is_number
-from npusim.tables import Columns
 
 
 def distinct(names: Sequence[str]) -> list[str]:

@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.numerals import is_number
+from npusim.base.tables import MAX_COLUMNS, Columns, Row, Sheet, column_key
+from npusim.base.totals import refuse_totals
+from npusim.base.unread_columns import NUMBER_FORMATS
 from npusim.networks.layer import Layer, Window
 from npusim.networks.readers.csv.rows import distinct, previous, product_layer, with_sparsity
-from npusim.numerals import is_number
-from npusim.tables import MAX_COLUMNS, Columns, Row, Sheet, column_key
-from npusim.totals import refuse_totals
-from npusim.unread_columns import NUMBER_FORMATS
 
 _GEMM = ["name", "m", "n", "k"]
 _INPUT, _KERNEL = "(ifmap|input|image|in|i)?", "(filter|filt|kernel|k|f)"

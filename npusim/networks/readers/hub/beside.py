@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.privacy import without_hub_telemetry
 from npusim.networks.readers.hub.config import (
     HubConfig,
     check_hub_answers,
@@ -14,7 +15,6 @@ from npusim.networks.readers.hub.config import (
     is_hub_name,
     read_config,
 )
-from npusim.privacy import without_hub_telemetry
 
 _SOUNDS_QUANTIZED = re.compile(r"(?i)fp[48]|int[48]|w[48]a\d|awq")
 _MOST_HEADER_BYTES = 10_000_000

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npusim.documents import MAX_NESTING, json_errors
-from npusim.errors import InputError
-from npusim.privacy import without_hub_telemetry
-from npusim.storage import read_text
+from npusim.base.documents import MAX_NESTING, json_errors
+from npusim.base.errors import InputError
+from npusim.base.privacy import without_hub_telemetry
+from npusim.base.storage import read_text
 
 MAX_CONFIG_BYTES = 10_000_000
 _HUB_TIMEOUT_S = 5

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.networks.language.attention import Attention
 from npusim.networks.language.latent import Indexer, Latent
 from npusim.networks.language.mlps import DenseMlp, Routed

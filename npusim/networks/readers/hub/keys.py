@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from npusim.errors import InputError, under_key, unknown_name
+from npusim.base.errors import InputError, under_key, unknown_name
 
 MAX_BLOCKS = 10_000
 MAX_DIMENSION = 100_000_000

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from npusim import registry
-from npusim.errors import InputError
+from npusim.base.errors import InputError
+from npusim.base.storage import bundled
 from npusim.networks.language.decoder import Decoder, decoder_of
 from npusim.networks.language.shape import Shape
 from npusim.networks.model import Lengths, Reader
@@ -25,7 +26,6 @@ from npusim.networks.readers.hub.text_model import (
     state_format,
     text_model,
 )
-from npusim.storage import bundled
 
 _CAUSAL_HEADS = ("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder")
 _GENERATING_HEADS = (*_CAUSAL_HEADS, "ForConditionalGeneration", "MTModel")

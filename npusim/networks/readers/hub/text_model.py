@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 from npusim.hardware.formats import FormatName
 from npusim.networks.readers.hub.families import FAMILIES
 from npusim.networks.readers.hub.keys import Keys

@@ -17,7 +17,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_tensor, uses_external_data
 
-from npusim.errors import InputError, check_limit, unknown_name
+from npusim.base.errors import InputError, check_limit, unknown_name
 
 MAX_FILE_BYTES = 2**31  # also the most that a protobuf can hold
 MAX_NODES = 1_000_000

@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from npusim.collector import collector_paused
-from npusim.errors import InputError, check_limit, unknown_name
+from npusim.base.collector import collector_paused
+from npusim.base.errors import InputError, check_limit, unknown_name
+from npusim.base.progress import progress
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.graph.fusion import Fused
@@ -30,7 +31,6 @@ from npusim.networks.readers.onnx.shapes import (
     of_type,
 )
 from npusim.networks.readers.onnx.stored import as_typed
-from npusim.progress import progress
 
 _NODES_PER_REPORT = 1000
 _STANDARD = ("", "ai.onnx")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import onnx
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 
 _BATCH = re.compile(r"batch|^(n|b|bs|bsz)$", re.IGNORECASE)
 _SEQ = re.compile(r"seq|token|len|time|^[slt]$", re.IGNORECASE)

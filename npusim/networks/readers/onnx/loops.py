@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 import onnx
 
-from npusim.errors import check_limit
+from npusim.base.errors import check_limit
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.readers.onnx.file import MAX_NODES, in_order

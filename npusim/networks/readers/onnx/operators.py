@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Shape, Tensor
 from npusim.networks.readers.onnx.stored import with_block_scales

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from npusim.errors import require
+from npusim.base.errors import require
+from npusim.base.spec import Whole, as_list
 from npusim.networks.layer import Network
 from npusim.networks.model import Lengths, Model, OnePassModel
 from npusim.networks.readers.graph_reader import GraphReader, blaming, file_version
 from npusim.networks.readers.onnx.external import external_files
 from npusim.networks.zoo.built_in import DEFAULT_SEQ, refuse_lengths
-from npusim.spec import Whole, as_list
 
 
 class OnnxReader(GraphReader):

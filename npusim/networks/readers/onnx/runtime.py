@@ -4,7 +4,7 @@ import sys
 from collections.abc import Container
 from typing import NamedTuple
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Tensor
 from npusim.networks.readers.onnx.operators import (

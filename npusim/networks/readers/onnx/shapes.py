@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph.builder import Shape, Tensor, check_size
 from npusim.networks.readers.onnx.file import LARGEST_VALUE, own_opset
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from npusim.errors import InputError, check_limit
+from npusim.base.errors import InputError, check_limit
 from npusim.hardware.formats import FormatName
 
 MAX_FILE_BYTES = 2**31

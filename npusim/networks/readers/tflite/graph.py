@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.collector import collector_paused
-from npusim.errors import InputError, check_limit
+from npusim.base.collector import collector_paused
+from npusim.base.errors import InputError, check_limit
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.graph.fusion import Fused

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Shape, Tensor
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import require
+from npusim.base.errors import require
 from npusim.networks.model import Lengths, Model
 from npusim.networks.readers.graph_reader import GraphReader, blaming, file_version
 from npusim.networks.zoo.built_in import refuse_lengths

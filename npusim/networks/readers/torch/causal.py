@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.language.latent import Latent
 from npusim.networks.language.recurrent import GatedDelta, GatedFilter, Mamba, Mamba2
 from npusim.networks.language.shape import Mixer

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 
 _DTYPES = ("float32", "float16", "bfloat16", "float64", "int64", "int32", "int8", "uint8", "bool")
 _SYMBOLS = {"batch", "seq"}

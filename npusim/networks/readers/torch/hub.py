@@ -5,9 +5,9 @@ import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError, check_limit, require, unknown_name
+from npusim.base.errors import InputError, check_limit, require, unknown_name
+from npusim.base.privacy import hub_offline
 from npusim.networks.readers.torch.examples import Example
-from npusim.privacy import hub_offline
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,7 +7,7 @@ from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
 from npusim.networks.graph.builder import check_size
 from npusim.networks.language.shape import Shape
 from npusim.networks.model import Lengths, Model

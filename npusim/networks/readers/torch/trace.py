@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 from npusim.networks.graph import composites
 from npusim.networks.graph.builder import Builder, Tensor
 from npusim.networks.graph.fusion import Fused

@@ -11,7 +11,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import InputError, require
+from npusim.base.errors import InputError, require
 from npusim.networks.language.attention import Heads
 from npusim.networks.language.shape import Shape
 from npusim.networks.language.template import Entry, Template

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from npusim.errors import InputError, under_key
+from npusim.base.errors import InputError, under_key
 from npusim.hardware.formats import FormatName, LayerFormats
 from npusim.networks.language.quantization import WIDE, Quantization
 from npusim.networks.readers.hub.beside import file_beside, has_scaled_weights

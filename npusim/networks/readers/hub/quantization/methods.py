@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from npusim.errors import InputError, under_key, unknown_name
+from npusim.base.errors import InputError, under_key, unknown_name
 from npusim.hardware.formats import FORMATS, FormatName, LayerFormats, is_microscaled, scale_block
 from npusim.networks.language.quantization import WIDE
 from npusim.networks.readers.hub.keys import Keys

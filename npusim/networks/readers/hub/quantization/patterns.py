@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import translate
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 Matcher = Callable[[str], bool]
 Rule = Callable[[Collection[str]], Matcher]

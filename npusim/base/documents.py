@@ -13,9 +13,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from npusim.errors import InputError, Key
-from npusim.spec import paths_relative_to
-from npusim.storage import read_text
+from npusim.base.errors import InputError, Key
+from npusim.base.spec import paths_relative_to
+from npusim.base.storage import read_text
 
 MAX_BYTES = 256_000
 MAX_NESTING = 32

@@ -8,8 +8,8 @@ from hashlib import file_digest, sha256
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from npusim.errors import InputError
-from npusim.storage import bundled
+from npusim.base.errors import InputError
+from npusim.base.storage import bundled
 
 # Each library that reads an input or computes a figure, and those that they hand such work to.
 # tests/test_packaging.py holds this list to setup.cfg.
@@ -41,7 +41,7 @@ def files_digest(files: Iterable[Path]) -> str:
 
 def _digest_on_disk() -> str:
     data = (file for each in ("networks", "npus") for file in bundled(each).rglob("*.*"))
-    return files_digest([*Path(__file__).parent.rglob("*.py"), *data])
+    return files_digest([*Path(__file__).parents[1].rglob("*.py"), *data])
 
 
 source_digest = cache(_digest_on_disk)

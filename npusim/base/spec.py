@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from npusim.errors import InputError, unknown_name
+from npusim.base.errors import InputError, unknown_name
 
 SpecT = TypeVar("SpecT", bound="Spec")
 _folder: ContextVar[Path] = ContextVar("folder", default=Path())

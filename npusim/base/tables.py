@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from npusim.errors import InputError
-from npusim.numerals import Blame, decimal_mark, is_number, parse_numbers
-from npusim.storage import read_text
+from npusim.base.errors import InputError
+from npusim.base.numerals import Blame, decimal_mark, is_number, parse_numbers
+from npusim.base.storage import read_text
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 2_000_000

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from npusim.numerals import is_number
-from npusim.tables import Columns
+from npusim.base.numerals import is_number
+from npusim.base.tables import Columns
 
 # The first is never a layer's name. A layer may be called `sum`, so there the numbers decide.
 _TOTAL = re.compile(r"(?i)\W*(grand|sub)?[\W_]*totals?\W*")

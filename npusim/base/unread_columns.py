@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 
-from npusim.errors import InputError
-from npusim.tables import Columns, Row, Sheet, column_key
+from npusim.base.errors import InputError
+from npusim.base.tables import Columns, Row, Sheet, column_key
 
 Unsaid = Mapping[str, Collection[str] | None]
 """Patterns for the keys of columns that npusim can't act on. Each has the cells that would change

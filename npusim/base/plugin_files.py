@@ -12,11 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 MODULE_PREFIX = "npusim_plugin_"
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib"))
-_OWN_FOLDER = str(Path(__file__).parent) + os.sep
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 loaded: dict[Path, set[Path]] = {}
 """This process's plug-in files, in order, each with the files that it read as it loaded."""

@@ -12,16 +12,16 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from npusim import drafts
-from npusim.errors import InputError
-from npusim.progress import announce
+from npusim.base import drafts
+from npusim.base.errors import InputError
+from npusim.base.progress import announce
 
 _SIGNED_WITHIN_BYTES = 65_536
 
 
 def bundled(folder: str) -> Path:
     """A folder of the data that ships with npusim: npus, networks or studies."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     is_installed = (package / "workloads").is_dir()  # a clone keeps them beside the package
     return (package if is_installed else package.parent) / "workloads" / folder
 

@@ -23,9 +23,9 @@ import numpy as np
 from numba.core import event
 from numba.extending import overload, register_jitable
 
-from npusim.collector import collector_paused
-from npusim.progress import announce
-from npusim.storage import cache_folder, caching
+from npusim.base.collector import collector_paused
+from npusim.base.progress import announce
+from npusim.base.storage import cache_folder, caching
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., object])
 _NO_ALLOCATION: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

@@ -7,7 +7,7 @@ from warnings import catch_warnings
 
 import numpy as np
 
-from npusim.errors import InputError
+from npusim.base.errors import InputError
 
 _SPACING = "'’ \u00a0\u2009\u202f"
 _OTHER_MARK = {".": ",", ",": "."}

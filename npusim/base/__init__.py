@@ -1,0 +1,1 @@
+"""What every folder needs: errors, units, schemas, files, tables and compiled kernels."""
