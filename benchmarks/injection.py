@@ -29,8 +29,8 @@ from benchmarks.harness import Row, show
 from npusim.accuracy.models.scored.training import build
 from npusim.base.spec import validate
 from npusim.networks.zoo.trainable import RECIPES
+from npusim.study.deploying import check_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import check_tenants
 
 
 class Case(NamedTuple):
@@ -99,10 +99,10 @@ def campaign(
     module: nn.Module, images: torch.Tensor, trials: int, is_general: bool = False
 ) -> None:
     keys = {"trials": trials, "fast_paths": not is_general}
-    (tenant,) = check_tenants(validate(Study, study(module, images, **keys)))
-    assert tenant.campaign
-    tenant.campaign.assess(
-        [], lambda _: [(x, 10**6) for x in tenant.layers if x.kind in ("conv", "gemm")]
+    (deployment,) = check_deployments(validate(Study, study(module, images, **keys)))
+    assert deployment.campaign
+    deployment.campaign.assess(
+        [], lambda _: [(x, 10**6) for x in deployment.layers if x.kind in ("conv", "gemm")]
     )
 
 

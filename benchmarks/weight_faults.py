@@ -24,8 +24,8 @@ from npusim.accuracy.inject.upsets import Upset
 from npusim.accuracy.models.scored.training import build
 from npusim.base.spec import validate
 from npusim.networks.zoo.trainable import RECIPES
+from npusim.study.deploying import check_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import check_tenants
 
 _KINDS = nn.Conv2d, nn.Linear
 
@@ -48,11 +48,11 @@ CASES = {
 
 def campaign(module: nn.Module, images: torch.Tensor, inferences: int, uses: int) -> Any:
     given = study(module, images, trials=inferences, fault_model="weights")
-    (tenant,) = check_tenants(validate(Study, given))
-    assert tenant.campaign
-    timeline = [(each, 10**6) for each in tenant.layers if each.on_array]
-    experiment = tenant.campaign.experiment({}, lambda _: timeline)
-    return tenant.campaign.trials(experiment._replace(fault_model=Upset("weights", uses=uses)))
+    (deployment,) = check_deployments(validate(Study, given))
+    assert deployment.campaign
+    timeline = [(each, 10**6) for each in deployment.layers if each.on_array]
+    experiment = deployment.campaign.experiment({}, lambda _: timeline)
+    return deployment.campaign.trials(experiment._replace(fault_model=Upset("weights", uses=uses)))
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from npusim.accuracy.inject.ecc import with_ecc
 from npusim.accuracy.tasks.base import main_of
 from npusim.base.spec import validate
 from npusim.compiler.hooks import Requests
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 FORMATS = {
     name: {"weights": name, "activations": name, "accumulator": sums}
@@ -41,9 +41,9 @@ def study(faults, name="fp32", samples=400, protections=(), **npu):
 
 def outputs(given):
     """The samples that are scored, and the network's outputs for them on the die."""
-    (tenant,) = prepare_tenants(validate(npusim.Study, given))
-    model = tenant.campaign.model
+    (deployment,) = prepare_deployments(validate(npusim.Study, given))
+    model = deployment.campaign.model
     (chunk,) = model.samples.scored("")
-    datapath = model.datapath(with_ecc(tenant.protections, tenant.target))
+    datapath = model.datapath(with_ecc(deployment.protections, deployment.target))
     found = model.samples.runner.faulty(chunk.clean, datapath, Requests.new(chunk.ids))
     return chunk.ids, main_of(found)

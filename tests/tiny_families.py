@@ -1,8 +1,8 @@
 """Small sizes for each family of language models, and a stream of one as it would run."""
 
 from npusim.base.spec import validate
+from npusim.study.deploying import check_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import check_tenants
 
 SMALL = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 50}
 SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0}
@@ -68,6 +68,6 @@ T5 = {
 }
 
 
-def tenant(model, npu="memory-centric", system=None, **stream):
+def deployment(model, npu="memory-centric", system=None, **stream):
     study = {"npu": npu, "streams": [{"model": model, **stream}], "requests": 1}
-    return check_tenants(validate(Study, study | ({"system": system} if system else {})))[0]
+    return check_deployments(validate(Study, study | ({"system": system} if system else {})))[0]

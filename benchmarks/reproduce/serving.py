@@ -14,7 +14,7 @@ from npusim.base.spec import validate
 from npusim.networks.model import Lengths
 from npusim.serving import tokens
 from npusim.serving.lengths import interpolated_times_ps, request_lengths
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 REQUESTS = 1_000_000
 
@@ -46,12 +46,14 @@ def trace() -> None:
 
 def errors() -> None:
     """What the two shortcuts for language requests cost, on Azure's."""
-    (tenant,) = prepare_tenants(validate(npusim.Study, azure_study()))
-    seq, new_tokens = request_lengths(tenant.model, tenant.stream.lengths_source)
+    (deployment,) = prepare_deployments(validate(npusim.Study, azure_study()))
+    seq, new_tokens = request_lengths(deployment.model, deployment.stream.lengths_source)
     sample = np.random.default_rng(0).choice(len(seq), 200, replace=False)
     requests = (Lengths(seq.item(at), new_tokens.item(at)) for at in sample)
-    exact_ps = [tenant.baseline.time_ps(tenant.model.passes(1, each)) for each in requests]
-    error = abs(interpolated_times_ps(tenant.baseline, 1, seq, new_tokens)[sample] / exact_ps - 1)
+    exact_ps = [deployment.baseline.time_ps(deployment.model.passes(1, each)) for each in requests]
+    error = abs(
+        interpolated_times_ps(deployment.baseline, 1, seq, new_tokens)[sample] / exact_ps - 1
+    )
     print(f"Standalone time of 200 requests: {error.mean():.3%} off, at worst {error.max():.3%}")
 
     def latencies_s() -> np.ndarray:

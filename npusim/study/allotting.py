@@ -11,7 +11,7 @@ from npusim.base.errors import InputError, under_key
 from npusim.compiler.plan import Target
 from npusim.hardware.npu import Npu
 from npusim.networks.model import Model
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.room import spare_dram_bytes
 from npusim.study.schema import Stream, Study
 from npusim.systems.choice import LayoutChooser
@@ -32,42 +32,46 @@ def with_formats(npu: Npu, model: Model, stream: Stream) -> Npu:
     return npu.model_copy(update={"formats": formats})
 
 
-def spread_out(study: Study, tenants: list[Tenant]) -> list[Tenant]:
+def spread_out(study: Study, deployments: list[Deployment]) -> list[Deployment]:
     """Each with its layout, if there are several chips."""
     streams = study.streams
     is_asked = any(each.npus_in_use > 1 or each.npus for each in streams)
     is_asked |= any(x.speculation and (x.speculation.parallel.tensor or 1) > 1 for x in streams)
     if study.system.npus == 1 and not (is_asked or study.system.link):
-        return tenants
-    groups = [[tenants[at] for at in each] for each in sharing_chips(study)]
+        return deployments
+    groups = [[deployments[at] for at in each] for each in sharing_chips(study)]
     choosers = [_choosers(study, each) for each in groups]
     sizes = [_own_npus(study, *each) for each in zip(groups, choosers, strict=True)]
     npus = study.system.npus or sum(sizes) + sum(map(_prompt_npus, streams))
     if npus == 1 and not is_asked:
-        return tenants
+        return deployments
     if (link := choosers[0][0].target.npu.link) and sizes == [npus] and npus > 1:
         link.sides(npus)  # refuses a `shape` of another size
     placed, first, prompts = {}, 0, sum(sizes)
     for group, own, size in zip(groups, choosers, sizes, strict=True):
-        for tenant, chooser in zip(group, own, strict=True):
-            target = replace(chooser.target, chip=tenant.target.chip * npus + first)
-            whole = tenant.whole_npu and tenant.whole_npu.linked(target.npu.link)
+        for deployment, chooser in zip(group, own, strict=True):
+            target = replace(chooser.target, chip=deployment.target.chip * npus + first)
+            whole = deployment.whole_npu and deployment.whole_npu.linked(target.npu.link)
             moved = replace(
-                tenant, target=target, whole_npu=whole, first_npu=first, prompt_npu=prompts
+                deployment, target=target, whole_npu=whole, first_npu=first, prompt_npu=prompts
             )
-            with under_key("streams", tenant.index):
-                placed[tenant.index] = lay_out(moved, chooser, size, _prompt_target(study, moved))
-            prompts += _prompt_npus(tenant.stream)
+            with under_key("streams", deployment.index):
+                placed[deployment.index] = lay_out(
+                    moved, chooser, size, _prompt_target(study, moved)
+                )
+            prompts += _prompt_npus(deployment.stream)
         first += size
-    return [placed[at] for at in range(len(tenants))]
+    return [placed[at] for at in range(len(deployments))]
 
 
-def lay_out(tenant: Tenant, chooser: LayoutChooser, npus: int, prompts: Target | None) -> Tenant:
+def lay_out(
+    deployment: Deployment, chooser: LayoutChooser, npus: int, prompts: Target | None
+) -> Deployment:
     shards, prompt_shards = place(chooser, npus, prompts)
     _ = shards.running  # so that a draft that can't be divided is refused under its stream
-    stream = laid_out(tenant.stream, shards, prompt_shards)
+    stream = laid_out(deployment.stream, shards, prompt_shards)
     return replace(
-        tenant, stream=stream, chooser=chooser, shards=shards, prompt_shards=prompt_shards
+        deployment, stream=stream, chooser=chooser, shards=shards, prompt_shards=prompt_shards
     )
 
 
@@ -75,7 +79,7 @@ def _prompt_npus(stream: Stream) -> int:
     return stream.prompt_chips.npus if stream.prompt_chips else 0
 
 
-def _own_npus(study: Study, group: Sequence[Tenant], choosers: Sequence[LayoutChooser]) -> int:
+def _own_npus(study: Study, group: Sequence[Deployment], choosers: Sequence[LayoutChooser]) -> int:
     """The chips that a group's layouts cover."""
     total, stream, key = study.system.npus, group[0].stream, ("streams", group[0].index)
     owned = sum(each.npus or 0 for each in study.streams)
@@ -93,25 +97,25 @@ def _own_npus(study: Study, group: Sequence[Tenant], choosers: Sequence[LayoutCh
     return npus - aside
 
 
-def _prompt_target(study: Study, tenant: Tenant) -> Target | None:
+def _prompt_target(study: Study, deployment: Deployment) -> Target | None:
     """Another kind of chip that has no links of its own has the others'.
 
     If it has cores, prompts run on the one of the stream's own core's name, or else the fastest.
     """
-    if not ((aside := tenant.stream.prompt_chips) and aside.npu):
-        return tenant.target if aside else None
+    if not ((aside := deployment.stream.prompt_chips) and aside.npu):
+        return deployment.target if aside else None
     core = max(
         aside.npu.every_core,
-        key=lambda x: (x.core_name == tenant.stream.core, x.peak_macs_per_s, x.core_name),
+        key=lambda x: (x.core_name == deployment.stream.core, x.peak_macs_per_s, x.core_name),
     )
-    npu = with_formats(core, tenant.model, tenant.stream)
+    npu = with_formats(core, deployment.model, deployment.stream)
     link = study.system.link_over(npu.link or study.npu.link)
-    return replace(tenant.target, npu=npu.linked(link))
+    return replace(deployment.target, npu=npu.linked(link))
 
 
-def _choosers(study: Study, tenants: Sequence[Tenant]) -> list[LayoutChooser]:
+def _choosers(study: Study, deployments: Sequence[Deployment]) -> list[LayoutChooser]:
     link, choosers = study.system.link_over(study.npu.link), []
-    for each in tenants:
+    for each in deployments:
         target = replace(each.target, npu=each.target.npu.linked(link))
         choosers.append(LayoutChooser(each.with_draft or each.model, each.stream, target))
     if len(choosers) > 1:  # each may have the memory in proportion to its size
@@ -121,9 +125,9 @@ def _choosers(study: Study, tenants: Sequence[Tenant]) -> list[LayoutChooser]:
     return choosers
 
 
-def check_room(study: Study, tenants: Sequence[Tenant]) -> None:
+def check_room(study: Study, deployments: Sequence[Deployment]) -> None:
     """What doesn't fit is told which layout would, or how many chips."""
-    for group in ([tenants[at] for at in each] for each in sharing_chips(study)):
+    for group in ([deployments[at] for at in each] for each in sharing_chips(study)):
         try:
             spare_dram_bytes(group)
         except InputError as error:

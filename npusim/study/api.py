@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from npusim.base.errors import InputError
 from npusim.base.spec import validate
 from npusim.results.layers import layer_rows
+from npusim.study.deploying import Deployment, check_deployments
 from npusim.study.loading import StudySource, key_of, open_study
 from npusim.study.result import Result
 from npusim.study.runner import run_study
 from npusim.study.schema import DEFAULT_NPU, Study
-from npusim.study.tenants import Tenant, check_tenants
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -50,17 +50,17 @@ def layers(
 
 
 def list_layers(model: Any, npu: Any, settings: Mapping[str, Any] | None) -> list[dict[str, Any]]:
-    tenant = lone_tenant(model, npu, settings)
-    if tenant.stream.protections:
+    deployment = lone_deployment(model, npu, settings)
+    if deployment.stream.protections:
         cause = "layers are listed unprotected; a run's `purposes` table has what protections add"
         raise InputError(cause, key=("protections",))
-    return layer_rows(tenant.alone.stages, tenant.model.passes(tenant.stream.batch)[0])
+    return layer_rows(deployment.alone.stages, deployment.model.passes(deployment.stream.batch)[0])
 
 
-def lone_tenant(model: Any, npu: Any, settings: Mapping[str, Any] | None) -> Tenant:
+def lone_deployment(model: Any, npu: Any, settings: Mapping[str, Any] | None) -> Deployment:
     in_study = {
         dotted if key_of(dotted)[0] in Study.model_fields else f"streams.0.{dotted}": value
         for dotted, value in (settings or {}).items()
     }
     document = open_study({"npu": npu, "streams": [{"model": model}]}, in_study)
-    return check_tenants(validate(Study, document.data))[0]
+    return check_deployments(validate(Study, document.data))[0]

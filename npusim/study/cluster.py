@@ -14,9 +14,9 @@ from npusim.accuracy.models.base import Assessment, Experiment, Piece, Scoring
 from npusim.base.errors import InputError
 from npusim.engine.standalone import time_layers
 from npusim.fingerprints.specs import Fingerprints
+from npusim.study.deploying import Deployment, prepare_deployments
 from npusim.study.schema import Study
 from npusim.study.simulation import assess
-from npusim.study.tenants import Tenant, prepare_tenants
 from npusim.workers.executor import Workers, start_workers
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class _Task(NamedTuple):
 
 @contextmanager
 def assessing_on(cluster: Any, study: Study) -> Iterator[Callable[..., list[Assessment | None]]]:
-    """Yields a function that assesses a die's tenants there, given its study and its number."""
+    """Yields a function that assesses a die's deployments there, given its study and its number."""
     if not any(each.accuracy for each in study.streams):
         raise InputError("a cluster runs campaigns, and no stream has an `accuracy`")
     with closing(start_workers(_PieceRunner, Fingerprints(), cluster=cluster)) as workers:
@@ -44,15 +44,17 @@ def assessing_on(cluster: Any, study: Study) -> Iterator[Callable[..., list[Asse
 
 
 def _assess(
-    workers: Workers, tenants: Sequence[Tenant], study: Study, chip: int
+    workers: Workers, deployments: Sequence[Deployment], study: Study, chip: int
 ) -> list[Assessment | None]:
     """On copies: what a fleet asks of a campaign later is no part of the workers' study."""
 
-    def spread(tenant: Tenant) -> Tenant:
-        rows = partial(_rows, workers, partial(_Task, study, chip, tenant.index))
-        return replace(tenant, campaign=tenant.campaign and replace(tenant.campaign, workers=rows))
+    def spread(deployment: Deployment) -> Deployment:
+        rows = partial(_rows, workers, partial(_Task, study, chip, deployment.index))
+        return replace(
+            deployment, campaign=deployment.campaign and replace(deployment.campaign, workers=rows)
+        )
 
-    return assess(list(map(spread, tenants)))
+    return assess(list(map(spread, deployments)))
 
 
 def _rows(
@@ -80,18 +82,21 @@ def _rows(
 
 class _PieceRunner:
     def __init__(self, _: Mapping[str, str]) -> None:
-        self._chip, self._tenants = -1, list[Tenant]()
+        self._chip, self._deployments = -1, list[Deployment]()
 
     def run(self, task: _Task) -> list["DataFrame"]:
         study, chip, index, asked, pieces = task
         if chip != self._chip:
-            self._tenants, self._chip = prepare_tenants(study, chip), chip
-        tenant = self._tenants[index]
-        campaign, protections = tenant.campaign, with_ecc(tenant.protections, tenant.target)
+            self._deployments, self._chip = prepare_deployments(study, chip), chip
+        deployment = self._deployments[index]
+        campaign, protections = (
+            deployment.campaign,
+            with_ecc(deployment.protections, deployment.target),
+        )
         assert campaign
         if asked is None:
             return list(campaign.rows(Scoring(protections), pieces))
-        timing = partial(time_layers, tenant.on_one_chip)
+        timing = partial(time_layers, deployment.on_one_chip)
         own = campaign.experiment(named_sets(protections), timing).protections
         sets = {
             name: [each for each in own[name] if each.kind in kinds]

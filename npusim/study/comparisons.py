@@ -8,7 +8,7 @@ from typing import Any
 from npusim import registry
 from npusim.base.errors import InputError
 from npusim.results.summary import summarise
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 
@@ -25,35 +25,38 @@ _RUN_KEYS = (
 _STREAM_KEYS = ("completed", "throughput_per_s", "latency_mean_s", "latency_p99_s")
 _OPTIONAL_STREAM_KEYS = ("overloaded", "deadline_miss_rate")
 
-Case = tuple[str, str, Study, Sequence[Tenant]]
+Case = tuple[str, str, Study, Sequence[Deployment]]
 
 
 def comparison_rows(
-    study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]
+    study: Study, deployments: Sequence[Deployment], summary: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """A row for each stream of each run. `case` is study, scheduler, alone or unprotected."""
     rows = list(_rows("study", "this study", summary))
     study = study.model_copy(update={"recorded_tasks": 0, "stepping": False})
-    cases = [*_other_schedulers(study, tenants, summary), *_each_alone(study, tenants, summary)]
-    if bare := without_protections(study, tenants):
+    cases = [
+        *_other_schedulers(study, deployments, summary),
+        *_each_alone(study, deployments, summary),
+    ]
+    if bare := without_protections(study, deployments):
         cases.append(("unprotected", "unprotected", *bare))
-    for case, label, other, its_tenants in cases:
+    for case, label, other, its_deployments in cases:
         # A run that the user didn't ask for may pass a limit, and must not cost them their own.
         with suppress(InputError):
-            rows += _rows(case, label, summarise(simulate(other, its_tenants)))
+            rows += _rows(case, label, summarise(simulate(other, its_deployments)))
     return rows
 
 
 def without_protections(
-    study: Study, tenants: Sequence[Tenant]
-) -> tuple[Study, list[Tenant]] | None:
+    study: Study, deployments: Sequence[Deployment]
+) -> tuple[Study, list[Deployment]] | None:
     """None if there are none."""
     npu = study.npu.unprotected()
-    if npu == study.npu and not any(tenant.protections for tenant in tenants):
+    if npu == study.npu and not any(deployment.protections for deployment in deployments):
         return None
     bare = [
         replace(x, protections=(), target=replace(x.target, npu=x.target.npu.unprotected()))
-        for x in tenants
+        for x in deployments
     ]
     return study.model_copy(update={"npu": npu}), bare
 
@@ -64,29 +67,31 @@ def _under(study: Study, kind: str) -> Study:
 
 
 def _other_schedulers(
-    study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]
+    study: Study, deployments: Sequence[Deployment], summary: dict[str, Any]
 ) -> Iterator[Case]:
     kinds = ["fair"]
-    if len(tenants) > 1 and summary["tasks"] <= _MOST_TASKS_FOR_RIVALS:
-        has_arrivals = any(tenant.stream.is_open_loop for tenant in tenants)
+    if len(deployments) > 1 and summary["tasks"] <= _MOST_TASKS_FOR_RIVALS:
+        has_arrivals = any(deployment.stream.is_open_loop for deployment in deployments)
         kinds += _OPEN_LOOP_RIVALS if has_arrivals else _CLOSED_LOOP_RIVALS
     for kind in kinds:
         if kind != study.scheduler.kind:
-            yield "scheduler", kind, _under(study, kind), tenants
+            yield "scheduler", kind, _under(study, kind), deployments
 
 
-def _each_alone(study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]) -> Iterator[Case]:
-    if not 1 < len(tenants) <= _MOST_STREAMS_ALONE:
+def _each_alone(
+    study: Study, deployments: Sequence[Deployment], summary: dict[str, Any]
+) -> Iterator[Case]:
+    if not 1 < len(deployments) <= _MOST_STREAMS_ALONE:
         return
-    for tenant, figures in zip(tenants, summary["streams"], strict=True):
-        if tenant.stream.after:  # it would have no requests
+    for deployment, figures in zip(deployments, summary["streams"], strict=True):
+        if deployment.stream.after:  # it would have no requests
             continue
         alone = _under(study, "fair")
-        if study.duration and not study.requests and not tenant.stream.arrivals:
+        if study.duration and not study.requests and not deployment.stream.arrivals:
             # With the chip to itself, a small network would run far more tasks than the study did.
             enough = max(_ENOUGH_REQUESTS_ALONE, figures["issued"])
             alone = alone.model_copy(update={"requests": enough})
-        yield "alone", f"{tenant.name} alone", alone, [tenant]
+        yield "alone", f"{deployment.name} alone", alone, [deployment]
 
 
 def _rows(case: str, label: str, summary: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -24,7 +24,7 @@ from npusim.hardware.partitions import unit_count
 from npusim.networks.model import Lengths
 from npusim.serving.arrivals import offered_per_s
 from npusim.study.chains import in_chain_order
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 
 _MOST_TRIED, _MOST_SWAPPED, _MOST_ROUNDS = 1024, 16, 4
@@ -50,7 +50,7 @@ class CoreTime(NamedTuple):
     """The mean length of the task that is running at any moment, which nothing can interrupt."""
 
 
-def _times_on(offer: Mapping[str, Tenant], runs_components: bool) -> dict[str, CoreTime]:
+def _times_on(offer: Mapping[str, Deployment], runs_components: bool) -> dict[str, CoreTime]:
     """If it can't be timed on any, as where only several chips hold it, the peaks stand in."""
     if found := {x: time for x, own in offer.items() if (time := _time_on(own, runs_components))}:
         return found
@@ -61,10 +61,10 @@ def _times_on(offer: Mapping[str, Tenant], runs_components: bool) -> dict[str, C
     }
 
 
-def _time_on(tenant: Tenant, runs_components: bool) -> CoreTime | None:
+def _time_on(deployment: Deployment, runs_components: bool) -> CoreTime | None:
     """With the protections that repeat work. None if it can't run there."""
-    stream, model, npu = tenant.stream, tenant.model, tenant.target.npu
-    target = replace(tenant.target, npu=npu.model_copy(update={"faults": ()}))
+    stream, model, npu = deployment.stream, deployment.model, deployment.target.npu
+    target = replace(deployment.target, npu=npu.model_copy(update={"faults": ()}))
     repeating = [x for x in stream.protections if not (x.moves_work or x.needs_samples)]
     lengths = Lengths(*stream.lengths_for(model).typical) if model.generates else None
     with suppress(InputError):
@@ -91,7 +91,7 @@ def _time_on(tenant: Tenant, runs_components: bool) -> CoreTime | None:
 
 @dataclass(eq=False)
 class _Stream:
-    tenant: Tenant
+    deployment: Deployment
     times: Mapping[str, CoreTime]
     before: Sequence["_Stream"]
     per_s: float
@@ -114,14 +114,14 @@ _Assignment = dict[_Stream, str]
 
 
 def choose_cores(
-    study: Study, offers: Sequence[Mapping[str, Tenant]], runs_components: bool = True
+    study: Study, offers: Sequence[Mapping[str, Deployment]], runs_components: bool = True
 ) -> list[str]:
     """Each stream comes as it would be alone on each core that it may take."""
-    tenants = [next(iter(each.values())) for each in offers]
+    deployments = [next(iter(each.values())) for each in offers]
     if all(len(each) == 1 for each in offers):
         return [core for each in offers for core in each]
     times = [_times_on(each, runs_components) for each in offers]
-    streams = _streams(study, tenants, times)
+    streams = _streams(study, deployments, times)
     # An order of their own, so that the study's decides nothing.
     ordered = sorted(streams, key=_rank)
 
@@ -142,13 +142,13 @@ def choose_cores(
                     best, least = best | change, tried
             if best is before:
                 break
-    cores = {each.tenant.index: core for each, core in best.items()}
-    return [cores[each.index] for each in tenants]
+    cores = {each.deployment.index: core for each, core in best.items()}
+    return [cores[each.index] for each in deployments]
 
 
 def _rank(stream: _Stream) -> tuple:
     least_s = min(each.busy_s for each in stream.times.values())
-    return -min(1, least_s * stream.per_s), -least_s, stream.urgency, stream.tenant.name
+    return -min(1, least_s * stream.per_s), -least_s, stream.urgency, stream.deployment.name
 
 
 def _changes(streams: Sequence[_Stream], cores: _Assignment) -> Iterator[_Assignment]:
@@ -160,15 +160,15 @@ def _changes(streams: Sequence[_Stream], cores: _Assignment) -> Iterator[_Assign
 
 
 def _streams(
-    study: Study, tenants: Sequence[Tenant], times: Sequence[Mapping[str, CoreTime]]
+    study: Study, deployments: Sequence[Deployment], times: Sequence[Mapping[str, CoreTime]]
 ) -> list[_Stream]:
     """Each after those that it follows."""
-    found, timed = dict[str, _Stream](), dict(zip(tenants, times, strict=True))
+    found, timed = dict[str, _Stream](), dict(zip(deployments, times, strict=True))
     shared_npus = (study.system.npus or 1) - sum(each.npus or 0 for each in study.streams)
-    for tenant in in_chain_order(tenants):
-        stream, due_ps = tenant.stream, tenant.stream.terms.due_ps(0)
+    for deployment in in_chain_order(deployments):
+        stream, due_ps = deployment.stream, deployment.stream.terms.due_ps(0)
         if due_ps == NEVER and stream.token_deadline:
-            due_ps = stream.terms.token_ps * stream.lengths_for(tenant.model).typical[1]
+            due_ps = stream.terms.token_ps * stream.lengths_for(deployment.model).typical[1]
         before, due_s = [found[x.stream] for x in stream.after], inf
         if due_ps < NEVER:
             due_s = due_ps / PS_PER_S
@@ -178,7 +178,7 @@ def _streams(
         own = offered_per_s(stream.arrivals), due_s, (-stream.priority, due_s), variance, npus
         starts_s = stream.arrivals.start if stream.arrivals else 0
         sends = starts_s < (study.duration or inf) and all(each.sends for each in before)
-        found[tenant.name] = _Stream(tenant, timed[tenant], before, *own, sends)
+        found[deployment.name] = _Stream(deployment, timed[deployment], before, *own, sends)
     for each in reversed(found.values()):
         for earlier in each.before if each.sends else ():
             earlier.urgency = earlier.urgency[0], min(earlier.urgency[1], each.urgency[1])
@@ -193,7 +193,7 @@ def _cost(streams: Sequence[_Stream], cores: _Assignment) -> float:
     streams = [each for each in streams if each.sends]
     partitions: dict[tuple, list[_Stream]] = defaultdict(list)
     for each in streams:
-        own_units = each.tenant.stream.units is not None and each
+        own_units = each.deployment.stream.units is not None and each
         partitions[_chips(each), cores[each], own_units].append(each)
     per_s = _rates_per_s(streams, partitions.values(), times)
     memory_loads = {key: _memory_load(own, times, per_s) for key, own in partitions.items()}
@@ -224,7 +224,7 @@ def _rates_per_s(
         closed = [each for each in own if each.is_closed]
         per_s |= {each: spare / len(closed) / times[each].busy_s for each in closed}
     for each in (x for x in streams if x.before):
-        share = prod(x.share for x in each.tenant.stream.after)
+        share = prod(x.share for x in each.deployment.stream.after)
         per_s[each] = share * min(per_s.get(x, 0) for x in each.before)
     return per_s
 
@@ -238,24 +238,27 @@ def _memory_load(
 
 
 def _chips(stream: _Stream) -> object:
-    return stream if stream.tenant.stream.npus else None
+    return stream if stream.deployment.stream.npus else None
 
 
 def _times(streams: Sequence[_Stream], cores: _Assignment) -> tuple[dict[_Stream, CoreTime], int]:
     """On the units that others leave, and on all of its chips; and how many find no units."""
     taken, listed = defaultdict[tuple, int](int), defaultdict[tuple, list[int]](list)
     for each in streams:
-        taken[_chips(each), cores[each]] += unit_count(units := each.tenant.stream.units)
+        taken[_chips(each), cores[each]] += unit_count(units := each.deployment.stream.units)
         listed[_chips(each), cores[each]] += units if isinstance(units, tuple) else ()
     times, refused = {}, sum(len(each) - len(set(each)) for each in listed.values())
     for each in streams:
         latency_s, busy_s, memory_s, units, task_s = each.times[cores[each]]
-        free, shares = units - taken[_chips(each), cores[each]], each.tenant.stream.units is None
+        free, shares = (
+            units - taken[_chips(each), cores[each]],
+            each.deployment.stream.units is None,
+        )
         refused += free < shares
         slower = units / max(1, free) if shares else 1
         own = latency_s * slower, busy_s * slower, memory_s
         latency_s, busy_s, memory_s = (x / each.npus for x in own)
-        latency_s *= each.tenant.stream.layout.data
+        latency_s *= each.deployment.stream.layout.data
         times[each] = CoreTime(latency_s, busy_s, memory_s, units, task_s * slower)
     return times, refused
 

@@ -25,7 +25,7 @@ MadeT = TypeVar("MadeT")
 
 
 @dataclass(frozen=True, eq=False)
-class Tenant:
+class Deployment:
     """On one die, or on chips of which that is the first."""
 
     stream: Stream
@@ -124,11 +124,11 @@ class Tenant:
 
         return self._once(alone, ("alone", largest, chunk_tokens, self.name), stages)
 
-    def moved(self, chips: int) -> "Tenant":
+    def moved(self, chips: int) -> "Deployment":
         """On the dies that lie so much further on."""
         return self._on(self.target, self.shards, chips) if chips else self
 
-    def _on(self, like: Target, shards: Shards | None, chips: int) -> "Tenant":
+    def _on(self, like: Target, shards: Shards | None, chips: int) -> "Deployment":
         def move() -> tuple[Target, Sequence[Protection]]:
             assert shards
             target = replace(like, chip=self.target.chip + chips)
@@ -139,7 +139,7 @@ class Tenant:
         return replace(self, target=target, protections=protections, **changes)
 
     @cached_property
-    def phases(self) -> Sequence["Tenant"]:
+    def phases(self) -> Sequence["Deployment"]:
         """Itself; or as its prompt chips see it, and then as the others do."""
         if not ((shards := self.prompt_shards) and (aside := self.stream.prompt_chips)):
             return [self]
@@ -168,5 +168,5 @@ class Tenant:
         return has_faults and any(all_flaws_on(layer, self.target) for layer in self.layers)
 
 
-def npus_in_use(tenants: Sequence[Tenant]) -> int:
-    return max(x.first_npu + x.stream.layout.npus for each in tenants for x in each.phases)
+def npus_in_use(deployments: Sequence[Deployment]) -> int:
+    return max(x.first_npu + x.stream.layout.npus for each in deployments for x in each.phases)

@@ -17,7 +17,7 @@ from npusim.protections.faws.tables import faws_tables
 from npusim.protections.redundancy.base import Redundancy
 from npusim.results.frames import by_stream, frame
 from npusim.results.run import StreamRun
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -26,15 +26,21 @@ Maker = Callable[[], Any]
 _MOST_PE_ROWS = 2**18
 
 
-def fault_tables(npu: Npu, tenants: Sequence[Tenant]) -> dict[str, Callable[[], "DataFrame"]]:
+def fault_tables(
+    npu: Npu, deployments: Sequence[Deployment]
+) -> dict[str, Callable[[], "DataFrame"]]:
     """Each is made only when it is asked for."""
     makers: dict[str, dict[str, Maker]] = {}
-    for tenant in tenants:
-        own = tenant.campaign.model.comparisons(tenant.protections) if tenant.campaign else {}
-        for name, maker in (own | faws_tables(tenant.protections)).items():
-            makers.setdefault(name, {})[tenant.name] = maker
+    for deployment in deployments:
+        own = (
+            deployment.campaign.model.comparisons(deployment.protections)
+            if deployment.campaign
+            else {}
+        )
+        for name, maker in (own | faws_tables(deployment.protections)).items():
+            makers.setdefault(name, {})[deployment.name] = maker
     tables: dict[str, Maker] = {name: partial(_of_streams, each) for name, each in makers.items()}
-    first = tenants[0].target
+    first = deployments[0].target
     dies = {each.core_name: die_of(replace(first, npu=each)) for each in npu.every_core}
     return tables | ({"pes": partial(_pes, dies)} if any(x.flaws for x in dies.values()) else {})
 

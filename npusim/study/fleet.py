@@ -18,7 +18,7 @@ from npusim.results.safety import FIT_SECONDS
 from npusim.results.shares import peak_mac_ps
 from npusim.results.summary import summarise
 from npusim.study.comparisons import without_protections
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.over_dies import bad_cell_hazard, mean_over_dies
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady
@@ -45,12 +45,12 @@ class _Rates(NamedTuple):
     """From standing faults, for each of the SDC rates that were asked about."""
 
 
-def fleet_figures(study: Study, tenants: Sequence[Tenant], summary: Figures) -> Figures:
+def fleet_figures(study: Study, deployments: Sequence[Deployment], summary: Figures) -> Figures:
     npus, streams = study.system.fleet or 0, summary["streams"]
     systems, accuracies = npus / summary["npus"], [x.get("accuracy", {}) for x in streams]
-    sdc_rates = np.array([_sdc_rates(*each) for each in zip(tenants, streams, strict=True)])
-    own = bare = _expected(study, tenants, sdc_rates)
-    if unprotected := without_protections(study, tenants):
+    sdc_rates = np.array([_sdc_rates(*each) for each in zip(deployments, streams, strict=True)])
+    own = bare = _expected(study, deployments, sdc_rates)
+    if unprotected := without_protections(study, deployments):
         bare = _expected(*unprotected, sdc_rates)
     figures: Figures = {"npus": npus, "power_w": systems * sum(x.power_w for x in own)}
     if study.npu.fit:
@@ -63,14 +63,16 @@ def fleet_figures(study: Study, tenants: Sequence[Tenant], summary: Figures) -> 
     if unprotected:
         figures |= _costs(own, bare, npus, all(x.get("overloaded", True) for x in streams))
     figures["streams"] = []
-    for tenant, accuracy, plain, guarded in zip(tenants, accuracies, bare, own, strict=True):
+    for deployment, accuracy, plain, guarded in zip(
+        deployments, accuracies, bare, own, strict=True
+    ):
         a_day = guarded.requests_per_s * _S_PER_DAY * systems
-        stream = {"name": tenant.name, "requests_per_day": _or_none(a_day)}
+        stream = {"name": deployment.name, "requests_per_day": _or_none(a_day)}
         for case, each in zip(_CASES, (plain, guarded), strict=True) if study.npu.faults else ():
             stream[f"corrupted_per_day_{case}"] = _or_none(
                 a_day * _share(each.corrupted_per_s, each)
             )
-        figures["streams"].append(stream | _sdcs(tenant, accuracy, plain, guarded, a_day))
+        figures["streams"].append(stream | _sdcs(deployment, accuracy, plain, guarded, a_day))
     return figures
 
 
@@ -82,12 +84,14 @@ def _share(per_s: Any, rates: _Rates) -> Any:
     return per_s / (rates.requests_per_s or 1)
 
 
-def _expected(study: Study, tenants: Sequence[Tenant], sdc_rates: np.ndarray) -> list[_Rates]:
+def _expected(
+    study: Study, deployments: Sequence[Deployment], sdc_rates: np.ndarray
+) -> list[_Rates]:
     found = []
-    rows = mean_over_dies(study, tenants, partial(_measured, sdc_rates))
-    for tenant, row in zip(tenants, rows, strict=True):
+    rows = mean_over_dies(study, deployments, partial(_measured, sdc_rates))
+    for deployment, row in zip(deployments, rows, strict=True):
         requests, corrupted, stp, power_w, live_share = row[:5].tolist()
-        corrupted += (requests - corrupted) * -float(np.expm1(-bad_cell_hazard(tenant)))
+        corrupted += (requests - corrupted) * -float(np.expm1(-bad_cell_hazard(deployment)))
         found.append(_Rates(requests, corrupted, stp, power_w, live_share, row[5:]))
     return found
 
@@ -124,32 +128,37 @@ def _measured(sdc_rates: np.ndarray, steady: Steady) -> np.ndarray:
     return np.array(rows)
 
 
-def _sdc_rates(tenant: Tenant, stream: Figures) -> list[float]:
+def _sdc_rates(deployment: Deployment, stream: Figures) -> list[float]:
     """Of the profiles' own hits in each case, with the ends of the interval."""
-    npu, campaign = tenant.target.npu, tenant.campaign
+    npu, campaign = deployment.target.npu, deployment.campaign
     faults = tuple(evened(each) for each in npu.faults)
     die = draw_die(npu.model_copy(update={"faults": faults}), 0, 0)
     flaws = [each for each in die.flaws + die.other_flaws if each.total_rate]
     is_tried = "trials" in stream.get("accuracy", {}) and flaws and come_singly(flaws)
     if not (campaign and is_tried) or any(map(picks_pes, faults)):
         return [*_UNTRIED] * len(_CASES)
-    sets = {"protected": tenant.protections} if tenant.protections else {}
-    experiment = campaign.experiment(sets, partial(time_layers, tenant.on_one_chip))
+    sets = {"protected": deployment.protections} if deployment.protections else {}
+    experiment = campaign.experiment(sets, partial(time_layers, deployment.on_one_chip))
     found = campaign.harm_of_hits(experiment, flaws)
     plain, guarded = (
         np.minimum(1, each.sdc_hazard / found[0].hits) if found[0].hits > 0 else _UNTRIED
         for each in (found[0], found[-1])
     )
-    is_fitted = dies_differ(npu) and any(each.moves_work for each in tenant.protections)
+    is_fitted = dies_differ(npu) and any(each.moves_work for each in deployment.protections)
     return [*plain, *(_UNTRIED if is_fitted else guarded)]
 
 
-def _sdcs(tenant: Tenant, accuracy: Figures, bare: _Rates, own: _Rates, requests: float) -> Figures:
+def _sdcs(
+    deployment: Deployment, accuracy: Figures, bare: _Rates, own: _Rates, requests: float
+) -> Figures:
     """Each hit ends as the trials' hits did, and only a corrupted request can be wrong."""
-    if "trials" not in accuracy or not (tenant.target.npu.faults or "residual_fit" in accuracy):
+    if "trials" not in accuracy or not (deployment.target.npu.faults or "residual_fit" in accuracy):
         return {}
     # A request holds as many live sums for as long, however many chips share it.
-    alone_s = alone_ps(tenant.on_one_chip, tenant.model.passes(tenant.stream.batch)) / PS_PER_S
+    alone_s = (
+        alone_ps(deployment.on_one_chip, deployment.model.passes(deployment.stream.batch))
+        / PS_PER_S
+    )
     figures, standing = dict[str, Any](), _share(bare.sdcs_per_s, bare).reshape(len(_CASES), -1)
     cases = zip(_CASES, ("unprotected_fit", "residual_fit"), (bare, own), standing, strict=True)
     for case, fit, rates, shares in cases:
@@ -157,7 +166,9 @@ def _sdcs(tenant: Tenant, accuracy: Figures, bare: _Rates, own: _Rates, requests
         is_untried, shares = np.isnan(shares[0]) and corrupted, np.fmin(shares, corrupted)
         fits = np.array([accuracy.get(fit, 0), *accuracy.get(f"{fit}_interval", (0, 0))])
         shares += (1 - shares) * -np.expm1(-fits * alone_s / FIT_SECONDS)
-        if tenant.target.npu.has_fit_beyond_array:  # whose upsets only the safety report follows
+        if (
+            deployment.target.npu.has_fit_beyond_array
+        ):  # whose upsets only the safety report follows
             is_untried, shares[2] = True, 1
         mean, *ends = map(_or_none, (requests * shares).tolist())
         mean = None if is_untried else mean

@@ -20,7 +20,7 @@ from npusim.results.exposure import StreamExposure
 from npusim.results.frames import frame
 from npusim.results.run import Chip, Run
 from npusim.results.safety import FIT_SECONDS, SafetyAnalysis, Tenancy, safety_summary
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 from npusim.study.steady_load import Steady, steady_load
 
@@ -29,7 +29,7 @@ _SLACK = 1.1
 
 
 def add_reliability(
-    summary: dict[str, Any], study: Study, run: Run, tenants: Sequence[Tenant]
+    summary: dict[str, Any], study: Study, run: Run, deployments: Sequence[Deployment]
 ) -> Tables:
     """Adds to the summary, and gives the tables."""
     npus = [*{id(each.npu): each.npu for each in run.chips}.values()]
@@ -48,7 +48,7 @@ def add_reliability(
             figures |= {"corrections": found.corrections, "refetches": found.refetches}
     if not any(each.fit or each.has_fit_beyond_array for each in npus):
         return {}
-    return _safety(summary, steady_load(study, tenants, run), run, tenants, npus)
+    return _safety(summary, steady_load(study, deployments, run), run, deployments, npus)
 
 
 def figures_added_later(npu: Npu, streams: int) -> Iterator[str]:
@@ -123,7 +123,7 @@ def _safety(
     summary: dict[str, Any],
     steady: Steady,
     run: Run,
-    tenants: Sequence[Tenant],
+    deployments: Sequence[Deployment],
     npus: Sequence[Npu],
 ) -> Tables:
     """The system is the item: each kind of chip adds its rows."""
@@ -131,7 +131,7 @@ def _safety(
     for figures in (x for x, harm in zip(summary["streams"], harms, strict=True) if harm):
         figures["accuracy"] = {key: x for key, x in figures["accuracy"].items() if key != HARM}
     rows, exposures, unknown, is_measured = [], [], dict[str, str](), True
-    uses_links = any(x.stream.layout.replica_npus > 1 or x.stream.prompt_chips for x in tenants)
+    uses_links = any(x.stream.layout.replica_npus > 1 or x.stream.prompt_chips for x in deployments)
     for npu in npus:
         tenancies = [_tenancy(steady, npu, *each) for each in enumerate(harms)]
         chips = [each for each in steady.run.chips if each.npu is npu]
@@ -140,7 +140,9 @@ def _safety(
         exposures += _exposure_rows(
             _cores_of(npu, chips, len(harms)), tenancies, run.exposures(npu)
         )
-        own = _unknown_of_streams(tenants, tenancies, steady) | analysis.unknown(rows, uses_links)
+        own = _unknown_of_streams(deployments, tenancies, steady) | analysis.unknown(
+            rows, uses_links
+        )
         if len(npus) > 1 and "rates" in own:
             own["rates"] = f"{unknown.get('rates', '')} On {npu.name}: {own['rates']}".lstrip()
         unknown |= own
@@ -225,17 +227,20 @@ def _scrub_s(npu: Npu, chips: Sequence[Chip]) -> dict[str, float]:
 
 
 def _unknown_of_streams(
-    tenants: Sequence[Tenant], tenancies: Sequence[Tenancy], steady: Steady
+    deployments: Sequence[Deployment], tenancies: Sequence[Tenancy], steady: Steady
 ) -> dict[str, str]:
     found = {}
-    for tenant, tenancy, load in zip(tenants, tenancies, steady.loads, strict=True):
+    for deployment, tenancy, load in zip(deployments, tenancies, steady.loads, strict=True):
         if not load.is_known:
-            found["load"] = f"No request of {tenant.name} ends, so its exposure isn't known."
+            found["load"] = f"No request of {deployment.name} ends, so its exposure isn't known."
         chosen = (
-            tenancy.harm and load.sends and tenant.stream.accuracy and tenant.stream.accuracy.layers
+            tenancy.harm
+            and load.sends
+            and deployment.stream.accuracy
+            and deployment.stream.accuracy.layers
         )
-        if chosen and not all(is_chosen(x, chosen) for x in tenant.layers if x.on_array):
-            found["layers"] = f"The trials of {tenant.name} strike only some of its layers."
+        if chosen and not all(is_chosen(x, chosen) for x in deployment.layers if x.on_array):
+            found["layers"] = f"The trials of {deployment.name} strike only some of its layers."
     return found
 
 

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from npusim.base.errors import InputError
 from npusim.base.units import at_least, pretty
 from npusim.hardware.memories import OffChipMemory
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 
 
-def spare_dram_bytes(tenants: Sequence[Tenant]) -> float:
+def spare_dram_bytes(deployments: Sequence[Deployment]) -> float:
     """What is left for KV caches to grow into. What doesn't fit its memory is refused."""
-    npu = tenants[0].target.npu
+    npu = deployments[0].target.npu
     if not (npu.dram.capacity or npu.weights_memory.capacity):
         return float("inf")
-    weight_bytes, kv_bytes = map(sum, zip(*(each.held_bytes() for each in tenants), strict=True))
+    weight_bytes, kv_bytes = map(
+        sum, zip(*(each.held_bytes() for each in deployments), strict=True)
+    )
     weights, cache = {"weights": weight_bytes}, {"KV cache": kv_bytes}
     if not npu.flash:
         return _spare_bytes(npu.dram, "DRAM", weights | cache)

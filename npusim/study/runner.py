@@ -16,11 +16,11 @@ from npusim.results.layers import layer_rows
 from npusim.results.run import Run
 from npusim.results.summary import summarise
 from npusim.study.comparisons import comparison_rows
+from npusim.study.deploying import Deployment, Protect, prepare_deployments, protect, read_models
 from npusim.study.fleet import fleet_figures
 from npusim.study.result import Result
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
-from npusim.study.tenants import Protect, Tenant, prepare_tenants, protect, read_models
 from npusim.study.upgrades import upgrade_rows
 from npusim.systems.dies import dies_differ
 
@@ -44,15 +44,17 @@ def run_study(
     models, known = models or read_models(study), {} if assessed is None else assessed
 
     def run_chip(study: Study, chip: int) -> Result:
-        tenants = prepare_tenants(study, chip, models, protect)
-        run = simulate(study, tenants)
-        keys = [(each.index, chip if each.is_profiled else None) for each in tenants]
-        pending = {key: each for key, each in zip(keys, tenants, strict=True) if key not in known}
+        deployments = prepare_deployments(study, chip, models, protect)
+        run = simulate(study, deployments)
+        keys = [(each.index, chip if each.is_profiled else None) for each in deployments]
+        pending = {
+            key: each for key, each in zip(keys, deployments, strict=True) if key not in known
+        }
         found = dict(zip(pending, assess_die([*pending.values()], study, chip), strict=True))
         assessments = [(found if key in found else known)[key] for key in keys]
         # Only the first die's tables are shown, and many dies' would fill the memory.
         known.update({key: each and Assessment(each.summary) for key, each in found.items()})
-        return gather(study, tenants, run, assessments)
+        return gather(study, deployments, run, assessments)
 
     with _assessor(cluster, study) as assess_die:
         if not study.chips:
@@ -64,32 +66,35 @@ def run_study(
 
 def _assessor(cluster: Any, study: Study) -> Any:
     if cluster is None:
-        return nullcontext(lambda tenants, *_: assess(tenants))
+        return nullcontext(lambda deployments, *_: assess(deployments))
     return import_module("npusim.study.cluster").assessing_on(cluster, study)
 
 
 def gather(
-    study: Study, tenants: Sequence[Tenant], run: Run, assessments: Sequence[Assessment | None]
+    study: Study,
+    deployments: Sequence[Deployment],
+    run: Run,
+    assessments: Sequence[Assessment | None],
 ) -> Result:
     summary = summarise(run)
     summary["notes"] += [
         f"{each.name} has one client, so its `batching` never has two requests to join: give it "
         "`concurrency` or `arrivals`, or set `batch`."
-        for each in tenants
+        for each in deployments
         if each.stream.batches_in_vain
     ]
     summary["notes"] += [
         f"The accuracy of {each.name} is that of its first replica's die; `chips` draws more."
-        for each in tenants
+        for each in deployments
         if each.campaign and each.shards and dies_differ(study.npu)
     ]
-    summary["notes"] += [note for each in tenants for note in _input_notes(each)]
+    summary["notes"] += [note for each in deployments for note in _input_notes(each)]
     tables: dict[str, Callable[[], Any]] = {
         name: partial(_table, name, run) for name in _RUN_TABLES
     }
-    tables["layers"] = lambda: by_stream({each.name: _layers(each) for each in tenants})
-    tables["comparisons"] = lambda: frame(comparison_rows(study, tenants, summary))
-    tables["upgrades"] = lambda: frame(upgrade_rows(study, tenants, summary))
+    tables["layers"] = lambda: by_stream({each.name: _layers(each) for each in deployments})
+    tables["comparisons"] = lambda: frame(comparison_rows(study, deployments, summary))
+    tables["upgrades"] = lambda: frame(upgrade_rows(study, deployments, summary))
     if any(stream.served.is_open_loop for stream in run.streams):
         tables["queues"] = partial(_table, "queues", run)
     parts: dict[str, dict[str, Any]] = {}
@@ -104,28 +109,32 @@ def gather(
     if study.npu.faults:
         from npusim.study.fault_tables import fault_tables, retry_bound
 
-        tables |= fault_tables(study.npu, tenants)
-        for tenant, stream, figures in zip(tenants, run.streams, summary["streams"], strict=True):
-            figures |= {} if tenant.stream.batching or tenant.shards else retry_bound(stream)
+        tables |= fault_tables(study.npu, deployments)
+        for deployment, stream, figures in zip(
+            deployments, run.streams, summary["streams"], strict=True
+        ):
+            figures |= (
+                {} if deployment.stream.batching or deployment.shards else retry_bound(stream)
+            )
     if any(each.meter or each.upkeep for each in run.chips):
         from npusim.study.reliability import add_reliability
 
-        tables |= add_reliability(summary, study, run, tenants)
+        tables |= add_reliability(summary, study, run, deployments)
     if study.system.fleet:
-        summary["fleet"] = fleet_figures(study, tenants, summary)
+        summary["fleet"] = fleet_figures(study, deployments, summary)
     return Result(partial(resolved, study), summary, tables)
 
 
-def _input_notes(tenant: Tenant) -> Iterator[str]:
-    if tenant.campaign and (resizing := tenant.campaign.model.resizing()):
+def _input_notes(deployment: Deployment) -> Iterator[str]:
+    if deployment.campaign and (resizing := deployment.campaign.model.resizing()):
         given, own = (" × ".join(map(str, each)) for each in resizing)
         yield (
-            f"Pictures of {tenant.name} are resized, as from {given} to {own}: bilinearly, and "
+            f"Pictures of {deployment.name} are resized, as from {given} to {own}: bilinearly, and "
             "with no crop. If it was trained on another method, resize them first."
         )
-    if is_unconfirmed(tenant.stream.model):
+    if is_unconfirmed(deployment.stream.model):
         yield (
-            f"The hub couldn't be asked whether {tenant.stream.model} has an hf_quant_config.json. "
+            f"The hub couldn't be asked whether {deployment.stream.model} has an hf_quant_config.json. "
             "If it has, its weights are smaller than here: run once with a connection."
         )
 
@@ -139,8 +148,10 @@ def _describe(value: Any) -> str:
     return str(value) if isinstance(value, PathLike) else f"<{type(value).__qualname__}>"
 
 
-def _layers(tenant: Tenant) -> Any:
-    return frame(layer_rows(tenant.baseline.stages, tenant.model.passes(tenant.stream.batch)[0]))
+def _layers(deployment: Deployment) -> Any:
+    return frame(
+        layer_rows(deployment.baseline.stages, deployment.model.passes(deployment.stream.batch)[0])
+    )
 
 
 def _table(name: str, run: Run) -> Any:

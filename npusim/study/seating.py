@@ -16,7 +16,7 @@ from npusim.engine.state import NEVER
 from npusim.hardware.npu import Npu
 from npusim.networks.model import Group
 from npusim.serving.arrivals import Offline, Process
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.room import spare_dram_bytes
 from npusim.study.schema import Study
 from npusim.systems.alike import Spot, alike
@@ -35,9 +35,9 @@ _MOST_FILLED = 16, 1024
 class Replica:
     """One that is simulated, with any that divide its batches."""
 
-    phase: Tenant
+    phase: Deployment
     """Its stream, or the part of it that prompt chips or decoding chips have."""
-    tenant: Tenant
+    deployment: Deployment
     """With its own clients and dies."""
     turn: int
     is_alone: bool
@@ -77,7 +77,7 @@ class Seat:
 
     @property
     def lowering(self) -> Lowering:
-        return self.replica.tenant.stages[self.stage]
+        return self.replica.deployment.stages[self.stage]
 
     @property
     def name(self) -> str:
@@ -99,14 +99,18 @@ class DistinctChip(NamedTuple):
         return tuple(each.name for each in self.seats)
 
 
-def seat(study: Study, tenants: Sequence[Tenant]) -> tuple[list[Replica], list[DistinctChip]]:
-    followed = {after.stream for each in tenants for after in each.stream.after}
+def seat(
+    study: Study, deployments: Sequence[Deployment]
+) -> tuple[list[Replica], list[DistinctChip]]:
+    followed = {after.stream for each in deployments for after in each.stream.after}
     spots: list[Spot] = []
     dealt: list[tuple[Replica, Npu]] = []
-    for tenant in tenants:
-        is_linked = bool(tenant.name in followed or tenant.stream.after or tenant.prompt_shards)
-        for phase in tenant.phases:
-            aside = tenant.stream.prompt_chips if phase is tenant.phases[0] else None
+    for deployment in deployments:
+        is_linked = bool(
+            deployment.name in followed or deployment.stream.after or deployment.prompt_shards
+        )
+        for phase in deployment.phases:
+            aside = deployment.stream.prompt_chips if phase is deployment.phases[0] else None
             npu = study.npu
             if aside and aside.npu:
                 npu = phase.target.npu
@@ -129,11 +133,11 @@ def seat(study: Study, tenants: Sequence[Tenant]) -> tuple[list[Replica], list[D
                 chips[at] = chips[at]._replace(npu=npu)
                 chips[at].seats.append(replica.seats[-1][-1])
         replicas.append(replica)
-    _divide_memories(study, tenants, chips)
+    _divide_memories(study, deployments, chips)
     return replicas, chips
 
 
-def _deal(study: Study, phase: Tenant, is_linked: bool) -> list[tuple[Spot, Replica]]:
+def _deal(study: Study, phase: Deployment, is_linked: bool) -> list[tuple[Spot, Replica]]:
     """Each replica that has work. Those whose dies are alike share what is compiled."""
     stream, shards, differ = phase.stream, phase.shards, dies_are_drawn(phase.target.npu)
     if not shards:
@@ -141,7 +145,7 @@ def _deal(study: Study, phase: Tenant, is_linked: bool) -> list[tuple[Spot, Repl
     requests = study.requests
     is_endless = isinstance(stream.arrivals, Offline | Process)
     is_alone = bool(is_linked or stream.lengths or (stream.arrivals and (differ or not is_endless)))
-    turns, found, compiled = stream.turns, [], dict[Hashable, Tenant]()
+    turns, found, compiled = stream.turns, [], dict[Hashable, Deployment]()
     if isinstance(stream.arrivals, Offline) and not is_alone:
         requests = stream.arrivals.total(requests)
     is_handed = stream.after or not stream.reads_prompts
@@ -167,17 +171,17 @@ def _deal(study: Study, phase: Tenant, is_linked: bool) -> list[tuple[Spot, Repl
 
 
 def _divide_memories(
-    study: Study, tenants: Sequence[Tenant], chips: Sequence[DistinctChip]
+    study: Study, deployments: Sequence[Deployment], chips: Sequence[DistinctChip]
 ) -> None:
     """Chips that hold the same stages divide their buffers once."""
     divided: dict[Hashable, Sequence[Seat]] = {}
-    sharing: dict[int, list[Tenant]] = {}
-    for phase in (phase for each in tenants for phase in each.phases):
+    sharing: dict[int, list[Deployment]] = {}
+    for phase in (phase for each in deployments for phase in each.phases):
         sharing.setdefault(phase.first_npu, []).append(phase)
     spare_bytes = {first: spare_dram_bytes(own) for first, own in sharing.items()}
     for _, _, seats in chips:
         first = seats[0].replica.phase.first_npu
-        key = tuple((each.replica.tenant, each.lowering) for each in seats)
+        key = tuple((each.replica.deployment, each.lowering) for each in seats)
         if divided.setdefault(key, seats) is seats:
             _divide_buffers(seats, study.scheduler.interleaves, spare_bytes[first])
         growing = max(1, sum(each.model.generates for each in sharing[first]))
@@ -190,8 +194,8 @@ def _divide_buffers(seats: Sequence[Seat], interleaved: bool, spare_bytes: float
     """Each partition divides its own."""
     partitions: dict[Hashable, list[Seat]] = {}
     for each in seats:
-        with under_key("streams", each.replica.tenant.index):
-            each.need = each.replica.tenant.stream.need(each.lowering)
+        with under_key("streams", each.replica.deployment.index):
+            each.need = each.replica.deployment.stream.need(each.lowering)
         partitions.setdefault(each.lowering.target.npu.partition_key, []).append(each)
     with under_key("streams"):
         at_once = sum(each.need.concurrency for each in seats)
@@ -199,17 +203,17 @@ def _divide_buffers(seats: Sequence[Seat], interleaved: bool, spare_bytes: float
     for own in partitions.values():
         budgets = divide(own[0].lowering.target.npu.buffer, [x.need for x in own], interleaved)
         for each, budget in zip(own, budgets, strict=True):
-            with under_key("streams", each.replica.tenant.index):
+            with under_key("streams", each.replica.deployment.index):
                 each.workload = _workload(each, budget, spare_bytes)
 
 
 def _workload(seat: Seat, budget: Budget, spare_bytes: float) -> Workload:
-    tenant, npu = seat.replica.tenant, seat.lowering.target.npu
-    workload = tenant.workload(seat.lowering, budget)
+    deployment, npu = seat.replica.deployment, seat.lowering.target.npu
+    workload = deployment.workload(seat.lowering, budget)
     if not npu.has_dram:
-        _check_fits_on_chip(workload, tenant.stream.largest_pass(tenant.model))
-    elif not tenant.model.generates:  # a server would cut a prompt that didn't fit
-        _check_spills_fit(workload, tenant.stream.batch, spare_bytes)
+        _check_fits_on_chip(workload, deployment.stream.largest_pass(deployment.model))
+    elif not deployment.model.generates:  # a server would cut a prompt that didn't fit
+        _check_spills_fit(workload, deployment.stream.batch, spare_bytes)
     return workload
 
 

@@ -21,23 +21,23 @@ from npusim.serving.route import Hop, Route
 from npusim.serving.service import Supply
 from npusim.serving.source import Source
 from npusim.study.chains import selection, terms_of
-from npusim.study.deployment import Tenant, npus_in_use
+from npusim.study.deployment import Deployment, npus_in_use
 from npusim.study.schema import Study
 from npusim.study.seating import DistinctChip, Replica, Seat, seat
 from npusim.study.streams import ALARMS, ARRIVALS, StreamRuns, seed_of
 from npusim.study.watching import Watch, check_watched, has_other_sites, is_rated, watch_for
 
 
-def simulate(study: Study, tenants: Sequence[Tenant]) -> Run:
+def simulate(study: Study, deployments: Sequence[Deployment]) -> Run:
     """The timing run. It reads the study's NPU, scheduler and length, but not its streams."""
-    check_watched(study, tenants)
-    replicas, chips = seat(study, tenants)
+    check_watched(study, deployments)
+    replicas, chips = seat(study, deployments)
 
     @cache
     def replayed() -> list[Ledger]:
-        return [each.ledger for each in _Simulation(study, tenants, replicas, chips).run(True)]
+        return [each.ledger for each in _Simulation(study, deployments, replicas, chips).run(True)]
 
-    simulation = _Simulation(study, tenants, replicas, chips, replayed)
+    simulation = _Simulation(study, deployments, replicas, chips, replayed)
     return simulation.gathered(simulation.run())
 
 
@@ -47,13 +47,13 @@ class _Simulation:
     def __init__(
         self,
         study: Study,
-        tenants: Sequence[Tenant],
+        deployments: Sequence[Deployment],
         replicas: Sequence[Replica],
         chips: Sequence[DistinctChip],
         replayed: Callable[[], list[Ledger]] | None = None,
     ) -> None:
-        self._study, self._tenants, self._chips = study, tenants, chips
-        self._terms = terms_of(tenants)
+        self._study, self._deployments, self._chips = study, deployments, chips
+        self._terms = terms_of(deployments)
         self._feeders: dict[Seat, Source | Hop] = {}
         has_rates = is_rated(chips)
         self._watched = {x for y in chips if has_rates or has_other_sites(y.npu) for x in y.seats}
@@ -77,7 +77,7 @@ class _Simulation:
     def _source(self, replica: Replica) -> Source:
         study, phase = self._study, replica.phase
         is_followed = not phase.stream.gives_answers or any(
-            after.stream == phase.name for each in self._tenants for after in each.stream.after
+            after.stream == phase.name for each in self._deployments for after in each.stream.after
         )
         with under_key("streams", phase.index):
             stages = [list(map(self._workload, each)) for each in replica.seats]
@@ -86,7 +86,7 @@ class _Simulation:
                 *(seed_of(study, phase, ARRIVALS), replica.spare_dram_bytes, bool(study.duration)),
                 *(is_followed, replica.numbers),
             )
-            source = replica.tenant.stream.source(supply)
+            source = replica.deployment.stream.source(supply)
         if isinstance(source, Route):
             self._feeders |= zip(chain(*replica.seats), chain(*source.hops), strict=True)
         else:
@@ -98,19 +98,19 @@ class _Simulation:
         return replace(seat.workload, watches_memories=True) if is_watched else seat.workload
 
     def _link_sources(self) -> None:
-        of_phase: dict[Tenant, list[Any]] = {}  # those that are handed requests have queues
+        of_phase: dict[Deployment, list[Any]] = {}  # those that are handed requests have queues
         for replica, source in self._sources.items():
             of_phase.setdefault(replica.phase, []).append(source)
-        last = {each.name: of_phase[each.phases[-1]] for each in self._tenants}
-        for tenant in (each for each in self._tenants if each.stream.after):
-            first, before = of_phase[tenant.phases[0]], tenant.stream.after
-            handover = Handover(first, len(before), selection(tenant, self._study.seed))
+        last = {each.name: of_phase[each.phases[-1]] for each in self._deployments}
+        for deployment in (each for each in self._deployments if each.stream.after):
+            first, before = of_phase[deployment.phases[0]], deployment.stream.after
+            handover = Handover(first, len(before), selection(deployment, self._study.seed))
             for name in (each.stream for each in before):
                 for source in last[name]:
                     source.followers.append(handover)
-        for tenant in (each for each in self._tenants if len(each.phases) > 1):
-            first, decoding = (of_phase[each] for each in tenant.phases)
-            after_prompt(first, decoding, tenant.stream.lengths_for(tenant.model))
+        for deployment in (each for each in self._deployments if len(each.phases) > 1):
+            first, decoding = (of_phase[each] for each in deployment.phases)
+            after_prompt(first, decoding, deployment.stream.lengths_for(deployment.model))
 
     def _seed(self, seat: Seat) -> int:
         """The chips of one stage draw alike, since they retry together."""
@@ -137,7 +137,7 @@ class _Simulation:
 
     def gathered(self, histories: Sequence[History]) -> Run:
         study, makespan_ps = self._study, histories[0].makespan_ps
-        streams, chips = StreamRuns(study, self._tenants, self._sources, makespan_ps), []
+        streams, chips = StreamRuns(study, self._deployments, self._sources, makespan_ps), []
         for at, (chip, history) in enumerate(zip(self._chips, histories, strict=True)):
             _, upkeep, meter = self._watches[at]
             residents = [streams.resident(each, self._feeders[each]) for each in chip.seats]
@@ -146,7 +146,7 @@ class _Simulation:
                 meter.finish(history.ledger, makespan_ps, [each[:1] for each in passes])
             own = history, residents, upkeep, meter, at in self._recorded
             chips.append(Chip(chip.npu, chip.numbers, *own))
-        npus = study.system.npus or npus_in_use(self._tenants)
+        npus = study.system.npus or npus_in_use(self._deployments)
         return Run(study.npu, study.scheduler, streams.runs, chips, npus, study.recorded_tasks)
 
 
@@ -154,14 +154,14 @@ def _ledger(replayed: Callable[[], list[Ledger]], chip: int) -> Ledger:
     return replayed()[chip]
 
 
-def assess(tenants: Sequence[Tenant]) -> list[Assessment | None]:
+def assess(deployments: Sequence[Deployment]) -> list[Assessment | None]:
     """Real inference, for the streams that ask for it."""
     assessments: list[Assessment | None] = []
-    for tenant in tenants:
-        if tenant.campaign is None or tenant.stream.accuracy is None:
+    for deployment in deployments:
+        if deployment.campaign is None or deployment.stream.accuracy is None:
             assessments.append(None)
             continue
-        with under_key("streams", tenant.index):
-            exposed = partial(time_layers, tenant.on_one_chip)
-            assessments.append(tenant.campaign.assess(tenant.protections, exposed))
+        with under_key("streams", deployment.index):
+            exposed = partial(time_layers, deployment.on_one_chip)
+            assessments.append(deployment.campaign.assess(deployment.protections, exposed))
     return assessments

@@ -19,7 +19,7 @@ from npusim.results.serving import depth_of, overloads
 from npusim.serving.arrivals import Constant, Process, Trace, is_finite, offered_per_s
 from npusim.serving.served import Served
 from npusim.study.chains import in_chain_order
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
 
@@ -49,16 +49,16 @@ class Steady(NamedTuple):
     loads: list[StreamLoad]
 
 
-def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
+def steady_load(study: Study, deployments: Sequence[Deployment], run: Run) -> Steady:
     """Given the study's own run, which serves if it can."""
-    places, order = {x.name: at for at, x in enumerate(tenants)}, in_chain_order(tenants)
-    sends, span_s = [False] * len(tenants), 0.0
-    for tenant in order:
-        is_reached = all(sends[places[each.stream]] for each in tenant.stream.after)
-        at = places[tenant.name]
-        sends[at] = is_reached and _sends(tenant, run.streams[at].served, run)
+    places, order = {x.name: at for at, x in enumerate(deployments)}, in_chain_order(deployments)
+    sends, span_s = [False] * len(deployments), 0.0
+    for deployment in order:
+        is_reached = all(sends[places[each.stream]] for each in deployment.stream.after)
+        at = places[deployment.name]
+        sends[at] = is_reached and _sends(deployment, run.streams[at].served, run)
     for _ in range(_MOST_RUNS):
-        sending = [(x, run.streams[at].served) for at, x in enumerate(tenants) if sends[at]]
+        sending = [(x, run.streams[at].served) for at, x in enumerate(deployments) if sends[at]]
         shortfall = max((_shortfall(*each, sending, run) for each in sending), default=0)
         if shortfall <= 1:
             break
@@ -67,18 +67,18 @@ def steady_load(study: Study, tenants: Sequence[Tenant], run: Run) -> Steady:
             break
         span_s = min(most_s, span_s * min(_MOST_GROWTH, 2 * shortfall) or first_s)
         length = {"duration": span_s, "requests": None, "recorded_tasks": 0, "stepping": False}
-        sustained = [_sustained(*each, span_s) for each in zip(tenants, sends, strict=True)]
+        sustained = [_sustained(*each, span_s) for each in zip(deployments, sends, strict=True)]
         try:
             run = simulate(study.model_copy(update=length), sustained)
         except InputError:  # a limit that the user's own run kept to
             break
-    loads, causes = [StreamLoad(False)] * len(tenants), overloads(run)
-    for tenant, at in ((each, places[each.name]) for each in order if sends[places[each.name]]):
-        offered = offered_per_s(tenant.stream.arrivals)
-        if after := tenant.stream.after:
+    loads, causes = [StreamLoad(False)] * len(deployments), overloads(run)
+    for deployment, at in ((each, places[each.name]) for each in order if sends[places[each.name]]):
+        offered = offered_per_s(deployment.stream.arrivals)
+        if after := deployment.stream.after:
             offered = min(loads[places[each.stream]].requests_per_s for each in after)
             offered *= prod(each.share for each in after)
-        loads[at] = _load(tenant, run.streams[at].served, offered, bool(causes[at]), run)
+        loads[at] = _load(deployment, run.streams[at].served, offered, bool(causes[at]), run)
     return Steady(run, loads)
 
 
@@ -86,18 +86,18 @@ def _issued(served: Served) -> int:
     return len(served.end_ps) + served.in_flight + served.dropped
 
 
-def _sends(tenant: Tenant, served: Served, run: Run) -> bool:
+def _sends(deployment: Deployment, served: Served, run: Run) -> bool:
     """Not if it starts after the run, or has no request between two resets."""
-    arrivals = tenant.stream.arrivals
+    arrivals = deployment.stream.arrivals
     if _issued(served) or not arrivals:
         return True
     has_begun = arrivals.start * PS_PER_S < run.makespan_ps
     return has_begun and offered_per_s(arrivals) * run.npu.uptime >= 1
 
 
-def _enough(tenant: Tenant) -> float:
-    stream = tenant.stream
-    if tenant.model.generates and not stream.is_open_loop:
+def _enough(deployment: Deployment) -> float:
+    stream = deployment.stream
+    if deployment.model.generates and not stream.is_open_loop:
         return _ENOUGH_GENERATIONS
     if not (stream.batching and stream.batching.wait and stream.is_open_loop):
         return _ENOUGH_REQUESTS
@@ -105,20 +105,22 @@ def _enough(tenant: Tenant) -> float:
     return max(_ENOUGH_REQUESTS, _ENOUGH_BATCHES * min(stream.batching.size, gathered))
 
 
-def _rounds_s(tenant: Tenant, served: Served) -> float:
-    gap_s = 1 / offered_per_s(tenant.stream.arrivals) if _lengths_vary(tenant) else 0
-    return _enough(tenant) * max(served.mean_standalone_ps / PS_PER_S, gap_s)
+def _rounds_s(deployment: Deployment, served: Served) -> float:
+    gap_s = 1 / offered_per_s(deployment.stream.arrivals) if _lengths_vary(deployment) else 0
+    return _enough(deployment) * max(served.mean_standalone_ps / PS_PER_S, gap_s)
 
 
-def _held_s(tenant: Tenant) -> float:
+def _held_s(deployment: Deployment) -> float:
     """Batches that wait to fill need the arrivals that the load gives them, or their whole wait."""
-    stream = tenant.stream
+    stream = deployment.stream
     if not (stream.batching and stream.is_open_loop):
         return 0.0
-    return _enough(tenant) * min(stream.batching.wait, 1 / offered_per_s(stream.arrivals) or inf)
+    return _enough(deployment) * min(
+        stream.batching.wait, 1 / offered_per_s(stream.arrivals) or inf
+    )
 
 
-def _spans_s(sending: Sequence[tuple[Tenant, Served]]) -> tuple[float, float]:
+def _spans_s(sending: Sequence[tuple[Deployment, Served]]) -> tuple[float, float]:
     """Of the first further run, and the longest: a fast stream makes another's waits costly."""
     working_s = _MARGIN * sum(_rounds_s(*each) for each in sending)
     per_s = sum(
@@ -127,65 +129,67 @@ def _spans_s(sending: Sequence[tuple[Tenant, Served]]) -> tuple[float, float]:
         if not x.stream.after
     )
     most_s = max(working_s * _MOST_GROWTH ** (_MOST_RUNS - 1), _MOST_REQUESTS / per_s)
-    first_s = max(working_s, *(_MARGIN * _held_s(tenant) for tenant, _ in sending))
+    first_s = max(working_s, *(_MARGIN * _held_s(deployment) for deployment, _ in sending))
     return first_s, min(most_s, MAX_TIME_S / 2)
 
 
-def _lengths_vary(tenant: Tenant) -> bool:
-    return tenant.model.generates and bool(tenant.stream.lengths_source)
+def _lengths_vary(deployment: Deployment) -> bool:
+    return deployment.model.generates and bool(deployment.stream.lengths_source)
 
 
-def _is_light(tenant: Tenant, served: Served) -> bool:
+def _is_light(deployment: Deployment, served: Served) -> bool:
     present_s = (served.end_ps - served.arrival_ps).mean() / PS_PER_S if len(served.end_ps) else inf
-    return offered_per_s(tenant.stream.arrivals) * present_s < _LIGHT
+    return offered_per_s(deployment.stream.arrivals) * present_s < _LIGHT
 
 
 def _shortfall(
-    tenant: Tenant, served: Served, sending: Sequence[tuple[Tenant, Served]], run: Run
+    deployment: Deployment, served: Served, sending: Sequence[tuple[Deployment, Served]], run: Run
 ) -> float:
     """How many times longer a run would have to be to show this stream's load."""
-    stream, ended = tenant.stream, len(served.end_ps)
+    stream, ended = deployment.stream, len(served.end_ps)
     if not ended:
-        return 0 if served.dropped >= _enough(tenant) and not served.in_flight else inf
+        return 0 if served.dropped >= _enough(deployment) and not served.in_flight else inf
     if stream.after:  # the streams before it set its pace
-        return _enough(tenant) / ended if served.in_flight else 0
+        return _enough(deployment) / ended if served.in_flight else 0
     is_shared = len(sending) > 1 and not all(_is_light(*each) for each in sending)
-    if is_shared and not is_finite(stream.arrivals) and _is_uneven(tenant, served, run):
+    if is_shared and not is_finite(stream.arrivals) and _is_uneven(deployment, served, run):
         return 2
-    is_lone_answer = tenant.model.generates and not stream.arrivals and stream.concurrency == 1
-    is_like_any = not _lengths_vary(tenant) and (is_lone_answer or _is_light(tenant, served))
+    is_lone_answer = deployment.model.generates and not stream.arrivals and stream.concurrency == 1
+    is_like_any = not _lengths_vary(deployment) and (
+        is_lone_answer or _is_light(deployment, served)
+    )
     is_whole = is_finite(stream.arrivals)
     if isinstance(stream.arrivals, Trace):
         is_whole = _issued(served) == len(stream.arrivals.recorded.arrival_ps)
     if not served.in_flight and (is_like_any or is_whole):
         return 0
-    return _enough(tenant) * (1 if stream.arrivals else stream.concurrency) / ended
+    return _enough(deployment) * (1 if stream.arrivals else stream.concurrency) / ended
 
 
-def _is_uneven(tenant: Tenant, served: Served, run: Run) -> bool:
+def _is_uneven(deployment: Deployment, served: Served, run: Run) -> bool:
     """Whether the other streams had more of the chip, or less, than its load leaves them."""
-    if tenant.stream.arrivals:
-        due = offered_per_s(tenant.stream.arrivals) * run.makespan_ps / PS_PER_S
+    if deployment.stream.arrivals:
+        due = offered_per_s(deployment.stream.arrivals) * run.makespan_ps / PS_PER_S
         excess = abs(_issued(served) - due)
         taken = 1 - served.dropped / _issued(served)
         return taken * excess * served.mean_standalone_ps > _UNEVEN * run.makespan_ps
     return not served.in_flight and served.end_ps.max() < (1 - _UNEVEN) * run.makespan_ps
 
 
-def _sustained(tenant: Tenant, sends: bool, span_s: float) -> Tenant:
+def _sustained(deployment: Deployment, sends: bool, span_s: float) -> Deployment:
     """From the start. Arrivals too few to leave to chance come evenly, and at least once."""
-    if not (arrivals := tenant.stream.arrivals):
-        return tenant
+    if not (arrivals := deployment.stream.arrivals):
+        return deployment
     arrivals = arrivals.model_copy(update={"start": 0 if sends else 2 * span_s})
     if sends and isinstance(arrivals, Process) and arrivals.rate * span_s < _ENOUGH_REQUESTS:
         # A little slower, so that rounding brings no further one at the very end.
         rate = max(1, round(arrivals.rate * span_s)) / span_s * (1 - 1e-6)
         arrivals = Constant.model_construct(rate=rate)
-    return replace(tenant, stream=tenant.stream.model_copy(update={"arrivals": arrivals}))
+    return replace(deployment, stream=deployment.stream.model_copy(update={"arrivals": arrivals}))
 
 
 def _load(
-    tenant: Tenant, served: Served, offered: float, is_overloaded: bool, run: Run
+    deployment: Deployment, served: Served, offered: float, is_overloaded: bool, run: Run
 ) -> StreamLoad:
     """Its arrivals set its pace, unless it can't keep up with them."""
     if not (ended := len(served.end_ps)):
@@ -195,8 +199,8 @@ def _load(
         np.diff(np.append(depth.at_ps, end_ps).clip(max=end_ps)) @ (depth.requests > 0) / PS_PER_S
         for end_ps in (run.makespan_ps, served.end_ps.max())
     )
-    has_room = tenant.stream.batching and offered < inf and not is_overloaded  # in its batches
-    undone = 1 if has_room and not tenant.model.generates else 0.5  # most wait for their batch
+    has_room = deployment.stream.batching and offered < inf and not is_overloaded  # in its batches
+    undone = 1 if has_room and not deployment.model.generates else 0.5  # most wait for their batch
     asked_s = (_issued(served) - undone * served.in_flight) / offered
     if has_room or asked_s >= present_s:
         return StreamLoad(True, asked_s, offered * (1 - served.dropped / _issued(served)))

@@ -12,7 +12,7 @@ from npusim.serving.route import Hop, Route
 from npusim.serving.served import Served
 from npusim.serving.source import Source
 from npusim.study.chains import in_chain_order, selection
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 from npusim.study.seating import Replica, Seat
 from npusim.study.watching import held_bytes
@@ -20,15 +20,15 @@ from npusim.study.watching import held_bytes
 ARRIVALS, ALARMS, _OUTCOMES = range(3)
 
 
-def seed_of(study: Study, tenant: Tenant, use: int, die: int = 0) -> np.random.SeedSequence:
-    return np.random.SeedSequence(study.seed, spawn_key=(tenant.index, use, die))
+def seed_of(study: Study, deployment: Deployment, use: int, die: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(study.seed, spawn_key=(deployment.index, use, die))
 
 
 class StreamRuns:
     def __init__(
         self,
         study: Study,
-        tenants: Sequence[Tenant],
+        deployments: Sequence[Deployment],
         sources: Mapping[Replica, Source],
         makespan_ps: int,
     ) -> None:
@@ -36,36 +36,36 @@ class StreamRuns:
             sources,
             {x: y.finish(makespan_ps) for x, y in sources.items()},
         )
-        self._replicas: dict[Tenant, list[Replica]] = {}
+        self._replicas: dict[Deployment, list[Replica]] = {}
         for replica in sources:
             self._replicas.setdefault(replica.phase, []).append(replica)
-        self._places = {each.index: at for at, each in enumerate(tenants)}
+        self._places = {each.index: at for at, each in enumerate(deployments)}
         runs: dict[str, StreamRun] = {}
-        for tenant in in_chain_order(tenants):
-            run = runs[tenant.name] = self._stream(study, tenant)
-            run.has_own_npus = bool(tenant.stream.npus)
-            if before := [runs[each.stream] for each in tenant.stream.after]:
+        for deployment in in_chain_order(deployments):
+            run = runs[deployment.name] = self._stream(study, deployment)
+            run.has_own_npus = bool(deployment.stream.npus)
+            if before := [runs[each.stream] for each in deployment.stream.after]:
                 run.after = [each.name for each in before]
                 run.served.arrivals_go_on = all(
                     each.served.arrivals_go_on or not each.served.is_open_loop for each in before
                 )
                 chains = [each.end_to_end for each in before]
-                run.end_to_end = end_to_end(run.served, chains, selection(tenant, study.seed))
-        self.runs = [runs[each.name] for each in tenants]
+                run.end_to_end = end_to_end(run.served, chains, selection(deployment, study.seed))
+        self.runs = [runs[each.name] for each in deployments]
 
-    def _stream(self, study: Study, tenant: Tenant) -> StreamRun:
-        *prompts, last = tenant.phases
+    def _stream(self, study: Study, deployment: Deployment) -> StreamRun:
+        *prompts, last = deployment.phases
         served, spread = self._merged(last), self._spread(last)
         if prompts and spread:
             served = after_prompts(self._merged(*prompts), served)
             spread.prompts = self._spread(*prompts)
         first = self._sources[self._replicas[last][0]]
-        seed = seed_of(study, tenant, _OUTCOMES, tenant.target.chip)
+        seed = seed_of(study, deployment, _OUTCOMES, deployment.target.chip)
         return StreamRun(
-            tenant.name, tenant.stream.batch, first.composer.stages, served, seed, spread
+            deployment.name, deployment.stream.batch, first.composer.stages, served, seed, spread
         )
 
-    def _merged(self, phase: Tenant) -> Served:
+    def _merged(self, phase: Deployment) -> Served:
         dealt = [
             Dealt(self._served[each], turn, turn - each.turn)
             for each in self._replicas[phase]
@@ -76,7 +76,7 @@ class StreamRuns:
             check_limit("requests in one stream", requests, MAX_REQUESTS)
         return over_replicas(sorted(dealt, key=lambda each: each.replica))
 
-    def _spread(self, phase: Tenant) -> Spread | None:
+    def _spread(self, phase: Deployment) -> Spread | None:
         if not (shards := phase.shards):
             return None
         replicas, stream = self._replicas[phase], phase.stream

@@ -15,9 +15,9 @@ from npusim.hardware.npu import Npu
 from npusim.hardware.parts import has_components, parts_of
 from npusim.results.run import Run
 from npusim.results.summary import summarise
+from npusim.study.deploying import Deployment, check_deployments
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant, check_tenants
 
 MORE = 1.25
 _RESOURCES = {
@@ -39,21 +39,21 @@ _SHARE, _LEAST_TASKS, _LEAST_REQUESTS = 1 / 32, 200_000, 20
 
 
 def upgrade_rows(
-    study: Study, tenants: Sequence[Tenant], summary: dict[str, Any]
+    study: Study, deployments: Sequence[Deployment], summary: dict[str, Any]
 ) -> list[dict[str, Any]]:
     """The first row is the chip as it is. Every run has the same requests and the same length."""
     study = study.model_copy(update={"recorded_tasks": 0, "stepping": False})
-    study = _as_laid_out(study, tenants, summary["npus"])
-    study, share = _shortened(study, summary, _is_slow(study, tenants))
+    study = _as_laid_out(study, deployments, summary["npus"])
+    study, share = _shortened(study, summary, _is_slow(study, deployments))
     try:
-        base = simulate(study, tenants)
+        base = simulate(study, deployments)
     except InputError:  # a run that the user didn't ask for must not cost them their own
         return []
     first = summarise(base)
     if not all(each["completed"] for each in first["streams"]):
         return []
     rows = [{"resource": "as it is", "key": None, "value": None, **_figures(base, first, first)}]
-    for key, core in _keys(study, tenants):
+    for key, core in _keys(study, deployments):
         with suppress(InputError):
             shown = key.replace("npu.", f"npu.cores.{core}.") if core else key
             written = _more(key, amount := _amount(study.npu, key, core))
@@ -61,7 +61,7 @@ def upgrade_rows(
             other = study.model_copy(update={"npu": npu})
             if _amount(npu, key, core) == amount:  # as where the supply voltage sets the clock
                 continue
-            run = simulate(other, _moved(other, tenants))
+            run = simulate(other, _moved(other, deployments))
             figures = _figures(run, summarise(run), first)
             shown = shown.replace("npu.link.", "system.link.")
             row = {
@@ -74,15 +74,15 @@ def upgrade_rows(
     return [row | {"work": row["work"] / as_it_is, "share_of_run": share} for row in rows]
 
 
-def _as_laid_out(study: Study, tenants: Sequence[Tenant], npus: int) -> Study:
+def _as_laid_out(study: Study, deployments: Sequence[Deployment], npus: int) -> Study:
     """With whatever `auto` chose, and the link that is in use as the NPU's."""
-    npu = study.npu.model_copy(update={"link": tenants[0].target.npu.link_in_use})
+    npu = study.npu.model_copy(update={"link": deployments[0].target.npu.link_in_use})
     system = study.system.model_copy(update={"npus": npus, "link": {}})
-    streams = [each.stream for each in tenants]
+    streams = [each.stream for each in deployments]
     return study.model_copy(update={"npu": npu, "system": system, "streams": streams})
 
 
-def _is_slow(study: Study, tenants: Sequence[Tenant]) -> bool:
+def _is_slow(study: Study, deployments: Sequence[Deployment]) -> bool:
     """Whether a task costs tens of times what it usually does."""
     closed = [each for each in study.streams if not each.is_open_loop]
     searches = (
@@ -90,7 +90,7 @@ def _is_slow(study: Study, tenants: Sequence[Tenant]) -> bool:
         and sum(each.concurrency for each in closed) > 1
         and not any(each.terms.has_deadline for each in closed)
     )
-    return searches or any(has_components(parts_of(each.target.npu)) for each in tenants)
+    return searches or any(has_components(parts_of(each.target.npu)) for each in deployments)
 
 
 def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[Study, float]:
@@ -112,24 +112,24 @@ def _shortened(study: Study, summary: dict[str, Any], is_slow: bool) -> tuple[St
     return study.model_copy(update=length), share
 
 
-def _keys(study: Study, tenants: Sequence[Tenant]) -> Iterator[tuple[str, str | None]]:
+def _keys(study: Study, deployments: Sequence[Deployment]) -> Iterator[tuple[str, str | None]]:
     """Each with its core, unless it is the whole chip's."""
     for core in [*(study.npu.cores or ()), None]:
-        for key in _finite(study.npu.core(core), tenants):
+        for key in _finite(study.npu.core(core), deployments):
             if not study.npu.cores or bool(core) == (key.split(".")[1] in Core.model_fields):
                 yield key, core
 
 
-def _finite(npu: Npu, tenants: Sequence[Tenant]) -> Iterator[str]:
+def _finite(npu: Npu, deployments: Sequence[Deployment]) -> Iterator[str]:
     """The keys that this chip or core has a finite amount of."""
-    left_out, own = set(), [x.stream for x in tenants if x.stream.core == npu.core_name]
+    left_out, own = set(), [x.stream for x in deployments if x.stream.core == npu.core_name]
     is_divided = any(each.units is not None for each in own)
     left_out.add("npu.array.units" if npu.array.units % 4 or is_divided else "npu.array.cols")
     if npu.faults:  # another array would be another die
         left_out |= {"npu.array.units", "npu.array.cols"}
     if not npu.has_dram:
         left_out.add("npu.dram.bandwidth")
-    if not any(each.model.generates and each.stream.batching for each in tenants):
+    if not any(each.model.generates and each.stream.batching for each in deployments):
         left_out.add("npu.dram.capacity")
     return (key for key in _RESOURCES if key not in left_out and _amount(npu, key, None))
 
@@ -160,14 +160,16 @@ def _with(given: Any, key: Sequence[str], value: int | str) -> Any:
     return validate(type(given), keys) if is_whole else keys
 
 
-def _moved(study: Study, tenants: Sequence[Tenant]) -> list[Tenant]:
+def _moved(study: Study, deployments: Sequence[Deployment]) -> list[Deployment]:
     """To the study's chip, with the protections that they have prepared and no campaign."""
     timed = [
         each.model_copy(update={"accuracy": None, "protections": ()}) for each in study.streams
     ]
-    bare, models = study.model_copy(update={"streams": timed}), [each.model for each in tenants]
-    moved = check_tenants(bare, tenants[0].target.chip // (study.system.npus or 1), models)
-    return [replace(x, protections=old.protections) for x, old in zip(moved, tenants, strict=True)]
+    bare, models = study.model_copy(update={"streams": timed}), [each.model for each in deployments]
+    moved = check_deployments(bare, deployments[0].target.chip // (study.system.npus or 1), models)
+    return [
+        replace(x, protections=old.protections) for x, old in zip(moved, deployments, strict=True)
+    ]
 
 
 def _figures(run: Run, summary: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:

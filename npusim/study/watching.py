@@ -8,7 +8,7 @@ from npusim.compiler.workload import Workload
 from npusim.hardware.npu import Npu
 from npusim.protections.upkeep import Upkeep, upkeep_for
 from npusim.results.exposure import ExposureMeter
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Study
 from npusim.study.seating import DistinctChip, Seat
 from npusim.systems.choice import held_bytes as stored_bytes
@@ -32,12 +32,12 @@ def has_other_sites(npu: Npu) -> bool:
     return any(each.site != "pe" for each in npu.faults)
 
 
-def check_watched(study: Study, tenants: Sequence[Tenant]) -> None:
-    npu, is_split = study.npu, any(each.stream.layout.replica_npus > 1 for each in tenants)
+def check_watched(study: Study, deployments: Sequence[Deployment]) -> None:
+    npu, is_split = study.npu, any(each.stream.layout.replica_npus > 1 for each in deployments)
     for number in (at for at, each in enumerate(npu.faults) if each.at and is_split):
         cause = "an exact site names a whole layer, and this model is split among chips"
         raise InputError(cause, key=("npu", "faults", number, "at"))
-    for stream in (x.stream for x in tenants if study.system.fleet and x.stream.prompt_chips):
+    for stream in (x.stream for x in deployments if study.system.fleet and x.stream.prompt_chips):
         other = stream.prompt_chips and stream.prompt_chips.npu
         if other and (_rates(other) != _rates(npu) or dies_differ(npu)):
             cause = (
@@ -66,7 +66,7 @@ def watch_for(
 def held_bytes(seat: Seat) -> dict[str, float]:
     """What it keeps in each memory: weights and caches off the chip, and its activations."""
     npu, need = seat.lowering.target.npu, seat.need
-    weight_bytes, kv_bytes = stored_bytes([seat.lowering], seat.replica.tenant.stream)
+    weight_bytes, kv_bytes = stored_bytes([seat.lowering], seat.replica.deployment.stream)
     sizes = dict.fromkeys(npu.memories, 0.0)
     sizes["buffer"] = need.activation_bytes * need.concurrency
     sizes[npu.path_of("weights")[0]] += weight_bytes

@@ -9,8 +9,8 @@ from npusim.accuracy.inject.packed import PackedLinear
 from npusim.accuracy.inject.products import Convolution
 from npusim.base.spec import validate
 from npusim.compiler.hooks import STORED, Flips, Requests
+from npusim.study.deploying import prepare_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import prepare_tenants
 
 
 @pytest.mark.parametrize(
@@ -60,17 +60,17 @@ class Branching(nn.Module):
 def faulty_logits(module, images, faults, stream):
     stream = {"model": module, "accuracy": {"data": images}, **stream}
     study = {"npu": {"base": "faws-gpu", "faults": faults}, "streams": [stream], "requests": 1}
-    (tenant,) = prepare_tenants(validate(Study, study))
-    samples, random = tenant.campaign.model.samples, np.random.default_rng(0)
+    (deployment,) = prepare_deployments(validate(Study, study))
+    samples, random = deployment.campaign.model.samples, np.random.default_rng(0)
     (chunk,), flips = samples.scored(""), {}
     for layer in [] if faults else samples.runner.layers:  # some requests are hit twice
         rows = np.sort(random.choice(60, 8, replace=False))
         element = 0 * rows, random.integers(layer.m, size=8), random.integers(layer.n, size=8)
-        is_whole = tenant.target.formats.activations == "int8"
+        is_whole = deployment.target.formats.activations == "int8"
         flips[layer.name] = Flips(
             rows, *element, np.full(8, 1 << (6 if is_whole else 24)), np.full(8, STORED)
         )
-    datapath = Datapath(samples.precision, tenant.target, hooks_of(tenant.protections))
+    datapath = Datapath(samples.precision, deployment.target, hooks_of(deployment.protections))
     sources = np.arange(60) % len(chunk.ids)
     logits = samples.runner.faulty(chunk.clean, datapath, Requests.new(range(60)), sources, flips)
     return logits[""], chunk.clean.joined[sources], samples.runner.is_local

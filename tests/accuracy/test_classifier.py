@@ -20,8 +20,8 @@ from npusim.compiler.placement import place
 from npusim.networks.model import Group, Lengths
 from npusim.networks.readers.torch.reader import TorchReader
 from npusim.networks.zoo.trainable import RECIPES, TrainableReader
+from npusim.study.deploying import prepare_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import prepare_tenants
 
 SMALL = {
     "base": "faws-gpu",
@@ -93,24 +93,26 @@ def accuracy_of(*args, **options):
 
 
 def logits_on_chip(study, flips=None):
-    """In the data's order, with the tenant."""
-    (tenant,) = prepare_tenants(validate(Study, study))
-    samples, logits = tenant.campaign.model.samples, {}
-    datapath = Datapath(samples.precision, tenant.target, hooks_of(tenant.protections))
+    """In the data's order, with the deployment."""
+    (deployment,) = prepare_deployments(validate(Study, study))
+    samples, logits = deployment.campaign.model.samples, {}
+    datapath = Datapath(samples.precision, deployment.target, hooks_of(deployment.protections))
     for chunk in samples.scored(""):
         own = flips(chunk.ids) if flips else None
         found = samples.runner.faulty(chunk.clean, datapath, Requests.new(chunk.ids), flips=own)
         rows = next(iter(found.values()))
         logits |= dict(zip(chunk.ids.tolist(), rows, strict=True))
-    return torch.stack([logits[each] for each in sorted(logits)]), tenant
+    return torch.stack([logits[each] for each in sorted(logits)]), deployment
 
 
 @pytest.mark.parametrize("protections", [[], [{"kind": "faws", "search": "random"}], ["retire"]])
 @torch.no_grad()
 def test_without_faults_outputs_equal_the_plain_models_under_any_mapping(images, protections):
     module = Residual().eval()
-    logits, tenant = logits_on_chip(study_of(module, images, {"rate": 0}, protections=protections))
-    torch.testing.assert_close(logits, module(scored(images, tenant)), rtol=0, atol=1e-6)
+    logits, deployment = logits_on_chip(
+        study_of(module, images, {"rate": 0}, protections=protections)
+    )
+    torch.testing.assert_close(logits, module(scored(images, deployment)), rtol=0, atol=1e-6)
 
 
 @torch.no_grad()
@@ -123,19 +125,19 @@ def test_large_layers_give_the_plain_models_outputs(images):
         torch.testing.assert_close(logits_on_chip(study_of(each, images))[0], each(images))
 
 
-def scored(images, tenant):
-    return images[np.sort(tenant.campaign.model.samples.scored_ids)]
+def scored(images, deployment):
+    return images[np.sort(deployment.campaign.model.samples.scored_ids)]
 
 
-def slowly(module, images, tenant):
+def slowly(module, images, deployment):
     """Every layer of a plain forward pass is replaced by the slow array's sums."""
-    module, target = copy.deepcopy(module), tenant.target
-    (flaw,), layers = die_of(target).flaws, iter([x for x in tenant.layers if x.on_array] * 99)
+    module, target = copy.deepcopy(module), deployment.target
+    (flaw,), layers = die_of(target).flaws, iter([x for x in deployment.layers if x.on_array] * 99)
 
     def replaced(part, inputs, output):
         layer, x = next(layers), inputs[0]
         placement = place(layer, target.npu.array, target.formats)
-        for _, numerics in hooks_of(tenant.protections):
+        for _, numerics in hooks_of(deployment.protections):
             placement = numerics.place(layer, placement)
         if isinstance(part, nn.Conv2d):
             x = nn.functional.unfold(x, part.kernel_size, part.dilation, part.padding, part.stride)
@@ -160,21 +162,21 @@ def slowly(module, images, tenant):
 def test_a_whole_network_agrees_with_the_slow_array(images, dataflow, protections):
     module, npu = Residual().eval(), {**SMALL, "array": {**SMALL["array"], "dataflow": dataflow}}
     faults = {"bits": "sign", "permanent": True, "rate": {"share": 0.3}}
-    logits, tenant = logits_on_chip(
+    logits, deployment = logits_on_chip(
         study_of(module, images[:3], faults, npu, protections=protections)
     )
-    images = scored(images, tenant)
+    images = scored(images, deployment)
     assert (logits - module(images)).abs().max() > 0.05
-    torch.testing.assert_close(logits, slowly(module, images, tenant), rtol=0, atol=1e-5)
+    torch.testing.assert_close(logits, slowly(module, images, deployment), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("network", [Residual, Attentive])
 @torch.no_grad()
 def test_resuming_gives_what_running_every_layer_gives(images, network, monkeypatch):
     study = study_of(network().eval(), images, {"rate": 0.004, "bits": {"from": 20, "to": 25}})
-    resumed, tenant = logits_on_chip(study)
-    assert [x.name for x in tenant.campaign.model.samples.runner.layers] == [
-        x.name for x in tenant.layers if x.on_array
+    resumed, deployment = logits_on_chip(study)
+    assert [x.name for x in deployment.campaign.model.samples.runner.layers] == [
+        x.name for x in deployment.layers if x.on_array
     ]
     plain = study["streams"][0]["model"](images)
     changed = (resumed - (plain["logits"] if network is Attentive else plain)).abs().amax(1) > 1e-5

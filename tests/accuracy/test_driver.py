@@ -10,7 +10,7 @@ from tiny_language_models import save_tiny
 
 import npusim
 from npusim.engine.standalone import time_layers
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 FAULTS = {"bits": {"from": 27, "to": 30}}
 
@@ -40,21 +40,23 @@ def study(request, tmp_path_factory):
 def test_a_floor_is_checked_on_the_figures_that_a_run_gives(study):
     given = study(["tmr"])
     summary = npusim.run(given).summary["streams"][0]["accuracy"]
-    (tenant,) = prepare_tenants(given)
+    (deployment,) = prepare_deployments(given)
     cases = {
         "clean": ((), False),
         "unprotected": ((), True),
-        "protected": (tenant.protections, True),
+        "protected": (deployment.protections, True),
     }
     for name, case in cases.items():
-        assert tenant.campaign.model.quality(*case).figure == summary[name]
+        assert deployment.campaign.model.quality(*case).figure == summary[name]
     assert summary["unprotected"] < summary["protected"]
 
 
 def test_a_set_of_protections_has_the_same_rows_whatever_runs_beside_it(study):
-    (tenant,) = prepare_tenants(study([{"kind": "dmr", "retries": 0}], trials=1, fault_model="exp"))
-    campaign, tried = tenant.campaign, {"tried": tenant.protections}
-    work = campaign.experiment(tried, partial(time_layers, tenant.on_one_chip))
+    (deployment,) = prepare_deployments(
+        study([{"kind": "dmr", "retries": 0}], trials=1, fault_model="exp")
+    )
+    campaign, tried = deployment.campaign, {"tried": deployment.protections}
+    work = campaign.experiment(tried, partial(time_layers, deployment.on_one_chip))
     both, alone = (
         pd.concat(campaign.model.trials(each, range(20)), ignore_index=True)
         for each in (work, work._replace(protections=tried))

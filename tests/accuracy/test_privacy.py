@@ -16,7 +16,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import constants
-from tiny_families import SMALL, tenant
+from tiny_families import SMALL, deployment
 from tiny_language_models import save_tiny
 
 import npusim
@@ -142,11 +142,11 @@ def test_a_models_quantization_file_is_asked_for_once(hub, weights):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", **SMALL}))
     if weights == "fp8":
         (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    assert tenant("firm/plain").target.formats.weights == weights
+    assert deployment("firm/plain").target.formats.weights == weights
     assert files_asked(hub, "firm/plain") == {each.name for each in folder.iterdir()}
     hub.asked.clear()
     beside._fetched.cache_clear()
-    assert tenant("firm/plain").target.formats.weights == weights
+    assert deployment("firm/plain").target.formats.weights == weights
     assert not hub.asked
 
 

@@ -6,7 +6,7 @@ import pytest
 import npusim
 from npusim.compiler.assembly import assemble
 from npusim.networks.model import Group
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 ODD_ARRAY = {"base": "tpu-v4", "array": {"rows": 24, "cols": 100, "units": 3}}
 
@@ -22,11 +22,11 @@ ODD_ARRAY = {"base": "tpu-v4", "array": {"rows": 24, "cols": 100, "units": 3}}
     ],
 )
 def test_every_context_gives_its_own_tasks(npu, stream, is_straight):
-    (tenant,) = prepare_tenants(npusim.Study(npu=npu, streams=[stream]))
-    workload, contexts = tenant.on_one_chip, [*range(100, 290), *range(4000, 4130)]
-    groups = [Group(tenant.stream.batch, 1, context) for context in contexts]
+    (deployment,) = prepare_deployments(npusim.Study(npu=npu, streams=[stream]))
+    workload, contexts = deployment.on_one_chip, [*range(100, 290), *range(4000, 4130)]
+    groups = [Group(deployment.stream.batch, 1, context) for context in contexts]
     drawn = [workload.program(group) for group in groups]
-    assert not is_straight or tenant.lowering.lower.cache_info().misses < len(groups) / 2
+    assert not is_straight or deployment.lowering.lower.cache_info().misses < len(groups) / 2
     for group, program in zip(groups, drawn, strict=True):
         compiled = assemble((group,), workload._pack(group), workload._cutting)
         assert np.array_equal(program.order, compiled.order)

@@ -14,7 +14,7 @@ from npusim.networks.model import Group, Lengths
 from npusim.serving import lengths, tokens
 from npusim.serving.batching import Batching
 from npusim.serving.tokens import TokenComposer
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 MODEL, KV_BYTES_PER_TOKEN = "qwen2-1.5b", 2 * 28 * 2 * 128 * 2
 
@@ -24,7 +24,7 @@ def study(npu="tpu-v4", model=MODEL, **keys):
 
 
 def baseline(**keys):
-    return prepare_tenants(validate(npusim.Study, study(**keys)))[0].baseline
+    return prepare_deployments(validate(npusim.Study, study(**keys)))[0].baseline
 
 
 @pytest.fixture

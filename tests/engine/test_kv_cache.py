@@ -15,7 +15,7 @@ from npusim.serving.kv_cache import KvCache
 from npusim.serving.lengths import RequestLengths
 from npusim.serving.speculation import Speculation
 from npusim.serving.tokens import TokenComposer
-from npusim.study.tenants import prepare_tenants
+from npusim.study.deploying import prepare_deployments
 
 TOKEN_BYTES = 2 * 28 * 2 * 128 * 2
 
@@ -30,7 +30,7 @@ def figures(requests, **keys):
 
 @pytest.fixture(scope="module")
 def baseline():
-    return prepare_tenants(validate(npusim.Study, study()))[0].baseline
+    return prepare_deployments(validate(npusim.Study, study()))[0].baseline
 
 
 def passes_of(baseline, rows, room_tokens, cache, speculation=None, **batching):

@@ -13,8 +13,8 @@ from npusim.base.spec import validate
 from npusim.cli.main import main
 from npusim.explore.planner.assignment import Chooser
 from npusim.explore.planner.harm import AccuracyHarm
+from npusim.study.deploying import check_deployments
 from npusim.study.schema import Study
-from npusim.study.tenants import check_tenants
 
 QUICK = {"plan.inferences": 1000}
 
@@ -102,9 +102,9 @@ def test_every_planning_inference_meets_faults_of_its_own(monkeypatch):
     module, faults = torch.nn.Linear(4, 3), {"rate": 0.01}
     stream = {"model": module, "accuracy": {"data": torch.ones(8, 4)}, "protections": ["ranger"]}
     study = {"npu": {"base": "faws-gpu", "faults": faults}, "streams": [stream]}
-    (tenant,) = check_tenants(validate(Study, study))
+    (deployment,) = check_deployments(validate(Study, study))
     monkeypatch.setattr(injector, "inject", lambda *x, **y: streams.extend(x[6]) or inject(*x, **y))
-    AccuracyHarm(tenant, 0.5, 200).harm(())
+    AccuracyHarm(deployment, 0.5, 200).harm(())
     assert len(set(streams)) == len(streams) == 200
 
 

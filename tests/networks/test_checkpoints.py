@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from tiny_families import DELTA, DESCRIBED, EXPERTS, QWEN_EXPERTS, SIDES, SMALL, T5, tenant
+from tiny_families import DELTA, DESCRIBED, EXPERTS, QWEN_EXPERTS, SIDES, SMALL, T5, deployment
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
@@ -42,7 +42,7 @@ def saved(folder, values, quantization=None):
 
 
 def weight_bytes(model, **stream):
-    found = tenant(model, **stream)
+    found = deployment(model, **stream)
     return found.lowering.footprint_bytes(found.model.passes(1)[0])
 
 
@@ -170,7 +170,7 @@ def test_a_checkpoint_has_its_own_bytes_unless_the_stream_gives_others(
 @pytest.mark.parametrize(("quantization", "speed"), [(FP8, 2), (modelopt("NVFP4"), 4)])
 def test_only_quantized_layers_run_faster(quantization, speed, tmp_path):
     def macs_a_cycle(quantization, **stream):
-        found = tenant(saved(tmp_path, LLAMA, quantization), **stream)
+        found = deployment(saved(tmp_path, LLAMA, quantization), **stream)
         npu, layers = found.target.npu, (each for each in found.layers if each.on_array)
         return {x.role: npu.array.macs_per_cycle(*operand_formats(x, npu.formats)) for x in layers}
 
@@ -183,15 +183,16 @@ def test_only_quantized_layers_run_faster(quantization, speed, tmp_path):
 
 
 def test_quantized_inputs_leave_the_cache_and_the_links_alone(tmp_path):
-    formats = tenant(saved(tmp_path, LLAMA, FP8)).target.formats
+    formats = deployment(saved(tmp_path, LLAMA, FP8)).target.formats
     assert (formats.activations, formats.kv_or_default) == ("fp8", "bf16")
     assert (
-        tenant(tmp_path, {"base": "tpu-v5e", "formats": {"kv": "int8"}}).target.formats.kv == "int8"
+        deployment(tmp_path, {"base": "tpu-v5e", "formats": {"kv": "int8"}}).target.formats.kv
+        == "int8"
     )
 
     def link_bytes(quantization):
         saved(tmp_path, LLAMA, quantization)
-        found = tenant(tmp_path, "tpu-v5e", {"npus": 2}, parallel={"tensor": 2})
+        found = deployment(tmp_path, "tpu-v5e", {"npus": 2}, parallel={"tensor": 2})
         plans = found.lowering.lower((Group(1, 64),)).plans
         return [each.steps[0].sram_bytes for each in plans if each.layer.collective]
 
@@ -215,7 +216,7 @@ def test_modelopts_file_is_read_beside_a_config_but_not_beside_a_shape(tmp_path)
     (tmp_path / "wider.json").write_text(json.dumps(LLAMA))
     for model in (tmp_path, tmp_path / "config.json"):
         assert weight_bytes(model) == wide - 12 * (ATTENTION + 3 * UP)
-        assert tenant(model).target.formats.kv == "fp8"
+        assert deployment(model).target.formats.kv == "fp8"
     assert weight_bytes(tmp_path / "wider.json") == wide
 
 
@@ -225,7 +226,7 @@ def test_an_older_quantizers_file_is_read_or_refused(tmp_path):
     assert weight_bytes(tmp_path) == wide - 12 * (ATTENTION + 3 * UP)
     file.write_text('{"weight_quant_params": {"nbits": 2}}')
     with pytest.raises(InputError, match=r"quantize_config\.json: quant_method: this key is req"):
-        tenant(tmp_path)
+        deployment(tmp_path)
 
 
 def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp_path, monkeypatch):
@@ -239,9 +240,9 @@ def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp
 
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
-    assert tenant("maker/cached").target.formats.weights == "bf16"
+    assert deployment("maker/cached").target.formats.weights == "bf16"
     with pytest.raises(InputError, match="can't be reached for its hf_quant_config"):
-        tenant("maker/cached-FP8")
+        deployment("maker/cached-FP8")
     stream = {"model": "maker/cached", "seq": 4, "new_tokens": 1}
     (note,) = npusim.run({"streams": [stream], "requests": 1}).summary["notes"]
     assert "whether maker/cached has an hf_quant_config.json" in note
@@ -252,7 +253,7 @@ def test_without_a_connection_a_cached_model_runs_unless_it_sounds_quantized(tmp
     save_file({"lm_head.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
     for model in "maker/scaled", tmp_path:
         with pytest.raises(InputError, match=r"weights are quantized, but no hf_quant_config"):
-            tenant(model)
+            deployment(model)
 
 
 @pytest.mark.parametrize("skipped", [None, [], ["down_proj"], ["lm_head"]])
@@ -272,7 +273,7 @@ def test_no_other_reader_is_advised_if_it_would_refuse_the_formats(tmp_path):
     values["architectures"] = ["PegasusXForConditionalGeneration"]
     for keys, is_advised in (FP8, True), (FP8 | {"expert_dtype": "fp4"}, False):
         with pytest.raises(InputError, match="can't generate here") as refusal:
-            tenant(saved(tmp_path, values, keys))
+            deployment(saved(tmp_path, values, keys))
         assert ("kind: torch" in str(refusal.value)) == is_advised
 
 
@@ -291,7 +292,7 @@ def test_no_other_reader_is_advised_if_it_would_refuse_the_formats(tmp_path):
 )
 def test_what_cannot_be_followed_is_refused(quantization, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
-        tenant(saved(tmp_path, MIXTRAL, quantization))
+        deployment(saved(tmp_path, MIXTRAL, quantization))
 
 
 @pytest.mark.parametrize(
@@ -308,5 +309,5 @@ def test_what_cannot_be_followed_is_refused(quantization, cause, tmp_path):
 )
 def test_real_checkpoints_have_their_makers_sizes(name, billions, bits, shared_data):
     folder = shared_data / "configs" / name
-    assert tenant(folder).model.parameters == pytest.approx(billions * 1e9, rel=0.002)
+    assert deployment(folder).model.parameters == pytest.approx(billions * 1e9, rel=0.002)
     assert 0.998 < weight_bytes(folder) / (billions * 1e9 * bits / 8) < 1.05

@@ -15,7 +15,7 @@ from tiny_families import (
     SMALL,
     T5,
     WINDOW,
-    tenant,
+    deployment,
 )
 from tiny_language_models import tiny_config
 from torch.utils.flop_counter import FlopCounterMode
@@ -236,7 +236,7 @@ def test_a_state_keeps_the_format_that_its_config_gives(kv, tmp_path):
 
     def held_bytes(**more):
         read(tmp_path, values | more)
-        found = tenant(tmp_path, seq=1, new_tokens=2, formats={"kv": kv})
+        found = deployment(tmp_path, seq=1, new_tokens=2, formats={"kv": kv})
         token = found.model.network(Group(1, 1, 1))
         return found.held_bytes()[1], found.lowering.kv_bytes(token.total("kv_write_elements"))
 

@@ -58,10 +58,10 @@ def test_chips_need_faults_and_a_floor_needs_accuracy():
 def test_a_stream_that_no_profile_reaches_is_assessed_once(monkeypatch):
     assessed, assess = [], runner.assess
     monkeypatch.setattr(
-        runner, "assess", lambda tenants: assessed.extend(tenants) or assess(tenants)
+        runner, "assess", lambda deployments: assessed.extend(deployments) or assess(deployments)
     )
     streams = [{"model": "digits-cnn", "accuracy": {"samples": 50}}, "resnet18"]
     npu = {"base": "faws-gpu", "faults": {"rate": 1e-9, "layers": "conv1"}}
     chips = npusim.run({"npu": npu, "streams": streams, "requests": 1, "chips": 3}).tables["chips"]
-    assert [tenant.name for tenant in assessed].count("digits-cnn") == 1
+    assert [deployment.name for deployment in assessed].count("digits-cnn") == 1
     assert chips[chips["stream"] == "digits-cnn"]["unprotected"].count() == 3

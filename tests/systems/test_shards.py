@@ -10,16 +10,16 @@ from npusim.base.spec import validate
 from npusim.networks.experts import popularity
 from npusim.networks.layer import Routing
 from npusim.networks.model import Group
-from npusim.study.tenants import check_tenants
+from npusim.study.deploying import check_deployments
 from npusim.systems.experts import busiest_load
 
 ROOMY = {"base": "tpu-v5e", "dram": {"capacity": "unlimited"}}
 
 
-def _tenant(model, **parallel):
+def _deployment(model, **parallel):
     streams = [{"model": model, "parallel": parallel}]
     study = {"npu": ROOMY, "system": {"npus": "auto"}, "streams": streams}
-    return check_tenants(validate(npusim.Study, study))[0]
+    return check_deployments(validate(npusim.Study, study))[0]
 
 
 def _macs(network, leave_out=()):
@@ -45,25 +45,25 @@ def _macs(network, leave_out=()):
     ],
 )
 def test_shards_add_up_to_the_whole(model, parallel, repeated):
-    tenant = _tenant(model, **parallel)
+    deployment = _deployment(model, **parallel)
     width = parallel.get("tensor", 1) * parallel.get("expert", 1)
     passes = [Group(3)]
-    if tenant.model.generates:
+    if deployment.model.generates:
         passes = [Group(16, 200), Group(1, 77), Group(64, 1, 300), Group(5, 1, 9)]
     for group in passes:
-        shards = sum(_macs(each.network(group), repeated) for each in tenant.shards.plain)
-        assert width * shards == approx(_macs(tenant.model.network(group), repeated), rel=1e-12)
+        shards = sum(_macs(each.network(group), repeated) for each in deployment.shards.plain)
+        assert width * shards == approx(_macs(deployment.model.network(group), repeated), rel=1e-12)
 
 
 def test_a_chip_holds_its_share_of_the_weights_and_a_whole_kv_head():
-    shard = _tenant("llama3-70b", tensor=16).shards.across
+    shard = _deployment("llama3-70b", tensor=16).shards.across
     repeated = 80 * (2 * 8192 * 128 / 2 + 2 * 8192 * 15 / 16) + 8192 * 15 / 16
     assert shard.parameters == 70_553_706_496 / 16 + repeated
     assert shard.kv_elements_per_token == 80 * 2 * 128
 
 
 def test_a_mixtures_block_has_two_all_to_alls_and_two_all_reduces():
-    network = _tenant("deepseek-v3", tensor=2, expert=4).lowering.model.network(Group(8, 1, 5))
+    network = _deployment("deepseek-v3", tensor=2, expert=4).lowering.model.network(Group(8, 1, 5))
     start, stop, _ = network.repeats[-1]
     kinds = [x.collective.kind for x in network.layers[start:stop] if x.collective]
     assert kinds == ["all-reduce", "all-to-all", "all-to-all", "all-reduce"]
@@ -197,10 +197,12 @@ _T5 = {"model_type": "t5", "d_model": 64, "d_kv": 8, "d_ff": 128, "num_heads": 8
     ("config", "reduced"), [(_HYBRID, "select out down o down"), (_T5, "o down o o down")]
 )
 def test_recurrent_and_cross_attention_are_split_too(tmp_path, config, reduced):
-    tenant = _tenant(language(tmp_path, config=config)["model"], tensor=2)
-    shard, whole = (each.network(Group(2, 9)) for each in (tenant.shards.across, tenant.model))
+    deployment = _deployment(language(tmp_path, config=config)["model"], tensor=2)
+    shard, whole = (
+        each.network(Group(2, 9)) for each in (deployment.shards.across, deployment.model)
+    )
     assert 2 * _macs(shard) == _macs(whole)
-    assert 2 * tenant.shards.across.kv_elements(9) == tenant.model.kv_elements(9)
+    assert 2 * deployment.shards.across.kv_elements(9) == deployment.model.kv_elements(9)
     names = [x.name.split(".")[-2] for x in shard.layers if x.role == "all_reduce"]
     assert names == reduced.split()
 

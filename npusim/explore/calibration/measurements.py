@@ -28,7 +28,7 @@ from npusim.networks.operators import COSTS
 from npusim.networks.readers.csv.reader import ALIASES, gemm_sizes
 from npusim.networks.readers.csv.rows import product_layer
 from npusim.results.layers import emptied
-from npusim.study.api import lone_tenant
+from npusim.study.api import lone_deployment
 
 MAX_MEASUREMENTS = 100_000
 _LAYOUTS = ("m", "n", "k"), ("operator", "shape"), ("model",)
@@ -197,13 +197,13 @@ def _networks(
         keys = {key: column[row] for key, column in counts.items() if column[row]}
         try:
             with paths_relative_to(path.parent):
-                tenant = lone_tenant(name, npu, {**settings, **keys})
+                deployment = lone_deployment(name, npu, {**settings, **keys})
         except InputError as error:
             raise table.error(row, "", str(error)) from None
-        passes = tenant.model.passes(tenant.stream.batch)
-        if tenant.stream.new_tokens is None:  # one forward pass, and not a default length
+        passes = deployment.model.passes(deployment.stream.batch)
+        if deployment.stream.new_tokens is None:  # one forward pass, and not a default length
             passes = passes[:1]
         work = {"model": name, **keys}
         yield Measurement(
-            path, table.lines[row], work, times_us[row], tenant.model, passes, tenant.target
+            path, table.lines[row], work, times_us[row], deployment.model, passes, deployment.target
         )

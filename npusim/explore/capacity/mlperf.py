@@ -14,10 +14,16 @@ from npusim.results.summary import summarise
 from npusim.serving.arrivals import MAX_REQUESTS, Offline, Trace
 from npusim.serving.batching import MAX_BATCH, Batching
 from npusim.serving.lengths import LengthsFile, request_lengths
+from npusim.study.deploying import (
+    Deployment,
+    prepare_deployments,
+    read_models,
+    with_cores,
+    with_service,
+)
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Stream, Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant, prepare_tenants, read_models, with_cores, with_service
 
 SAMPLES_PER_QUERY = 8
 _QUERIES, _OFFLINE_SAMPLES = 1024, 24_576
@@ -62,7 +68,10 @@ def mlperf(study: StudySource, settings: Mapping[str, Any] | None = None) -> Sce
         checked = checked.model_copy(
             update={"streams": streams, "duration": None, "recorded_tasks": 0}
         )
-        rows = [_scenarios(checked, tenant) for tenant in prepare_tenants(checked, models=models)]
+        rows = [
+            _scenarios(checked, deployment)
+            for deployment in prepare_deployments(checked, models=models)
+        ]
     notes = dict.fromkeys(note for row in rows for note in row.pop("notes"))
     chip = {"npu": checked.npu.name, "silicon": checked.npu.silicon}
     return Scenarios({**chip, "streams": rows, "notes": list(notes)})
@@ -89,29 +98,29 @@ def _one_sample_a_query(stream: Stream, model: Model) -> Stream:
     return stream.model_copy(update=keys)
 
 
-def _offline_batchings(tenant: Tenant) -> list[Batching | None]:
+def _offline_batchings(deployment: Deployment) -> list[Batching | None]:
     """Offline may order its work freely. Requests that start together stay in step, so that no
     prompt shares a pass with decoding, unless a pass takes only its even share of the tokens."""
-    if not (batching := tenant.stream.batching):
+    if not (batching := deployment.stream.batching):
         return [None]
     at_once = batching.model_copy(update={"wait": 0.0})
-    if not tenant.model.generates or batching.kind == "dynamic" or batching.size == 1:
+    if not deployment.model.generates or batching.kind == "dynamic" or batching.size == 1:
         return [at_once]
-    seq, new_tokens = request_lengths(tenant.model, tenant.stream.lengths).typical
+    seq, new_tokens = request_lengths(deployment.model, deployment.stream.lengths).typical
     even = ceil(batching.size * (seq + new_tokens - 1) / new_tokens)
     return [at_once, *([at_once.changed(tokens=even)] if even < batching.most_tokens else [])]
 
 
-def _scenarios(study: Study, tenant: Tenant) -> dict[str, Any]:
+def _scenarios(study: Study, deployment: Deployment) -> dict[str, Any]:
     def run(requests: int, **keys: Any) -> dict[str, Any]:
-        own = with_service(tenant, **keys)
+        own = with_service(deployment, **keys)
         if own.stream.arrivals:  # each replica gets as many as one chip would
             requests *= min(own.stream.layout.data, MAX_REQUESTS // 10 // requests)
         sized = study.model_copy(update={"requests": study.requests or requests})
         return summarise(simulate(sized, [own]))["streams"][0]
 
-    stream, queries, samples = tenant.stream, _QUERIES, _OFFLINE_SAMPLES
-    if tenant.model.generates:
+    stream, queries, samples = deployment.stream, _QUERIES, _OFFLINE_SAMPLES
+    if deployment.model.generates:
         rows = len(stream.lengths.recorded.lines) if stream.lengths else 1
         queries = min(queries, max(_GENERATIONS, rows))
         size = stream.batching.size if stream.batching else 1
@@ -121,21 +130,23 @@ def _scenarios(study: Study, tenant: Tenant) -> dict[str, Any]:
     if stream.speculation or (stream.kv_cache and stream.kv_cache.prefix):
         # Each sample goes at its own pace, so the query is eight requests, and ends with the last.
         size = SAMPLES_PER_QUERY
-        together = with_service(tenant, arrivals=Offline(), batching=Batching(size=size))
+        together = with_service(deployment, arrivals=Offline(), batching=Batching(size=size))
         query = simulate(study.model_copy(update={"requests": size}), [together])
         multi_s = summarise(query)["makespan_s"]
     else:
         multi_s = run(queries, batch=SAMPLES_PER_QUERY, **one_by_one)["latency_p99_s"]
-    runs = [run(samples, arrivals=Offline(), batching=each) for each in _offline_batchings(tenant)]
+    runs = [
+        run(samples, arrivals=Offline(), batching=each) for each in _offline_batchings(deployment)
+    ]
     offline = max(runs, key=lambda each: each["throughput_per_s"])
-    server = find_capacity(study, [tenant], LoadGoal()).summary
+    server = find_capacity(study, [deployment], LoadGoal()).summary
     (best,) = server["schedulers"].values()
     notes = [note for note in server["notes"] if "`arrivals`" not in note]
     if not stream.batching:
-        notes.append(f"{tenant.name} has no `batching`, so it serves one query at a time.")
+        notes.append(f"{deployment.name} has no `batching`, so it serves one query at a time.")
     deadline_s = best["streams"][0].get("deadline_s") if best["load"] else stream.deadline
     return {
-        "name": tenant.name,
+        "name": deployment.name,
         "single_stream_p90_s": single["latency_p90_s"],
         "multi_stream_p99_s": multi_s,
         # A trial of finite length can pass at a rate at which the queue grows slowly.
@@ -144,6 +155,6 @@ def _scenarios(study: Study, tenant: Tenant) -> dict[str, Any]:
         "server_first_token_deadline_s": stream.first_token_deadline,
         "server_token_deadline_s": stream.token_deadline,
         "offline_samples_per_s": offline["throughput_per_s"],
-        **({"offline_tokens_per_s": offline["tokens_per_s"]} if tenant.model.generates else {}),
+        **({"offline_tokens_per_s": offline["tokens_per_s"]} if deployment.model.generates else {}),
         "notes": notes,
     }

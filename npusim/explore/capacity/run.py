@@ -18,9 +18,9 @@ from npusim.explore.capacity.traffic import Traffic, traffic_of
 from npusim.results import capacity_folder
 from npusim.results.frames import frame
 from npusim.schedulers.base import Scheduler
+from npusim.study.deploying import Deployment, prepare_deployments
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Study
-from npusim.study.tenants import Tenant, prepare_tenants
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -73,7 +73,7 @@ class LoadSearch:
 
     def highest(self, report: Callable[[float], None]) -> float:
         """A load that passes, within the tolerance of one that doesn't; 0 if none passes."""
-        streams = [each.stream for each in self.traffic.tenants]
+        streams = [each.stream for each in self.traffic.deployments]
         low, high, load = 0.0, float("inf"), _FIRST_LOAD * min(x.layout.data for x in streams)
         while high > low * (1 + self.target.tolerance) and load >= _LEAST_LOAD:
             if load > _MOST_LOAD * sum(each.npus_in_use for each in streams):
@@ -157,13 +157,16 @@ def capacity(
     document = open_study(study, settings)
     with document.blamed():
         checked = validate(Study, document.data)
-        return find_capacity(checked, prepare_tenants(checked), target, policies)
+        return find_capacity(checked, prepare_deployments(checked), target, policies)
 
 
 def find_capacity(
-    study: Study, tenants: Sequence[Tenant], target: LoadGoal, schedulers: Sequence[Scheduler] = ()
+    study: Study,
+    deployments: Sequence[Deployment],
+    target: LoadGoal,
+    schedulers: Sequence[Scheduler] = (),
 ) -> Capacity:
-    traffic, notes = traffic_of(study, tenants, target.slowdown)
+    traffic, notes = traffic_of(study, deployments, target.slowdown)
     searches: dict[str, LoadSearch] = {}
     for at, scheduler in enumerate(schedulers or [study.scheduler]):
         name = scheduler.kind if scheduler.kind not in searches else f"{scheduler.kind} #{at + 1}"

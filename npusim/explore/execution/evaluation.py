@@ -15,10 +15,10 @@ from npusim.explore.execution.identity import Names, hub_revision
 from npusim.fingerprints.inputs import Input
 from npusim.networks.model import Model
 from npusim.results.flat import summary_row
+from npusim.study.deploying import Deployment, protect, read_model
 from npusim.study.result import Result
 from npusim.study.runner import Assessed, run_study
 from npusim.study.schema import Stream, Study
-from npusim.study.tenants import Tenant, protect, read_model
 
 ERROR = "error"
 _KEPT_MODELS = 16
@@ -111,23 +111,25 @@ class PointRunner:
                 found.setdefault(campaign, {})[die] = assessment.summary
         return result
 
-    def _protected(self, point: PointRun, tenant: Tenant, given: Sequence[Protection]) -> Tenant:
+    def _protected(
+        self, point: PointRun, deployment: Deployment, given: Sequence[Protection]
+    ) -> Deployment:
         """A search may hold samples out of its campaign, so one that is still to run repeats it."""
-        campaign = point.names.campaigns[tenant.index]
-        key = campaign, tenant.target.chip
+        campaign = point.names.campaigns[deployment.index]
+        key = campaign, deployment.target.chip
         if campaign in point.known and key in self._searched:
-            others = protect(tenant, [each for each in given if not each.shares_preparation])
+            others = protect(deployment, [each for each in given if not each.shares_preparation])
             prepared, kept = iter(others.protections), iter(self._searched[key])
             merged = [
                 next(kept if each.shares_preparation else prepared) for each in in_order(given)
             ]
-            return replace(tenant, protections=merged)
-        tenant = protect(tenant, given)
+            return replace(deployment, protections=merged)
+        deployment = protect(deployment, given)
         if campaign:
             self._searched.fetch(
-                key, lambda: [x for x in tenant.protections if x.shares_preparation]
+                key, lambda: [x for x in deployment.protections if x.shares_preparation]
             )
-        return tenant
+        return deployment
 
 
 def _read(stream: Stream, revision: str | None) -> tuple[Model, Any]:

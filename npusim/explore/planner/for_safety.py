@@ -14,10 +14,10 @@ from npusim.explore.planner.memories import memory_choices
 from npusim.explore.planner.protection_plan import ProtectionPlan
 from npusim.hardware.npu import Npu
 from npusim.results.asil import ASIL_TARGETS, is_within, standing
+from npusim.study.deploying import Deployment, prepare_deployments, read_models
 from npusim.study.runner import gather
 from npusim.study.schema import Study
 from npusim.study.simulation import assess, simulate
-from npusim.study.tenants import Tenant, prepare_tenants, read_models
 
 
 class _Tried(NamedTuple):
@@ -46,8 +46,8 @@ class SafetyPlanner:
             **dict(zip(self._goal.option_names, self._goal.options, strict=True)),
         }
         first = self._with(self._study.npu, ())
-        tenants = prepare_tenants(first, models=self._models)
-        self._study = lengthened(self._study, simulate(first, tenants).makespan_ps)
+        deployments = prepare_deployments(first, models=self._models)
+        self._study = lengthened(self._study, simulate(first, deployments).makespan_ps)
         tried: list[_Tried] = []
         for name, option in with_progress("Trying options", list(options.items())):
             if not option:
@@ -62,7 +62,7 @@ class SafetyPlanner:
             if passing
             else min(tried, key=lambda x: x.summary["safety"]["residual_fit_interval"][::-1])
         )
-        return self._result(chosen, tried, tenants[self._index])
+        return self._result(chosen, tried, deployments[self._index])
 
     def _with(self, npu: Npu, option: Sequence[Protection]) -> Study:
         streams = list(self._study.streams)
@@ -73,11 +73,11 @@ class SafetyPlanner:
 
     def _try(self, name: str, option: Sequence[Protection]) -> list[_Tried]:
         """The first choice's code lets through every length of burst that a later one's does."""
-        tenants = prepare_tenants(self._with(self._study.npu, option), models=self._models)
-        found: Sequence[Assessment | None] = assess(tenants)
+        deployments = prepare_deployments(self._with(self._study.npu, option), models=self._models)
+        found: Sequence[Assessment | None] = assess(deployments)
         tried: list[_Tried] = []
         for words, npu in self._choices.items():
-            study, own = self._with(npu, option), [_on(npu, each) for each in tenants]
+            study, own = self._with(npu, option), [_on(npu, each) for each in deployments]
             try:
                 run = simulate(study.model_copy(update={"recorded_tasks": 0}), own)
             except InputError:  # such as check bits that leave no room
@@ -107,7 +107,9 @@ class SafetyPlanner:
             **{key: summary["safety"][key] for key in ("spfm", "lfm", "is_lower_bound")},
         }
 
-    def _result(self, chosen: _Tried, tried: Sequence[_Tried], tenant: Tenant) -> ProtectionPlan:
+    def _result(
+        self, chosen: _Tried, tried: Sequence[_Tried], deployment: Deployment
+    ) -> ProtectionPlan:
         base, goal = tried[0], self._goal
         rows = [self._row("plan", chosen, base)]
         rows += [self._row(x.option, x, base) for x in tried if x.memories == base.memories]
@@ -116,7 +118,7 @@ class SafetyPlanner:
             unknown.pop("latent_faults", None)
         trials = chosen.summary["streams"][self._index]["accuracy"]["trials"]
         summary = {
-            "stream": tenant.name,
+            "stream": deployment.name,
             "npu": self._study.npu.name,
             "scheduler": self._study.scheduler.kind,
             "measure": "fit",
@@ -138,7 +140,9 @@ class SafetyPlanner:
             "checked_inferences": trials,
             "memories": chosen.memories,
             "layers": [
-                {"layer": x.name, "protection": chosen.option} for x in tenant.layers if x.on_array
+                {"layer": x.name, "protection": chosen.option}
+                for x in deployment.layers
+                if x.on_array
             ],
             "alternatives": rows,
             "memory_choices": [
@@ -148,13 +152,15 @@ class SafetyPlanner:
         return ProtectionPlan(chosen.study, summary)
 
 
-def _on(npu: Npu, tenant: Tenant) -> Tenant:
+def _on(npu: Npu, deployment: Deployment) -> Deployment:
     """With that NPU's codes and scrubs, on its own share of the chip."""
-    own = tenant.target.npu
+    own = deployment.target.npu
     changed = {
         site: memory.model_copy(
             update={key: x for key, x in getattr(npu, site) if key in ("ecc", "scrub")}
         )
         for site, memory in own.memories.items()
     }
-    return replace(tenant, target=replace(tenant.target, npu=own.model_copy(update=changed)))
+    return replace(
+        deployment, target=replace(deployment.target, npu=own.model_copy(update=changed))
+    )

@@ -18,7 +18,7 @@ from npusim.compiler.odds import all_flaws_on
 from npusim.compiler.protection import Protection
 from npusim.engine.standalone import time_layers
 from npusim.networks.layer import Layer
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 
 if TYPE_CHECKING:
     from npusim.accuracy.models.driver import ModelUnderTest
@@ -53,9 +53,9 @@ class HarmEstimator(ABC):
     _worse: int
     """The sign of a change for the worse in the goal's figure."""
 
-    def __init__(self, tenant: Tenant, goal: float, inferences: int) -> None:
-        self._tenant, self._goal, self.inferences = tenant, goal, inferences
-        self._model, self._most = _model_of(tenant), min(inferences, _MOST_SAMPLES)
+    def __init__(self, deployment: Deployment, goal: float, inferences: int) -> None:
+        self._deployment, self._goal, self.inferences = deployment, goal, inferences
+        self._model, self._most = _model_of(deployment), min(inferences, _MOST_SAMPLES)
         self.planning_samples = self._model.sample_count(self._most)
         self.scored_samples = self._model.sample_count()
 
@@ -64,14 +64,14 @@ class HarmEstimator(ABC):
         """Of all faults, or of those in one layer alone."""
 
     @abstractmethod
-    def _checked(self, tenant: Tenant) -> Quality:
+    def _checked(self, deployment: Deployment) -> Quality:
         """The goal's figure on the scored samples."""
 
-    def check(self, draws: Iterable[Tenant]) -> Verdict:
+    def check(self, draws: Iterable[Deployment]) -> Verdict:
         """Each draw is the protected stream on another die, with other hits."""
         found, excess = [], []
-        for tenant in draws:
-            found.append(self._checked(tenant))
+        for deployment in draws:
+            found.append(self._checked(deployment))
             excess.append(self._worse * (found[-1].figure - self._goal))
             if excess[-1] > 0:
                 break
@@ -85,8 +85,8 @@ class HarmEstimator(ABC):
         return {}
 
 
-def _model_of(tenant: Tenant) -> "ModelUnderTest":
-    return cast(Campaign, tenant.campaign).model
+def _model_of(deployment: Deployment) -> "ModelUnderTest":
+    return cast(Campaign, deployment.campaign).model
 
 
 class AccuracyHarm(HarmEstimator):
@@ -97,24 +97,24 @@ class AccuracyHarm(HarmEstimator):
 
     _worse = -1
 
-    def __init__(self, tenant: Tenant, goal: float, inferences: int) -> None:
-        super().__init__(tenant, goal, inferences)
+    def __init__(self, deployment: Deployment, goal: float, inferences: int) -> None:
+        super().__init__(deployment, goal, inferences)
         self.checked, clean = self.scored_samples, self._model.quality((), False).figure
         self.allowed = clean - goal
         if self.allowed < 0:
             raise InputError(
-                f"{tenant.name} reaches only {clean:.4g} without any faults",
+                f"{deployment.name} reaches only {clean:.4g} without any faults",
                 key=("plan", "accuracy_floor"),
             )
         # Under permanent faults alone, a sample would only repeat itself.
-        is_fixed = all(profile.is_permanent for profile in tenant.target.npu.faults)
+        is_fixed = all(profile.is_permanent for profile in deployment.target.npu.faults)
         draws = 1 if is_fixed else -(-inferences // self.planning_samples)
         self._draws = range(1, 1 + draws)  # the check's is 0
         self.inferences = len(self._draws) * self.planning_samples
         self._clean = self._model.quality((), False, self._most, self._draws)
 
     def harm(self, protections: Sequence[Protection], layer: Layer | None = None) -> float:
-        target = self._tenant.target
+        target = self._deployment.target
         standing = layer is None or [x.only_in(layer.name) for x in all_flaws_on(layer, target)]
         if not standing:
             return 0
@@ -127,8 +127,10 @@ class AccuracyHarm(HarmEstimator):
             return max(clean.figure - found.figure, 0)
         return float((clean.is_right & ~found.is_right).mean())
 
-    def _checked(self, tenant: Tenant) -> Quality:
-        return _model_of(tenant).quality(with_ecc(tenant.protections, tenant.target), True)
+    def _checked(self, deployment: Deployment) -> Quality:
+        return _model_of(deployment).quality(
+            with_ecc(deployment.protections, deployment.target), True
+        )
 
 
 class SdcHarm(HarmEstimator):
@@ -136,12 +138,12 @@ class SdcHarm(HarmEstimator):
 
     _worse = 1
 
-    def __init__(self, tenant: Tenant, goal: float, inferences: int) -> None:
-        super().__init__(tenant, goal, inferences)
-        campaign = cast(Campaign, tenant.campaign)
+    def __init__(self, deployment: Deployment, goal: float, inferences: int) -> None:
+        super().__init__(deployment, goal, inferences)
+        campaign = cast(Campaign, deployment.campaign)
         settings = campaign.settings
         self.allowed, self.checked, self._first = goal, settings.trials or 1, settings.first_trial
-        self._experiment = campaign.experiment({}, partial(time_layers, tenant.on_one_chip))
+        self._experiment = campaign.experiment({}, partial(time_layers, deployment.on_one_chip))
 
     @property
     def unknown(self) -> dict[str, str]:
@@ -151,7 +153,7 @@ class SdcHarm(HarmEstimator):
 
     def _sdcs(self, model: "ModelUnderTest", protections: Sequence[Protection], *which: Any) -> int:
         experiment = self._experiment._replace(
-            protections={"tried": with_ecc(protections, self._tenant.target)}
+            protections={"tried": with_ecc(protections, self._deployment.target)}
         )
         return sum(int(frame["wrong"].sum()) for frame in model.trials(experiment, *which))
 
@@ -160,7 +162,7 @@ class SdcHarm(HarmEstimator):
         numbers = range(first, first + self.inferences)
         return self._sdcs(self._model, protections, numbers, self._most, layer) / self.inferences
 
-    def _checked(self, tenant: Tenant) -> Quality:
+    def _checked(self, deployment: Deployment) -> Quality:
         numbers = range(self._first, self._first + self.checked)
-        count = self._sdcs(_model_of(tenant), tenant.protections, numbers)
+        count = self._sdcs(_model_of(deployment), deployment.protections, numbers)
         return Quality(count / self.checked, wilson(count, self.checked))

@@ -24,10 +24,10 @@ from npusim.explore.planner.protection_plan import ProtectionPlan
 from npusim.explore.sweep.designs import plain_study, section_of
 from npusim.protections.ranger.work import Ranger
 from npusim.results.summary import summarise
+from npusim.study.deploying import Deployment, check_deployments, protect, read_models
 from npusim.study.loading import StudySource, open_study
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import Tenant, check_tenants, protect, read_models
 
 if TYPE_CHECKING:
     from npusim.explore.planner.harm import HarmEstimator
@@ -122,7 +122,7 @@ class _Planner:
         self._prepared, self._timing = cache(self._prepare), cache(self._time)
         self._study = study
         self._open()
-        self._tenant = self._tenants[self._index]
+        self._deployment = self._deployments[self._index]
         self._nothing: Assignment = (0,) * len(self._layers)
         if not study.duration and not study.requests:
             self._study = lengthened(study, to_ps(self._timing(self._nothing)["makespan_s"]))
@@ -140,11 +140,11 @@ class _Planner:
         self._layers = [x for x in layers if x.on_array and not (x.routing and "#" in x.name)]
         with under_key("streams", self._index, "model"):
             check_limit("layers to plan", len(self._layers), MAX_PLANNED_LAYERS)
-        self._tenants = check_tenants(self._with(protections=(Ranger(),)), models=models)
-        for index, tenant in enumerate(self._tenants):
+        self._deployments = check_deployments(self._with(protections=(Ranger(),)), models=models)
+        for index, deployment in enumerate(self._deployments):
             with under_key("streams", index):
                 if index != self._index:
-                    self._tenants[index] = protect(tenant, tenant.stream.protections)
+                    self._deployments[index] = protect(deployment, deployment.stream.protections)
 
     def _with(self, **changes: Any) -> Study:
         streams = list(self._study.streams)
@@ -163,30 +163,34 @@ class _Planner:
         return in_order([*self._kept, *chosen])
 
     def _prepare(self, spec: Protection) -> Protection:
-        return protect(self._tenant, [spec]).protections[0]
+        return protect(self._deployment, [spec]).protections[0]
 
     def _protections(self, assignment: Assignment) -> list[Protection]:
-        check_protections(specs := self._specs(assignment), self._tenant.model)
+        check_protections(specs := self._specs(assignment), self._deployment.model)
         return [self._prepared(each) for each in specs]
 
-    def _draws(self, assignment: Assignment) -> Iterator[Tenant]:
+    def _draws(self, assignment: Assignment) -> Iterator[Deployment]:
         """The stream on the study's die, and then on those that other seeds would give."""
         from npusim.explore.planner.harm import CHECKED_DRAWS
 
-        tenant, specs = self._tenant, self._specs(assignment)
-        yield replace(tenant, protections=self._protections(assignment))
+        deployment, specs = self._deployment, self._specs(assignment)
+        yield replace(deployment, protections=self._protections(assignment))
         for chip in with_progress("Checking other seeds", range(1, CHECKED_DRAWS)):
-            target, stream = replace(tenant.target, chip=chip), tenant.stream
-            campaign = open_campaign(tenant.model, stream.accuracy, stream.protections, target)
+            target, stream = replace(deployment.target, chip=chip), deployment.stream
+            campaign = open_campaign(deployment.model, stream.accuracy, stream.protections, target)
             try:
-                yield protect(replace(tenant, target=target, campaign=campaign), specs)
+                yield protect(replace(deployment, target=target, campaign=campaign), specs)
             except InputError:  # such as a die with no column left to use
-                yield replace(tenant, target=target, campaign=campaign)
+                yield replace(deployment, target=target, campaign=campaign)
 
     def _time(self, assignment: Assignment) -> dict[str, Any]:
-        tenants = list(self._tenants)
-        tenants[self._index] = replace(self._tenant, protections=self._protections(assignment))
-        return summarise(simulate(self._study.model_copy(update={"recorded_tasks": 0}), tenants))
+        deployments = list(self._deployments)
+        deployments[self._index] = replace(
+            self._deployment, protections=self._protections(assignment)
+        )
+        return summarise(
+            simulate(self._study.model_copy(update={"recorded_tasks": 0}), deployments)
+        )
 
     def _loss(self, assignment: Assignment) -> float:
         return float(1 - self._timing(assignment)["stp"] / self._base["stp"])
@@ -248,8 +252,8 @@ class _Planner:
 
         goal = self._goal
         if goal.accuracy_floor is not None:
-            return AccuracyHarm(self._tenant, goal.accuracy_floor, goal.inferences)
-        return SdcHarm(self._tenant, goal.sdc_ceiling or 0, goal.inferences)
+            return AccuracyHarm(self._deployment, goal.accuracy_floor, goal.inferences)
+        return SdcHarm(self._deployment, goal.sdc_ceiling or 0, goal.inferences)
 
     def _row(self, name: str, assignment: Assignment) -> dict[str, Any]:
         summary = self._timing(assignment)
@@ -269,7 +273,7 @@ class _Planner:
         rows: list[dict],
         checks: int,
     ) -> ProtectionPlan:
-        goal, accuracy = self._goal, self._tenant.stream.accuracy or Accuracy()
+        goal, accuracy = self._goal, self._deployment.stream.accuracy or Accuracy()
         if estimator.scored_samples != accuracy.samples:  # the same ones, whatever the plan is
             accuracy = accuracy.model_copy(update={"samples": estimator.scored_samples})
         layers = [
@@ -283,7 +287,7 @@ class _Planner:
             for at, (layer, option) in enumerate(zip(self._layers, chosen, strict=True))
         ]
         summary = {
-            "stream": self._tenant.name,
+            "stream": self._deployment.name,
             "npu": self._study.npu.name,
             "silicon": self._study.npu.silicon,
             "scheduler": self._study.scheduler.kind,

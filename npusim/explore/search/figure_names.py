@@ -11,10 +11,10 @@ from npusim.explore.sweep.designs import Designs
 from npusim.explore.sweep.point_table import is_text_column
 from npusim.results.flat import summary_row
 from npusim.results.summary import summarise
+from npusim.study.deploying import check_deployments
 from npusim.study.reliability import figures_added_later
 from npusim.study.schema import Study
 from npusim.study.simulation import simulate
-from npusim.study.tenants import check_tenants
 
 _A_MOMENT_S = 1e-9
 
@@ -57,7 +57,7 @@ class FigureNames:
         self._later |= {"chips."} if study.chips else set()
         self._later |= set(figures_added_later(study.npu, len(study.streams)))
         changes = {"scheduler": registry.build("schedulers", "fair"), "duration": _A_MOMENT_S}
-        run = simulate(study.model_copy(update=changes), check_tenants(study))
+        run = simulate(study.model_copy(update=changes), check_deployments(study))
         return summary_row(summarise(run))
 
     def _learn(self, columns: Iterable[str]) -> None:

@@ -13,9 +13,9 @@ from npusim.base.documents import Document
 from npusim.base.errors import InputError, Key, unknown_name
 from npusim.base.spec import paths_relative_to, validate
 from npusim.explore.sweep.space import Axis, Place, Values, label_of, read_axes
+from npusim.study.deploying import check_deployments
 from npusim.study.loading import key_by_place, key_of, open_study
 from npusim.study.schema import Study
-from npusim.study.tenants import check_tenants
 
 EXPLORING_KEYS = ("sweep", "search", "plan")
 _OTHER_PLACES = 16
@@ -132,7 +132,7 @@ class Designs:
             study = self.study(place)
             _refuse_outputs(study)
             if opens:
-                check_tenants(study, runs_components=False)
+                check_deployments(study, runs_components=False)
         except InputError as error:
             return None if error.key[-1:] == ("capacity",) and "don't fit" in error.cause else error
         return None

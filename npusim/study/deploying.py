@@ -24,7 +24,7 @@ from npusim.networks.model import Lengths, Model, reader_for
 from npusim.study.allotting import check_room, lay_out, sharing_chips, spread_out, with_formats
 from npusim.study.chains import in_chain_order
 from npusim.study.core_choice import choose_cores
-from npusim.study.deployment import Tenant
+from npusim.study.deployment import Deployment
 from npusim.study.schema import Stream, Study
 from npusim.systems.placing import check_campaign
 
@@ -64,9 +64,9 @@ def read_models(study: Study) -> list[Model]:
     return models
 
 
-def check_tenants(
+def check_deployments(
     study: Study, chip: int = 0, models: Sequence[Model] = (), runs_components: bool = True
-) -> list[Tenant]:
+) -> list[Deployment]:
     """Everything that can be refused before any long work. Protections aren't prepared yet."""
     models = models or read_models(study)
     study, shares = with_cores(study, models, runs_components), dict[int, Npu]()
@@ -74,27 +74,31 @@ def check_tenants(
         for core in dict.fromkeys(study.streams[at].core for at in indices):
             asked = {at: x.units for at in indices if (x := study.streams[at]).core == core}
             shares |= divide_units(study.npu.core(core), asked, study.seed, chip)
-    tenants = [make(shares[at]) for at, make in enumerate(_makers(study, models, chip))]
-    in_chain_order(tenants)
-    tenants = spread_out(study, tenants)
+    deployments = [make(shares[at]) for at, make in enumerate(_makers(study, models, chip))]
+    in_chain_order(deployments)
+    deployments = spread_out(study, deployments)
     if study.npu.faults:
         with under_key("npu"):
-            check_fault_layers(study.npu, [layer for each in tenants for layer in each.layers])
-            for tenant in tenants:
-                check_faults(tenant.target)
-            check_sites(study.npu, [Storage(each.model, each.target) for each in tenants])
-    tenants = [_with_campaign(each) if each.stream.accuracy else each for each in tenants]
-    check_room(study, tenants)
-    return list(map(_paced, tenants)) if runs_components else tenants
+            check_fault_layers(study.npu, [layer for each in deployments for layer in each.layers])
+            for deployment in deployments:
+                check_faults(deployment.target)
+            check_sites(study.npu, [Storage(each.model, each.target) for each in deployments])
+    deployments = [_with_campaign(each) if each.stream.accuracy else each for each in deployments]
+    check_room(study, deployments)
+    return list(map(_paced, deployments)) if runs_components else deployments
 
 
-def _makers(study: Study, models: Sequence[Model], chip: int = 0) -> list[Callable[[Npu], Tenant]]:
+def _makers(
+    study: Study, models: Sequence[Model], chip: int = 0
+) -> list[Callable[[Npu], Deployment]]:
     """Each gives its stream on a share of the chip."""
     names = _distinct([x.name or y.name for x, y in zip(study.streams, models, strict=True)])
-    return [partial(_tenant, study, chip, *each) for each in zip(count(), names, models)]
+    return [partial(_deployment, study, chip, *each) for each in zip(count(), names, models)]
 
 
-def _tenant(study: Study, chip: int, index: int, name: str, model: Model, share: Npu) -> Tenant:
+def _deployment(
+    study: Study, chip: int, index: int, name: str, model: Model, share: Npu
+) -> Deployment:
     stream = study.streams[index]
     npu = with_formats(share, model, stream)
     model, whole = model.in_stream(npu.formats, stream.formats), None
@@ -105,7 +109,7 @@ def _tenant(study: Study, chip: int, index: int, name: str, model: Model, share:
         check_protections(stream.protections, model)
         both = _with_draft(stream, model, npu.formats)
     target = Target(npu, chip, study.seed, stream.attention)
-    return Tenant(stream, name, model, target, index=index, whole_npu=whole, with_draft=both)
+    return Deployment(stream, name, model, target, index=index, whole_npu=whole, with_draft=both)
 
 
 def with_cores(study: Study, models: Sequence[Model], runs_components: bool = True) -> Study:
@@ -138,92 +142,98 @@ def _offered(study: Study, at: int) -> dict[str, Npu]:
     return found
 
 
-def _with_campaign(tenant: Tenant) -> Tenant:
-    stream = tenant.stream
-    with under_key("streams", tenant.index):
-        if tenant.shards:
-            check_campaign(tenant.shards, stream.protections)
+def _with_campaign(deployment: Deployment) -> Deployment:
+    stream = deployment.stream
+    with under_key("streams", deployment.index):
+        if deployment.shards:
+            check_campaign(deployment.shards, stream.protections)
         asked = (
             stream.accuracy,
             stream.protections,
-            tenant.target,
+            deployment.target,
             stream.batch,
             stream.most_batched,
         )
-        return replace(tenant, campaign=open_campaign(tenant.model, *asked))
+        return replace(deployment, campaign=open_campaign(deployment.model, *asked))
 
 
-def _paced(tenant: Tenant) -> Tenant:
+def _paced(deployment: Deployment) -> Deployment:
     """To be compiled and planned by what the components did to one of its passes alone."""
-    if not has_components(parts_of(tenant.target.npu)):
-        return tenant
-    with under_key("streams", tenant.index):
-        last_pass = tenant.model.passes(tenant.stream.batch)[-1]
-        pace = run_alone(tenant.alone.stages[0], [last_pass]).pace(0)
-    target = replace(tenant.target, npu=tenant.target.npu.at_pace(pace))
+    if not has_components(parts_of(deployment.target.npu)):
+        return deployment
+    with under_key("streams", deployment.index):
+        last_pass = deployment.model.passes(deployment.stream.batch)[-1]
+        pace = run_alone(deployment.alone.stages[0], [last_pass]).pace(0)
+    target = replace(deployment.target, npu=deployment.target.npu.at_pace(pace))
     return replace(
-        tenant, target=target, whole_npu=tenant.whole_npu and tenant.whole_npu.at_pace(pace)
+        deployment,
+        target=target,
+        whole_npu=deployment.whole_npu and deployment.whole_npu.at_pace(pace),
     )
 
 
-def with_service(tenant: Tenant, **keys: Any) -> Tenant:
+def with_service(deployment: Deployment, **keys: Any) -> Deployment:
     """With other keys of service, and the layout for them. What it has compiled carries over."""
-    changed = replace(tenant, stream=tenant.stream.model_copy(update=keys))
-    if not tenant.chooser:
+    changed = replace(deployment, stream=deployment.stream.model_copy(update=keys))
+    if not deployment.chooser:
         return changed
-    with under_key("streams", tenant.index):
-        chooser = replace(tenant.chooser, stream=tenant.chooser.stream.model_copy(update=keys))
-        prompts = tenant.prompt_shards.target if tenant.prompt_shards else None
-        changed = lay_out(changed, chooser, tenant.stream.layout.npus, prompts)
-        if _division(changed) != _division(tenant):
+    with under_key("streams", deployment.index):
+        chooser = replace(
+            deployment.chooser, stream=deployment.chooser.stream.model_copy(update=keys)
+        )
+        prompts = deployment.prompt_shards.target if deployment.prompt_shards else None
+        changed = lay_out(changed, chooser, deployment.stream.layout.npus, prompts)
+        if _division(changed) != _division(deployment):
             return protect(changed, changed.stream.protections)
-    if changed.stream.batch != tenant.stream.batch:
+    if changed.stream.batch != deployment.stream.batch:
         return changed
-    return replace(changed, shards=tenant.shards, prompt_shards=tenant.prompt_shards)
+    return replace(changed, shards=deployment.shards, prompt_shards=deployment.prompt_shards)
 
 
-def on_cores_for_their_load(study: Study, tenants: Sequence[Tenant]) -> Sequence[Tenant]:
+def on_cores_for_their_load(
+    study: Study, deployments: Sequence[Deployment]
+) -> Sequence[Deployment]:
     """After `with_service`: where the study names no core, another may now be better."""
     if not study.npu.cores or all(each.core for each in study.streams):
-        return tenants
+        return deployments
     streams = tuple(
         x.stream.model_copy(update={key: getattr(given, key) for key in _PLACE_KEYS})
-        for x, given in zip(tenants, study.streams, strict=True)
+        for x, given in zip(deployments, study.streams, strict=True)
     )
-    models = [each.model for each in tenants]
+    models = [each.model for each in deployments]
     anew = with_cores(study.model_copy(update={"streams": streams}), models)
-    if [each.core for each in anew.streams] == [each.stream.core for each in tenants]:
-        return tenants
-    return prepare_tenants(anew, models=models)
+    if [each.core for each in anew.streams] == [each.stream.core for each in deployments]:
+        return deployments
+    return prepare_deployments(anew, models=models)
 
 
-def _division(tenant: Tenant) -> list[tuple]:
-    every = filter(None, (tenant.shards, tenant.prompt_shards))
+def _division(deployment: Deployment) -> list[tuple]:
+    every = filter(None, (deployment.shards, deployment.prompt_shards))
     return [(each.layout, each.in_step) for each in every]
 
 
-def protect(tenant: Tenant, protections: Sequence[Protection]) -> Tenant:
-    """The tenant with these protections in place of its own."""
-    evaluator, prepared = tenant.campaign.model if tenant.campaign else None, []
-    model = tenant.shards.across if tenant.shards and not evaluator else tenant.model
+def protect(deployment: Deployment, protections: Sequence[Protection]) -> Deployment:
+    """The deployment with these protections in place of its own."""
+    evaluator, prepared = deployment.campaign.model if deployment.campaign else None, []
+    model = deployment.shards.across if deployment.shards and not evaluator else deployment.model
     for at, protection in sorted(enumerate(protections), key=lambda pair: pair[1].precedence):
         with under_key("protections", at):
-            prepared.append(protection.prepare(model, tenant.target, evaluator))
-    return replace(tenant, protections=prepared)
+            prepared.append(protection.prepare(model, deployment.target, evaluator))
+    return replace(deployment, protections=prepared)
 
 
-Protect = Callable[[Tenant, Sequence[Protection]], Tenant]
+Protect = Callable[[Deployment, Sequence[Protection]], Deployment]
 
 
-def prepare_tenants(
+def prepare_deployments(
     study: Study, chip: int = 0, models: Sequence[Model] = (), protect: Protect = protect
-) -> list[Tenant]:
-    tenants = check_tenants(study, chip, models)
-    for index, tenant in enumerate(tenants):
-        if tenant.stream.protections:
+) -> list[Deployment]:
+    deployments = check_deployments(study, chip, models)
+    for index, deployment in enumerate(deployments):
+        if deployment.stream.protections:
             with under_key("streams", index):
-                tenants[index] = protect(tenant, tenant.stream.protections)
-    return tenants
+                deployments[index] = protect(deployment, deployment.stream.protections)
+    return deployments
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
