@@ -134,8 +134,9 @@ def _input_notes(deployment: Deployment) -> Iterator[str]:
         )
     if is_unconfirmed(deployment.stream.model):
         yield (
-            f"The hub couldn't be asked whether {deployment.stream.model} has an hf_quant_config.json. "
-            "If it has, its weights are smaller than here: run once with a connection."
+            f"The hub couldn't be asked whether {deployment.stream.model} has an "
+            "hf_quant_config.json. If it has, its weights are smaller than here: run once with a "
+            "connection."
         )
 
 
