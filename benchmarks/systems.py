@@ -6,7 +6,8 @@ No two repeats share a context. npusim runs all 128 passes; GenZ evaluates its r
 prompt and for one later token. `benchmarks.language` says how to give it GenZ.
 
 **Growth.** The same in int8, on 8 chips and on 256 under three layouts. Each replica has as many
-sequences. Memory is the peak that Python and NumPy allocate during the run.
+sequences. Every stage of a pipeline is simulated, so its time may grow with those. Memory is the
+peak that Python and NumPy allocate during the run.
 
 Figures are CPU time.
 """
@@ -61,7 +62,8 @@ def growth() -> list[Row]:
         seconds, peak_bytes = _cost(parallel)
         layout = " × ".join(f"{kind} {count}" for kind, count in parallel.items())
         ours = f"{seconds / small_s:.1f}× the time and {peak_bytes / small_bytes:.1f}× the memory"
-        rows.append(Row(f"256 chips as {layout}, against 8", ours, target="≤ 2×"))
+        target = f"≤ {parallel.get('pipeline', 2)}×"
+        rows.append(Row(f"256 chips as {layout}, against 8", ours, target=target))
     return rows
 
 
