@@ -10,7 +10,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # see base/privacy.py
 
 # Loaded on first use, so that `npusim --help` imports nothing heavy.
 _HOMES = {
-    "InputError": "errors",
+    "InputError": "base.errors",
     "register": "registry",
     "Npu": "hardware.npu",
     "Component": "hardware.component",

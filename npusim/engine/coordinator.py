@@ -47,7 +47,8 @@ class Coordinator:
         """`next_ps` is when another party is due, and so the earliest that it can wake this one."""
         self.may_end_early = bool(until) and len(parties) > 1
         """At a moment that a party can't foresee."""
-        self._parties, self._share_done, self._until, self._steps = parties, share_done, until, 0
+        self._parties, self._share_done, self._until = parties, share_done, until
+        self._steps = _STEPS_BETWEEN_REPORTS * len(parties)  # all have started by then
         self._numbers = {id(each): at for at, each in enumerate(parties)}
         self._turns = [each.turns(self) for each in parties]
         self._agenda = [(0, at, 0) for at in range(len(parties))]

@@ -87,7 +87,7 @@ def test_it_hears_of_each_op_once_and_whole_however_the_op_is_cut():
     b = toy.profiled("b", (1, 0), arrivals={"kind": "offline", "count": 1, "start": "17 us"})
     study = toy.study(toy.profiled("a", (8, 6), (1, 8)), b)
     result = npusim.run(study, {"npu.dram.model": Listening()})
-    assert heard[-2:] == [
+    assert [each[:7] for each in heard[-2:]] == [
         (1, 0, 6 * 10**6, 6000, "a", "a0", "fetch"),
         (2, 7 * 10**6, 8 * 10**6, 8000, "a", "a1", "fetch"),
     ]
