@@ -166,7 +166,7 @@ def test_ctrl_c_while_writing_leaves_nothing():
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while process.poll() is None and not list(Path().glob("npusim-results/*/tasks.csv")):
+        while process.poll() is None and not list(Path().glob("npusim-results/*/draft/tasks.csv")):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         error = process.communicate()[1]

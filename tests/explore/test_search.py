@@ -150,6 +150,6 @@ def test_the_command_writes_the_front(most_w, tmp_path, capsys):
 def test_the_area_of_tpu_v4i_s_arrays_and_memory_is_its_published_share():
     npu = resolve_npu({"base": "tpu-v4", "array": {"units": 4}, "buffer": {"shared": "128 MB"}})
     alone = npu.area.changed(lane_um2=0, gigabyte_per_s_mm2=0)
-    assert alone.total_mm2(npu) == pytest.approx((0.11 + 0.28) * 400, rel=1e-3)
+    assert alone.total_mm2([npu]) == pytest.approx((0.11 + 0.28) * 400, rel=1e-3)
     narrow = resolve_npu({"base": npu, "array": {"pe_bits": 8, "spare_rows": 128}})
-    assert alone.total_mm2(narrow) == pytest.approx((0.11 / 2 + 0.28) * 400, rel=1e-3)
+    assert alone.total_mm2([narrow]) == pytest.approx((0.11 / 2 + 0.28) * 400, rel=1e-3)
