@@ -24,3 +24,13 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the reference data in ../shared/data is absent")
     return folder
+
+
+@pytest.fixture
+def arrivals_at(tmp_path):
+    def write(unit, *times):
+        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
+        path.write_text("\n".join([f"time_{unit}", *map(str, times)]))
+        return {"kind": "trace", "file": path}
+
+    return write

@@ -1,6 +1,7 @@
 """A chain's figures, counted from the arrivals that began its requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -17,26 +18,28 @@ _FIGURES = {
 }
 
 
+def chain_links(before: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """For each stream, those that lead to it, in order, and then itself."""
+    links: dict[str, list[str]] = {}
+    for name in TopologicalSorter(before).static_order():
+        links[name] = [*dict.fromkeys(x for each in before[name] for x in links[each]), name]
+    return links
+
+
 def unsteady_chains(run: Run, overloads: Sequence[str | None]) -> list[str | None]:
     """For each stream, why the chain that leads to it has no steady latency, or None."""
     if not any(each.after for each in run.streams):
         return [None] * len(run.streams)
     named = {each.name: each for each in run.streams}
     causes = {name: f"{name} is overloaded" for name, x in zip(named, overloads, strict=True) if x}
-    links: dict[str, dict[str, None]] = {}
-
-    def links_of(name: str) -> dict[str, None]:
-        if name not in links:
-            links[name] = {x: None for y in named[name].after for x in links_of(y)} | {name: None}
-        return links[name]
-
+    links = chain_links({name: each.after for name, each in named.items()})
     for name, stream in named.items():
-        heads = [each for each in links_of(name) if not named[each].after]
+        heads = [each for each in links[name] if not named[each].after]
         if len(stream.after) > 1 and len(heads) > 1 and _drifts(stream):
             cause = f"{' and '.join(heads)} drift apart, and {name} joins their requests by number"
             causes.setdefault(name, cause)
     return [
-        next((causes[x] for x in links_of(name) if x in causes), None) if stream.after else None
+        next((causes[x] for x in links[name] if x in causes), None) if stream.after else None
         for name, stream in named.items()
     ]
 

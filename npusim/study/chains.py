@@ -44,11 +44,12 @@ def terms_of(deployments: Sequence[Deployment]) -> dict[int, Terms]:
     last_ps = {at: each.due_ps(0) for at, each in terms.items()}
     """When a request that hasn't started is of no more use."""
     indices = {each.name: each.index for each in deployments}
-    for deployment in (each for each in in_chain_order(deployments) if each.stream.after):
+    order = in_chain_order(deployments)
+    for deployment in (each for each in order if each.stream.after):
         chain = [deployment.index, *(indices[each.stream] for each in deployment.stream.after)]
         warm_up_ps = max(terms[at].warm_up_ps for at in chain)
         terms[deployment.index] = terms[deployment.index]._replace(warm_up_ps=warm_up_ps)
-    for deployment in reversed(in_chain_order(deployments)):
+    for deployment in reversed(order):
         own = terms[deployment.index]
         if deployment.stream.drop_late:
             if last_ps[deployment.index] == NEVER:

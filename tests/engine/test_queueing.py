@@ -1,5 +1,7 @@
 """Queues, batches and deadlines, against queueing theory and cases worked by hand."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -40,13 +42,8 @@ def figures(stream, **keys):
 
 
 @pytest.fixture
-def at_us(tmp_path):
-    def trace(*times_us):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
-        path.write_text("\n".join(["time_us", *map(str, times_us)]))
-        return {"kind": "trace", "file": path}
-
-    return trace
+def at_us(arrivals_at):
+    return partial(arrivals_at, "us")
 
 
 def in_us(result, column):

@@ -1,5 +1,7 @@
 """What the end of a run cuts off must not make its figures look better."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import toy
@@ -13,13 +15,8 @@ SWAMPED = {"seq": 128, "new_tokens": 128, "batching": {"size": 4096, "tokens": 6
 
 
 @pytest.fixture
-def trace(tmp_path):
-    def write(*times_ms):
-        path = tmp_path / f"{len(list(tmp_path.iterdir()))}.csv"
-        path.write_text("\n".join(["time_ms", *map(str, times_ms)]))
-        return {"kind": "trace", "file": path}
-
-    return write
+def trace(arrivals_at):
+    return partial(arrivals_at, "ms")
 
 
 def speaking(duration=None, **keys):

@@ -21,6 +21,7 @@ from npusim.report.style import (
     subplots,
 )
 from npusim.report.words import cells, count, number
+from npusim.results.chains import chain_links
 from npusim.results.result import ResultData
 
 _WAITING: dict[str, Any] = {"facecolor": "#d3d8de", "linewidth": 0}
@@ -43,11 +44,6 @@ def _ends(result: ResultData) -> list[str]:
     return [name for name in before if before[name] and name in ended - followed]
 
 
-def _links(last: str, before: dict[str, list[str]]) -> list[str]:
-    """The streams that lead to it, in order, and then itself."""
-    return [*dict.fromkeys(x for each in before[last] for x in _links(each, before)), last]
-
-
 @plot("requests")
 def plot_chain(result: ResultData, stream: str | None = None) -> Figure:
     """The median and the slowest request of the first chain, or the one that ends in `stream`."""
@@ -56,7 +52,10 @@ def plot_chain(result: ResultData, stream: str | None = None) -> Figure:
         last
     ]:
         raise InputError("this needs a stream with `after` that has ended a request")
-    links, ended = _links(last, before), rows[rows["stream"] == last].sort_values("end_to_end_s")
+    links, ended = (
+        chain_links(before)[last],
+        rows[rows["stream"] == last].sort_values("end_to_end_s"),
+    )
     figure, panels = subplots(1, 2, height_in=1.0 + 0.32 * len(links), sharex=True, sharey=True)
     for axes, title, at in zip(panels, ("median", "slowest"), (len(ended) // 2, -1), strict=True):
         chain = ended.iloc[at]
